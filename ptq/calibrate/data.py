@@ -1,0 +1,115 @@
+"""Records to rows of tokens: a seeded sample for calibration, or windows by the papers' protocol."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.records import Record, locate, read_records
+from ptq.errors import PtqError, first_line
+from ptq.progress import note
+
+CHARACTERS_PER_TOKEN = 16  # a generous bound, to size what is kept of a large source
+SEPARATOR = "\n\n"
+
+
+def _encode(record: Record, tokenizer: Any) -> list[int]:
+    if not isinstance(record, str) and isinstance(record[0], dict):
+        try:
+            record = tokenizer.apply_chat_template(record, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise PtqError(f"The model's chat template cannot render a conversation ({first_line(error)}).") from error
+    if isinstance(record, str):
+        return list(tokenizer(record, add_special_tokens=False, verbose=False).input_ids)
+    return list(record)  # type: ignore[arg-type]
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts ahead of any text: the BOS token, or nothing."""
+    first = tokenizer("a").input_ids[:1]
+    return list(first) if first == [tokenizer.bos_token_id] else []
+
+
+def _draw(records: Iterable[Record], seed: int, budget: int, most: int | None) -> tuple[list[Record], int]:
+    """A random sample of about `budget` characters, whatever the order of the records, and their number."""
+    kept: list[tuple[int, int, int, Record]] = []
+    size = count = read = 0
+    for count, record in enumerate(filter(lambda r: r.strip() if isinstance(r, str) else r, records), 1):
+        text = f"{seed}{record}"
+        rank = int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+        heapq.heappush(kept, (rank, count, len(text), record))
+        size, read = size + len(text), read + len(text)
+        while size - kept[0][2] >= budget:
+            size -= heapq.heappop(kept)[2]
+        if most and read >= most:
+            break
+    return [entry[3] for entry in sorted(kept, reverse=True)], count
+
+
+def _rows(records: Iterable[Record], tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Texts run on from one to the next and fill rows. A conversation or a list of ids starts its own row."""
+    opening, gap = opening_tokens(tokenizer), _encode(SEPARATOR, tokenizer)
+    room = length - len(opening)
+    running: list[int] = []
+    for record in records:
+        tokens = _encode(record, tokenizer)
+        if isinstance(record, str):
+            running += (gap if running else []) + tokens
+            whole = len(running) // room * room
+            yield from (opening + running[start : start + room] for start in range(0, whole, room))
+            running = running[whole:]
+        else:
+            yield from (tokens[start : start + length] for start in range(0, len(tokens), length))
+    if running:
+        yield opening + running
+
+
+def sample_rows(
+    source: str, tokenizer: Any, samples: int, held_out: int, length: int, seed: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Rows to calibrate on, and others to validate on."""
+    location, wanted = locate(source), samples + held_out
+    budget = wanted * length * CHARACTERS_PER_TOKEN
+    # A Hub dataset may be endless, so only its beginning is drawn from.
+    most = None if location.is_local else 4 * budget
+    records, count = _draw(read_records(location, "train", 4 * length), seed, budget, most)
+    rows = [torch.tensor(row) for _, row in zip(range(wanted), _rows(records, tokenizer, length), strict=False)]
+    if not rows:
+        raise PtqError(f"{source} holds no text. Pass a source that does, or --dataset self.")
+    if len(rows) < wanted:
+        if samples and held_out and len(rows) < 2:
+            raise PtqError(f"{source} is too short to hold any back for validation. Add text, or pass --no-validate.")
+        samples = min(samples, len(rows) - min(held_out, max(1, len(rows) // 8)))
+        note(f"{source} gives {len(rows)} rows, short of the {wanted} wanted. All are used.")
+    else:
+        note(f"Drew {wanted} rows at random from the {count:,} records read from {source}.")
+    return rows[:samples], rows[samples:]
+
+
+def evaluation_windows(source: str, tokenizer: Any, length: int, most: int | None) -> list[Tensor]:
+    """Records are joined by a blank line and tokenized whole. Windows do not overlap, and a partial one is dropped."""
+    location, records, size = locate(source), [], 0
+    for record in read_records(location, "test"):
+        records.append(record)
+        size += len(str(record))
+        if most and size > (most + 1) * length * CHARACTERS_PER_TOKEN:
+            break
+    if all(isinstance(record, str) for record in records):
+        tokens = tokenizer(SEPARATOR.join(map(str, records)), verbose=False).input_ids
+    else:
+        tokens = [token for record in records if record for token in _encode(record, tokenizer)]
+    count = len(tokens) // length
+    if not count:
+        raise PtqError(f"{source} has {len(tokens)} tokens, short of one window of {length}. Add text or lower --seq-len.")
+    if most and count < most:
+        note(f"{source} fills {count} windows, not {most}.")
+    return list(torch.tensor(tokens[: count * length]).view(count, length)[:most])
+
+
+def check_tokens(rows: Iterable[Tensor], vocabulary: int) -> None:
+    for row in rows:
+        if row.min() < 0 or row.max() >= vocabulary:
+            raise PtqError(f"The data has token ids outside the model's 0..{vocabulary - 1}. Use its own tokenizer.")

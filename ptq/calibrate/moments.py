@@ -1,0 +1,82 @@
+"""Second moments of a layer's input, summed a batch at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PANEL = 2048  # a Gram matrix is symmetric, so only the panels from the diagonal on are multiplied
+SAMPLE_TOKENS = 512
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += aᵀb, summed in float32."""
+    if a.dtype == torch.float32:
+        total.addmm_(a.T, b)
+    else:
+        torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
+
+
+@dataclass
+class Moments:
+    gram: Tensor  # H = XᵀX over weighted tokens, [in, in]
+    tokens: int
+    sample: Tensor  # some of the weighted tokens
+    peaks: Tensor  # each channel's largest unweighted magnitude
+    drift: Tensor | None  # XᵀM [in, out], where M is how far the outputs are from the original model's
+
+    def rescale(self, scales: Tensor) -> None:
+        """Become the moments of X / scales."""
+        self.gram = self.gram / scales / scales[:, None]
+        self.sample, self.peaks = self.sample / scales, self.peaks / scales
+
+
+class Accumulator:
+    def __init__(self, weight: Tensor, batches: int) -> None:
+        """`weight` is all the layers that read the input, stacked."""
+        self.weight, self.tokens, self.quota = weight, 0, -(-SAMPLE_TOKENS // batches)
+        # bfloat16 has float32's range, so float16 inputs cannot overflow in it.
+        self.dtype = torch.bfloat16 if weight.is_cuda and weight.dtype != torch.float32 else torch.float32
+        columns = weight.shape[1]
+        self.step = min(PANEL, max(256, columns // 4 // 64 * 64)) if columns > PANEL or not weight.is_cuda else columns
+        self.panels = [
+            torch.zeros(min(self.step, columns - start), columns - start, device=weight.device)
+            for start in range(0, columns, self.step)
+        ]
+        self.samples = [torch.zeros(0, columns, device=weight.device)]
+        self.peaks = torch.zeros(columns, device=weight.device)
+        self.drift: Tensor | None = None
+
+    def add(self, x: Tensor, token_scales: Tensor, with_peaks: bool = False) -> Tensor:
+        """Returns the weighted tokens."""
+        weighted = torch.mul(x, token_scales, out=torch.empty_like(x, dtype=self.dtype))
+        for index, panel in enumerate(self.panels):
+            start = index * self.step
+            _add_product(panel, weighted[:, start : start + self.step], weighted[:, start:])
+        self.tokens += len(x)
+        if with_peaks:
+            self.samples.append(weighted[:: max(1, len(x) // self.quota) | 1].to(torch.float32, copy=True))
+            self.peaks = torch.maximum(self.peaks, x.abs().amax(0))
+        return weighted
+
+    def add_drift(self, weighted: Tensor, token_scales: Tensor, input_gap: Tensor, residual_gap: Tensor | None) -> None:
+        """The gaps are the original model's values minus the quantized model's."""
+        rows, columns = self.weight.shape
+        # XᵀΔX Wᵀ is cheaper summed before the weight is applied if the layer widens, and after if it narrows.
+        self.applied = residual_gap is not None or 2 * rows < columns
+        gap = input_gap @ self.weight.T if self.applied else input_gap
+        gap = gap if residual_gap is None else gap + residual_gap
+        if self.drift is None:
+            self.drift = torch.zeros(columns, gap.shape[1], device=gap.device)
+        _add_product(self.drift, weighted, torch.mul(gap, token_scales, out=torch.empty_like(gap, dtype=self.dtype)))
+
+    def finish(self) -> Moments:
+        columns = len(self.peaks)
+        gram = torch.zeros(columns, columns, device=self.peaks.device)
+        for index, panel in enumerate(self.panels):
+            start = index * self.step
+            gram[start:, start : start + self.step] = panel.T
+            gram[start : start + self.step, start:] = panel
+        self.panels.clear()
+        drift = self.drift if self.drift is None or self.applied else self.drift @ self.weight.float().T
+        return Moments(gram, self.tokens, torch.cat(self.samples), self.peaks, drift)

@@ -1,0 +1,130 @@
+"""Run a block over the calibration tokens and measure what its layers receive."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ptq.calibrate.histogram import Histogram
+from ptq.calibrate.moments import Accumulator, Moments
+from ptq.errors import PtqError
+from ptq.model.attention import SCALES, on_cache
+from ptq.model.hooks import capture, on_inputs
+from ptq.model.stream import Call, Stream
+from ptq.model.structure import BLOCK_INPUT, Group
+
+
+def stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
+    weights = [block.get_parameter(f"{name}.weight").detach() for name in layers]
+    return weights[0] if len(weights) == 1 else torch.cat(weights)
+
+
+def _read(block: nn.Module, call: Call, groups: Sequence[Group]) -> dict[Group, tuple[Tensor, Tensor | None]]:
+    """Each group's input and residual stream, as [tokens, channels]. An expert with no tokens has no entry."""
+    terms = {name for group in groups for name, _ in group.residual}
+    inputs, outputs = capture(block, call, (group.layers[0] for group in groups), terms - {BLOCK_INPUT})
+    outputs[BLOCK_INPUT] = call.hidden
+    found = {}
+    for group in groups:
+        if (x := inputs.get(group.layers[0])) is not None:
+            residual = None
+            for name, factor in group.residual:
+                term = outputs[name].flatten(0, -2)
+                term = term if factor == 1 else term * factor
+                residual = term if residual is None else residual + term
+            found[group] = x.flatten(0, -2), residual
+    return found
+
+
+@contextmanager
+def _same_routing(block: nn.Module, original: nn.Module, groups: Sequence[Group]) -> Iterator[None]:
+    """Send the original's tokens where the block has just sent its own, so that an expert's inputs pair up."""
+    routing: dict[str, tuple[Tensor, ...]] = {}
+    with ExitStack() as stack:
+        for name in {group.experts for group in groups if group.experts}:
+            leader, follower = block.get_submodule(name), original.get_submodule(name)
+            stack.enter_context(leader.register_forward_pre_hook(lambda _, a, n=name: routing.update({n: a[1:]})))
+            stack.enter_context(follower.register_forward_pre_hook(lambda _, a, n=name: (a[0], *routing[n])))
+        yield
+
+
+def _token_scales(x: Tensor) -> Tensor:
+    """1 / root mean square, so that a few huge tokens do not decide the outcome for all."""
+    size = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32) / x.shape[1] ** 0.5
+    return torch.where(size == 0, 0, 1 / size.clamp(min=1e-12))
+
+
+def observe(
+    block: nn.Module,
+    stream: Stream,
+    groups: Sequence[Group],
+    original: tuple[nn.Module, Stream] | None = None,
+    input_scales: Mapping[str, Tensor] | None = None,
+    with_peaks: bool = False,
+    every: int = 1,
+) -> dict[Group, Moments]:
+    """With the `original` block and its stream, also measure the drift from them.
+
+    `input_scales` are what folds have divided each layer's input by, in `block` but not in the original.
+    """
+    batches = len(stream.batches[::every])
+    sums = {group: Accumulator(stacked_weight(block, group.layers), batches) for group in groups}
+    original_calls = original[1].calls(every) if original else None
+    with _same_routing(block, original[0], groups) if original else ExitStack():
+        for call in stream.calls(every):
+            seen = _read(block, call, groups)
+            wanted = _read(original[0], next(original_calls), groups) if original and original_calls else seen
+            for group, (x, residual) in seen.items():
+                x0, residual0 = wanted[group]
+                token_scales = _token_scales(x0 if residual0 is None else residual0)
+                weighted = sums[group].add(x, token_scales, with_peaks)
+                if original:
+                    scales = (input_scales or {}).get(group.layers[0])
+                    gap = x0 - x if scales is None else torch.addcdiv(-x, x0, scales, out=torch.empty_like(x))
+                    residual_gap = None if residual is None or residual0 is None else residual0 - residual
+                    sums[group].add_drift(weighted, token_scales, gap, residual_gap)
+            del seen, wanted
+    return {group: accumulator.finish() for group, accumulator in sums.items()}
+
+
+def observe_histograms(block: nn.Module, stream: Stream, groups: Sequence[Group], advance: bool) -> dict[str, Histogram]:
+    """By each group's first layer; and by `<attention>.k_scale` and `.v_scale`, if attention is intercepted."""
+    histograms = {}
+    for group in groups:
+        weight = block.get_parameter(f"{group.layers[0]}.weight")
+        histograms[group.layers[0]] = Histogram.empty(weight.shape[1], weight.device)
+
+    def watch_cache(name: str, *tensors: Tensor) -> None:
+        for leaf, x in zip(SCALES, tensors, strict=True):
+            if f"{name}.{leaf}" not in histograms:
+                histograms[f"{name}.{leaf}"] = Histogram.empty(x.shape[-1], x.device)
+            histograms[f"{name}.{leaf}"].add(x)
+
+    with on_inputs(block, list(histograms), lambda name, x: histograms[name].add(x)), on_cache(block, watch_cache):
+        if advance:
+            stream.advance(block)
+        else:
+            for call in stream.calls():
+                call.run(block)
+    return histograms
+
+
+def check_finite(names: Sequence[str], statistics: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """`statistics` are in running order, so the first that fails is where the trouble starts."""
+    if not statistics:
+        return
+    for name, finite in zip(names, torch.stack([x.isfinite().all() for x in statistics]).tolist(), strict=True):
+        if not finite:
+            remedy = "Use --dtype bfloat16." if dtype == torch.float16 else "Check the weights ahead of it for inf or NaN."
+            raise PtqError(f"The input of {name} is not finite in {str(dtype).removeprefix('torch.')}. {remedy}")
+
+
+def with_borrowed(stage: Sequence[Moments]) -> list[Moments]:
+    """An expert with fewer tokens than columns makes up the shortfall with its block's average token."""
+    total, wanted = sum(moments.tokens for moments in stage), len(stage[0].gram)
+    if len(stage) == 1 or not total or all(moments.tokens >= wanted for moments in stage):
+        return list(stage)
+    average = sum(moments.gram for moments in stage) / total
+    return [replace(m, gram=m.gram + (wanted - m.tokens) * average) if m.tokens < wanted else m for m in stage]

@@ -1,0 +1,1 @@
+"""Scoring a model against text and against its original."""

@@ -1,0 +1,1 @@
+"""What is stored: schemes, grids, bit packing and the compressed-tensors layout."""

@@ -1,0 +1,80 @@
+"""Compile csrc/*.cu with NVRTC, and keep the results in a cache keyed by everything that shaped them."""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ptq.errors import PtqError, first_line
+from ptq.progress import note
+
+SOURCES = Path(__file__).parent / "csrc"
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("PTQ_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptq"
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise PtqError(
+            f"The CUDA kernels need NVRTC, which did not load ({first_line(error)}). Install a CUDA "
+            "build of PyTorch 2.11 or later, or run `pip install cuda-bindings nvidia-cuda-nvrtc`."
+        ) from error
+    return nvrtc
+
+
+def _program_text(name: str, constants: dict[str, int]) -> str:
+    definitions = "".join(f"#define {key} {int(value)}\n" for key, value in sorted(constants.items()))
+    parts = (f'#line 1 "{file}"\n{(SOURCES / file).read_text()}' for file in ("common.cuh", f"{name}.cu"))
+    return definitions + "".join(parts)
+
+
+def compile_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
+    """Machine code for csrc/<name>.cu. The sources include no header, so no toolkit is needed."""
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(_program_text(name, constants).encode(), f"{name}.cu".encode(), 0, [], [])
+    try:
+        options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise PtqError(f"NVRTC could not compile {name}.cu for {arch} with {constants}:\n{log[:-1].decode()}")
+        image = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return image
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+_announced: set[str] = set()
+
+
+def cached_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
+    key = f"{_nvrtc().nvrtcVersion()[1:]} {arch}\n{_program_text(name, constants)}"
+    path = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.cubin"
+    if path.exists():
+        return path.read_bytes()
+    if name not in _announced:
+        _announced.add(name)
+        note(f"Compiling the {name} kernel for {arch}; it is kept in {path.parent}.")
+    image = compile_kernel(name, constants, arch)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Written aside and renamed, so that another process never reads half a file.
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            file.write(image)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+    except OSError as error:
+        note(f"Could not cache the kernel ({error}). Set PTQ_CACHE to a writable folder.")
+    return image

@@ -1,0 +1,124 @@
+"""Launch compiled kernels on PyTorch's current stream, through the CUDA driver."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.errors import PtqError
+from ptq.kernels.compiler import cached_kernel
+
+OLDEST_CARD = (8, 0)
+
+
+@functools.cache
+def card(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and (card(device).major, card(device).minor) >= OLDEST_CARD
+
+
+def is_hopper(device: torch.device) -> bool:
+    return bool(card(device).major == 9)
+
+
+def aligned(x: Tensor, multiple: int) -> Tensor:
+    """x with each row on a 16-byte boundary, as vector loads need; zeros fill the rows up."""
+    if x.shape[1] % multiple:
+        return torch.nn.functional.pad(x, (0, -x.shape[1] % multiple)).contiguous()
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"The CUDA driver reported {status.name}")
+    return values[0] if values else None
+
+
+@functools.cache
+def _function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device) -> Any:
+    if not has_kernels(device):
+        raise PtqError(f"The CUDA kernels need an NVIDIA card of compute capability 8.0 or later, not {device}.")
+    major, minor = card(device).major, card(device).minor
+    image = cached_kernel(name, dict(constants), f"sm_{major}{minor}{'a' if is_hopper(device) else ''}")
+    from cuda.bindings import driver
+
+    # A thread that has only allocated from PyTorch's pool may have no context yet.
+    context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
+    checked(driver.cuCtxSetCurrent(context))
+    function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(image)), name.encode()))
+    attributes = driver.CUfunction_attribute
+    fixed = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    room = card(device).shared_memory_per_block_optin - fixed
+    checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+    return function
+
+
+def _argument(value: Any) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return ctypes.c_void_p(None if value is None else value.data_ptr())
+    if isinstance(value, int):
+        return ctypes.c_int(value)
+    return ctypes.c_float(value) if isinstance(value, float) else value
+
+
+def launch(
+    name: str,
+    constants: dict[str, int],
+    device: torch.device,
+    blocks: tuple[int, int],
+    threads: int,
+    arguments: tuple[Any, ...],
+    shared_bytes: int = 0,
+    early_start: bool = False,
+) -> None:
+    """Run the kernel `name` of csrc/<name>.cu, compiled with `constants`.
+
+    With `early_start`, a kernel may begin before the one ahead of it has finished, on cards that
+    can. It must call `wait_for_inputs` before it touches anything but its weights.
+    """
+    with torch.cuda.device(device):
+        function = _function(name, tuple(constants.items()), device)
+        from cuda.bindings import driver
+
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+        if early_start and card(device).major >= 9:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        values = [_argument(value) for value in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+
+
+def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
+    """Describes a matrix of bytes to Hopper's copy engine, in swizzled tiles 128 bytes wide."""
+    from cuda.bindings import driver
+
+    rows, columns = matrix.shape
+    description = checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            matrix.data_ptr(),
+            [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(columns)],
+            [driver.cuuint32_t(128), driver.cuuint32_t(tile_rows)],
+            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.create_string_buffer(ctypes.string_at(description.getPtr(), 128), 128)

@@ -1,0 +1,58 @@
+"""A Linear whose weight stays quantized."""
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.formats.compressed import Layer, read_layer, write_layer
+from ptq.formats.scheme import Scheme
+from ptq.kernels import eight_bit, reference, weight_only
+
+
+def kernel_obstacle(scheme: Scheme) -> str | None:
+    """Why no kernel runs the scheme, if none does."""
+    if scheme.activations:
+        return eight_bit.obstacle(scheme)
+    return "they need a group size that is a multiple of 8" if (scheme.weights.group_size or 8) % 8 else None
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, layer: Layer, bias: nn.Parameter | None, dtype: torch.dtype, backend: str) -> None:
+        super().__init__()
+        self.scheme, self.backend, self.bias = layer.scheme, backend, bias
+        self.out_features, self.in_features = layer.weight.codes.shape
+        if backend == "reference":
+            tensors = write_layer(layer, layer.weight.scales.dtype)
+            tensors.pop("weight_shape", None)
+        elif obstacle := kernel_obstacle(layer.scheme):
+            raise PtqError(f"The CUDA kernels cannot run {layer.scheme}: {obstacle}. Use --backend reference.")
+        else:
+            tensors = eight_bit.repack(layer) if layer.scheme.activations else weight_only.repack(layer.weight, dtype)
+            # The kernels fetch weights without waiting for earlier work on the stream.
+            torch.cuda.current_stream(layer.weight.codes.device).synchronize()
+        # Held as integers, which Module.to(dtype) leaves alone.
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
+            self.register_buffer(f"raw_{name}", tensor.contiguous().view(integer))
+
+    @property
+    def weight(self) -> Tensor:
+        """Holds no values. Some models ask a layer's weight for its dtype or device."""
+        floats = (dtype for dtype in self.dtypes.values() if dtype.is_floating_point and dtype.itemsize > 1)
+        return torch.empty(0, dtype=next(floats), device=next(self.buffers()).device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = {name: getattr(self, f"raw_{name}").view(dtype) for name, dtype in self.dtypes.items()}
+        rows = x.reshape(-1, self.in_features)
+        if self.backend == "reference":
+            layer = read_layer("", tensors, self.scheme, self.out_features, self.in_features)
+            out = reference.linear(rows, layer, self.bias)
+        elif self.scheme.activations:
+            out = eight_bit.linear(rows, tensors, self.scheme, self.bias)
+        else:
+            out = weight_only.linear(rows, tensors, self.scheme.weights, self.bias, self.out_features)
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, {self.scheme}, backend={self.backend}"

@@ -1,0 +1,1 @@
+"""Checkpoints in and out, block streaming, and all use of transformers internals."""

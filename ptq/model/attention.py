@@ -1,0 +1,48 @@
+"""Keys and values as the cache would hold them: to measure their range, or to round them to FP8."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ptq.errors import PtqError
+from ptq.formats.grid import decode, encode
+from ptq.formats.scheme import ELEMENTS
+
+NAME = "ptq_sdpa"
+SCALES = ("k_scale", "v_scale")
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if watch := getattr(module, "watch_cache", None):
+        watch(key, value)
+    if hasattr(module, "k_scale"):
+        key, value = (
+            decode(encode(x.float(), scale.float(), None, ELEMENTS["fp8"]), scale.float(), None).to(x.dtype)
+            for x, scale in ((key, module.k_scale), (value, module.v_scale))
+        )
+    return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+
+
+def intercept_attention(model: Any) -> None:
+    config = model.config.get_text_config()
+    if config._attn_implementation not in ("sdpa", NAME) or not model._supports_attention_backend:
+        raise PtqError(f"ptq cannot reach the keys and values of {type(model).__name__}, so it has no FP8 KV cache.")
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    config._attn_implementation_internal = NAME
+
+
+@contextmanager
+def on_cache(block: nn.Module, watch: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
+    """Call `watch(name, keys, values)` from each attention module, once attention is intercepted."""
+    for name, module in block.named_modules():
+        vars(module)["watch_cache"] = partial(watch, name)
+    try:
+        yield
+    finally:
+        for module in block.modules():
+            del vars(module)["watch_cache"]

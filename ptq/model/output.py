@@ -1,0 +1,58 @@
+"""The output folder. Work goes on in a hidden folder inside it, and moves up only when it is whole."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ptq.errors import PtqError
+from ptq.model.source import WEIGHT_SUFFIXES
+
+WORK = ".partial"
+
+
+def check_output(folder: Path, source: Path, overwrite: bool) -> None:
+    if folder.resolve() == source.resolve():
+        raise PtqError(f"{folder} is the source model, which ptq never changes. Choose another folder with -o.")
+    if folder.exists() and not folder.is_dir():
+        raise PtqError(f"{folder} is a file. Choose a folder with -o.")
+    interrupted = (folder / WORK / "config.json").exists()  # while its files were moving up
+    if folder.exists() and not interrupted and any(not path.name.startswith(".") for path in folder.iterdir()):
+        if not overwrite:
+            raise PtqError(f"{folder} is not empty. Choose another folder with -o, or pass --overwrite.")
+        if not (folder / "config.json").exists():
+            raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
+
+
+@contextmanager
+def working_in(folder: Path) -> Iterator[Path]:
+    work = folder / WORK
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(work / ".lock")
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise PtqError(f"Another run is writing to {folder}. Wait for it, or choose another folder with -o.") from error
+    except OSError as error:
+        raise PtqError(f"Cannot write to {folder} ({error.strerror}). Choose another folder with -o.") from error
+    try:
+        yield work
+        _publish(work, folder)
+        shutil.rmtree(work, ignore_errors=True)
+    finally:
+        lock.release()
+
+
+def _publish(work: Path, folder: Path) -> None:
+    if (folder / "config.json").exists():
+        (folder / "config.json").unlink()
+        for path in folder.iterdir():
+            if path.is_file() and path.name.endswith(WEIGHT_SUFFIXES):
+                path.unlink()
+    files = (path for path in work.rglob("*") if path.is_file() and not path.name.startswith("."))
+    for path in sorted(files, key=lambda path: path == work / "config.json"):
+        target = folder / path.relative_to(work)
+        target.parent.mkdir(exist_ok=True, parents=True)
+        path.replace(target)

@@ -1,0 +1,125 @@
+"""Carry batches of tokens through a model one block at a time.
+
+To learn a block's arguments, the model's own forward is entered again with every earlier block
+answering at once from the saved output. The model thus builds each mask and rotary table itself.
+"""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.model.skeleton import Skeleton
+
+
+class Stop(Exception):
+    """Raised from inside a forward pass that has given all that was wanted of it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, block: nn.Module) -> Any:
+        return block(*self.args, **self.kwargs)
+
+    @property
+    def hidden(self) -> Tensor:
+        hidden: Tensor = self.args[0] if self.args else self.kwargs["hidden_states"]
+        return hidden
+
+    def with_hidden(self, hidden: Tensor) -> "Call":
+        if self.args:
+            return Call((hidden, *self.args[1:]), self.kwargs)
+        return Call((), self.kwargs | {"hidden_states": hidden})
+
+    def mappings(self) -> dict[int | str, MutableMapping[Any, Any]]:
+        """Arguments that blocks write to for later blocks to read, such as shared keys and values."""
+        named: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        return {place: value for place, value in named if isinstance(value, MutableMapping)}
+
+
+@dataclass
+class Batch:
+    tokens: Tensor
+    output: Any = None  # of the last block passed
+    mappings: dict[int | str, dict[Any, Any]] = field(default_factory=dict)
+
+
+def hidden_of(output: Any) -> Tensor:
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden
+
+
+def batched(rows: Sequence[Tensor], tokens_per_batch: int) -> list[Tensor]:
+    """Only rows of one length share a batch, so that no padding can enter a statistic."""
+    batches: list[Tensor] = []
+    for length, alike in groupby(sorted(rows, key=len), key=len):
+        batches += torch.stack(list(alike)).split(max(1, tokens_per_batch // length))
+    return batches
+
+
+@contextmanager
+def _answering(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    for block in blocks:
+        vars(block)["forward"] = forward
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del vars(block)["forward"]
+
+
+class Stream:
+    """Batches waiting at the entrance of one block. What is outside the blocks must be loaded."""
+
+    def __init__(self, skeleton: Skeleton, batches: Sequence[Tensor], device: torch.device) -> None:
+        self.model, self.blocks = skeleton.model, list(skeleton.blocks)
+        self.batches = [Batch(tokens.to(device)) for tokens in batches]
+        self.position = 0
+
+    def _enter(self, batch: Batch) -> Call:
+        def capture(*args: Any, **kwargs: Any) -> None:
+            raise Stop(Call(args, kwargs))
+
+        passed, current = self.blocks[: self.position], [self.blocks[self.position]]
+        try:
+            with _answering(passed, lambda *_, **__: batch.output), _answering(current, capture):
+                self.model(input_ids=batch.tokens, use_cache=False)
+        except Stop as stop:
+            call: Call = stop.args[0]
+            stop.__traceback__ = None  # its frames hold the embeddings, in a cycle
+        else:
+            raise PtqError(f"{type(self.model).__name__} skips block {self.position}, so ptq cannot stream it.")
+        for place, mapping in call.mappings().items():
+            mapping.update(batch.mappings.get(place, {}))
+        return call
+
+    def calls(self, every: int = 1) -> Iterator[Call]:
+        return map(self._enter, self.batches[::every])
+
+    def advance(self, block: nn.Module) -> None:
+        for batch in self.batches:
+            call = self._enter(batch)
+            batch.output = call.run(block)
+            batch.mappings = {place: dict(mapping) for place, mapping in call.mappings().items()}
+        self.position += 1
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([hidden_of(batch.output).isfinite().all() for batch in self.batches]).all())
+
+    def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each row's tokens and logits, once all blocks are passed. Only one row's logits exist at a time."""
+        for batch in self.batches:
+            for row, tokens in enumerate(batch.tokens):
+                hidden = hidden_of(batch.output)[row : row + 1]
+                output = hidden if isinstance(batch.output, Tensor) else (hidden, *batch.output[1:])
+                with _answering(self.blocks, lambda *_, output=output, **__: output):
+                    logits = self.model(input_ids=tokens[None], use_cache=False).logits[0]
+                yield tokens, logits
