@@ -13,12 +13,12 @@ from ptq.calibrate.rows import gather_rows
 from ptq.evaluate.perplexity import open_pair, score
 from ptq.evaluate.summary import Findings, summarize
 from ptq.formats.compressed import write_config
-from ptq.model.loader import clone, load_block, load_outside
+from ptq.model.loader import clone, load_outside, read_ahead
 from ptq.model.output import check_output, working_in
-from ptq.model.placement import dtype_name, tokens_per_batch
+from ptq.model.placement import dtype_name, tensor_core_float32, tokens_per_batch
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
-from ptq.model.writer import block_tensors, finish, ignore_list, shard_paths, write_shard
+from ptq.model.writer import block_tensors, finish, ignore_list, shard_paths, writing_behind
 from ptq.plan import Plan, make_plan
 from ptq.progress import note, progress
 from ptq.recipe import Recipe, expand_bits
@@ -32,19 +32,19 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], folder: Path) -> Findin
     stream = Stream(skeleton, batches, device) if batches else None  # through the model as quantized so far
     original_stream = Stream(skeleton, batches, device) if plan.method.track else None
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
-    for index, path in enumerate(progress(shard_paths(folder, skeleton)[:-1], "Quantizing")):
-        block = load_block(skeleton, index, device)
-        structure = surveyor.next_block(block, plan.layers_of(index))
-        original = (clone(block), original_stream) if original_stream else None
-        solved = solve_block(plan, index, block, structure, stream, original)
-        tensors = block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales)
-        write_shard(path, tensors)
-        findings.add(skeleton.prefix(index), plan.layers_of(index), solved.errors, solved.fallbacks, solved.expert_tokens)
-        if index + 1 < len(skeleton.blocks):
-            if stream:
+    paths = shard_paths(folder, skeleton)
+    with writing_behind() as write, tensor_core_float32():
+        for index, block in enumerate(progress(read_ahead(skeleton, device), "Quantizing", len(skeleton.blocks))):
+            layers = plan.layers_of(index)
+            structure = surveyor.next_block(block, layers)
+            original = (clone(block), original_stream) if original_stream else None
+            solved = solve_block(plan, index, block, structure, stream, original)
+            write(paths[index], block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales))
+            findings.add(skeleton.prefix(index), layers, solved.errors, solved.fallbacks, solved.expert_tokens)
+            if stream and index + 1 < len(skeleton.blocks):
                 stream.advance(block)
-            if original:
-                original[1].advance(original[0])
+                if original:
+                    original[1].advance(original[0])
     return findings
 
 

@@ -1,7 +1,8 @@
 """What will happen to each layer, and every refusal that can be known before any weight is read."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -42,8 +43,11 @@ class Plan:
     notes: tuple[str, ...]
 
     def layers_of(self, block: int) -> list[str]:
-        prefix = self.skeleton.prefix(block)
-        return [name.removeprefix(prefix) for name in self.shapes if name.startswith(prefix)]
+        return layers_under(self.skeleton.prefix(block), self.shapes)
+
+
+def layers_under(prefix: str, names: Iterable[str]) -> list[str]:
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
 def open_original(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> tuple[Skeleton, torch.device]:
@@ -151,11 +155,9 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> Pla
     _check_complete(skeleton)
     shapes = _without_ignored(skeleton, recipe.ignore)
     calibration = read_calibration(recipe.calibration, skeleton) if recipe.calibration else None
-    if calibration and recipe.calibrator in (None, "percentile") and calibration.method == "percentile":
-        recipe = replace(recipe, percentile=recipe.percentile or calibration.percentile) if recipe.static else recipe
     notes: list[str] = []
     scheme = choose_scheme(recipe, shapes, notes)
-    method = choose_method(recipe, scheme, calibration.method if calibration else "mse", notes)
+    method = choose_method(recipe, scheme, calibration and (calibration.method, calibration.percentile), notes)
     notes += _warnings(skeleton, scheme, shapes)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)

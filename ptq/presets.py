@@ -11,6 +11,7 @@ from ptq.recipe import Recipe
 GROUP_SIZES = (128, 64, 32)
 BLOCK_SIDE = 128
 PERCENTILE = 99.99
+STATIC_CALIBRATOR = "mse"
 
 Shapes = Mapping[str, tuple[int, int]]  # layer -> (out, in)
 
@@ -115,7 +116,9 @@ def choose_scheme(recipe: Recipe, shapes: Shapes, notes: list[str]) -> Scheme:
     return Scheme(weights, _activation_grid(recipe, inputs, weights, shapes, notes) if inputs else None, recipe.static)
 
 
-def choose_method(recipe: Recipe, scheme: Scheme, usual_calibrator: str, notes: list[str]) -> Method:
+def choose_method(recipe: Recipe, scheme: Scheme, stored: tuple[str, float] | None, notes: list[str]) -> Method:
+    """`stored` is the calibrator and percentile of a calibration file, if there is one."""
+    usual_calibrator, usual_percentile = stored or (STATIC_CALIBRATOR, PERCENTILE)
     name, inputs = recipe.method, scheme.activations
     gptq = name in ("auto", "gptq", "int8")
     scaling = None
@@ -147,5 +150,5 @@ def choose_method(recipe: Recipe, scheme: Scheme, usual_calibrator: str, notes: 
         refine=name == "auto",
         weight_calibrator="mse" if scheme.static else calibrator,
         activation_calibrator=calibrator,
-        percentile=recipe.percentile or PERCENTILE,
+        percentile=recipe.percentile or usual_percentile,
     )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.histogram import Histogram
 from ptq.calibrate.moments import Moments
+from ptq.methods.hessian import column_pivots
 from ptq.methods.ranges import Target
 from ptq.methods.scaling import awq_scales, smoothing_scales
 from ptq.model.folds import Fold, apply_fold
@@ -34,6 +35,8 @@ def _from_moments(weight: Tensor, moments: list[Moments], fold: Fold, plan: Plan
         inputs = peaks[None] if plan.scheme.static else torch.cat([each.sample for each in moments])
         mean_squares = gram.diagonal() / sum(each.tokens for each in moments)
         return smoothing_scales(weight, peaks, mean_squares, inputs, fold.rows, bound)
+    if plan.method.gptq:
+        return awq_scales(weight, column_pivots(gram), None, fold.rows, target, bound)
     return awq_scales(weight, gram.diagonal(), gram, fold.rows, target, bound)
 
 

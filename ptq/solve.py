@@ -22,6 +22,7 @@ from ptq.model.structure import Group, Structure
 from ptq.plan import Plan
 from ptq.rescale import rescale
 
+SCALING_TOKENS_PER_COLUMN = 4
 WEIGHTS_AT_ONCE = 2**28  # bounds the solver's memory on a batch of experts
 
 
@@ -95,7 +96,7 @@ def _round_groups(
         statistics = weight.new_ones(len(groups), weight.shape[2])
     drift = None
     if method.track:
-        drift = torch.stack([weight.new_zeros(weight.shape[:0:-1]) if m.drift is None else m.drift for m in moments])
+        drift = torch.stack([weight.new_zeros(2, *weight.shape[:0:-1]) if m.drift is None else m.drift for m in moments])
     outcome = round_weights(weight, heights, statistics, drift, target, settings)
     for index, group in enumerate(groups):
         start = 0
@@ -107,6 +108,12 @@ def _round_groups(
             start += height
         for what in outcome.fallbacks[index]:
             solved.fell_back(what, group.layers)
+
+
+def _scaling_stride(stream: Stream, plan: Plan) -> int:
+    """Moments that serve only to choose scales can do with a share of the batches."""
+    wanted = SCALING_TOKENS_PER_COLUMN * max(columns for _, columns in plan.shapes.values())
+    return max(1, sum(batch.tokens.numel() for batch in stream.batches) // wanted)
 
 
 def _check_weights(block: nn.Module, prefix: str) -> None:
@@ -134,7 +141,8 @@ def solve_block(
     histograms = _stored_histograms(plan, prefix)
     moments: dict[Group, Moments] = {}
     if stream and (method.scaling or (method.gptq and not method.track)):
-        moments = _checked(observe(block, stream, groups, with_peaks=method.scaling == "smooth"), prefix, plan)
+        every = _scaling_stride(stream, plan) if method.track else 1
+        moments = _checked(observe(block, stream, groups, with_peaks=method.scaling == "smooth", every=every), prefix, plan)
 
     input_scales: dict[str, Tensor] = {}
     if method.scaling:
@@ -157,9 +165,10 @@ def solve_block(
     if plan.recipe.kv_cache:
         solved.cache_scales = _cache_scales(histograms, plan)
 
-    for stage in structure.stages:
+    for number, stage in enumerate(structure.stages):
         if stream and original:
-            moments = _checked(observe(block, stream, stage, original, input_scales), prefix, plan)
+            moments = observe(block, stream, stage, original, input_scales, settled=structure.settled(number))
+            _checked(moments, prefix, plan)
         measured = [moments.pop(group) for group in stage] if moments else []
         if (experts := stage[0].experts) and measured:
             solved.expert_tokens[experts] = [each.tokens for each in measured]

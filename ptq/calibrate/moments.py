@@ -23,7 +23,8 @@ class Moments:
     tokens: int
     sample: Tensor  # some of the weighted tokens
     peaks: Tensor  # each channel's largest unweighted magnitude
-    drift: Tensor | None  # XᵀM [in, out], where M is how far the outputs are from the original model's
+    # XᵀM over each half of the tokens, [2, in, out], where M is how far the outputs are from the original model's
+    drift: Tensor | None
 
     def rescale(self, scales: Tensor) -> None:
         """Become the moments of X / scales."""
@@ -67,8 +68,10 @@ class Accumulator:
         gap = input_gap @ self.weight.T if self.applied else input_gap
         gap = gap if residual_gap is None else gap + residual_gap
         if self.drift is None:
-            self.drift = torch.zeros(columns, gap.shape[1], device=gap.device)
-        _add_product(self.drift, weighted, torch.mul(gap, token_scales, out=torch.empty_like(gap, dtype=self.dtype)))
+            self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
+        gap = torch.mul(gap, token_scales, out=torch.empty_like(gap, dtype=self.dtype))
+        for half, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
+            _add_product(half, x, y)
 
     def finish(self) -> Moments:
         columns = len(self.peaks)

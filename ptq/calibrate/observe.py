@@ -21,10 +21,10 @@ def stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
     return weights[0] if len(weights) == 1 else torch.cat(weights)
 
 
-def _read(block: nn.Module, call: Call, groups: Sequence[Group]) -> dict[Group, tuple[Tensor, Tensor | None]]:
+def _read(block: nn.Module, call: Call, groups: Sequence[Group], settled: Sequence[str]) -> dict[Group, tuple[Tensor, Tensor | None]]:
     """Each group's input and residual stream, as [tokens, channels]. An expert with no tokens has no entry."""
     terms = {name for group in groups for name, _ in group.residual}
-    inputs, outputs = capture(block, call, (group.layers[0] for group in groups), terms - {BLOCK_INPUT})
+    inputs, outputs = capture(block, call, (group.layers[0] for group in groups), terms - {BLOCK_INPUT}, settled)
     outputs[BLOCK_INPUT] = call.hidden
     found = {}
     for group in groups:
@@ -64,6 +64,7 @@ def observe(
     input_scales: Mapping[str, Tensor] | None = None,
     with_peaks: bool = False,
     every: int = 1,
+    settled: Sequence[str] = (),
 ) -> dict[Group, Moments]:
     """With the `original` block and its stream, also measure the drift from them.
 
@@ -74,8 +75,8 @@ def observe(
     original_calls = original[1].calls(every) if original else None
     with _same_routing(block, original[0], groups) if original else ExitStack():
         for call in stream.calls(every):
-            seen = _read(block, call, groups)
-            wanted = _read(original[0], next(original_calls), groups) if original and original_calls else seen
+            seen = _read(block, call, groups, settled)
+            wanted = _read(original[0], next(original_calls), groups, settled) if original and original_calls else seen
             for group, (x, residual) in seen.items():
                 x0, residual0 = wanted[group]
                 token_scales = _token_scales(x0 if residual0 is None else residual0)

@@ -53,11 +53,11 @@ def cover(
     element = grid.element
     low, high = low.clamp(max=0), high.clamp(min=0)
     if not grid.symmetric:
-        scales = storable((high - low) / (element.highest - element.lowest), dtype)
+        scales = storable((high - low).abs() / (element.highest - element.lowest), dtype)
         return scales, nearest_(element.lowest - low / scales, element)
     if signed:
         return storable(torch.where(high > -low, high, low) / element.lowest, dtype), None
-    return storable(torch.maximum(high, -low) / ((element.highest - element.lowest) / 2), dtype), None
+    return storable(torch.maximum(high, -low).abs() / ((element.highest - element.lowest) / 2), dtype), None
 
 
 def tiles(matrix: Tensor, grid: Grid) -> Tensor:

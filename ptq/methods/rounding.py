@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq.methods.gptq import can_search, sweep_fixed, sweep_searching, tracking_feedback
+from ptq.methods.hessian import DAMP, Factors, activity_order, factorize, pick_columns
 from ptq.methods.ranges import Ranges, Rounded, Target, choose_ranges, round_to_nearest
+from ptq.methods.refine import refine
+
+NO_HESSIAN = "rounded to nearest, as the Hessian was empty"
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,86 @@ def _energy(weight: Tensor, statistics: Tensor) -> Tensor:
     return ((weight @ statistics if statistics.dim() == 3 else weight * statistics[:, None]) * weight).sum(-1)
 
 
+def _by_layer(per_row: Tensor, heights: Sequence[int]) -> Tensor:
+    return torch.stack([part.sum(1) for part in per_row.split(list(heights), 1)], 1)
+
+
+def _nearest(weight: Tensor, heights: Sequence[int], statistics: Tensor, target: Target) -> Rounded:
+    importance = statistics.diagonal(dim1=1, dim2=2) if statistics.dim() == 3 else statistics
+    # A channel that the text never reached still counts a little.
+    importance = importance / importance.mean(1, keepdim=True).clamp(min=1e-30) + 1e-3
+    return round_to_nearest(weight, _ranges(weight, heights, importance, target), target)
+
+
+def _sweep(weight: Tensor, heights: Sequence[int], feedback: Tensor | None, factors: Factors, target: Target) -> Rounded:
+    order, inverse, width = factors.order, factors.order.argsort(), target.width(weight.shape[-1])
+    ordered = pick_columns(weight, order)
+    if can_search(target):
+        codes, ranges = sweep_searching(ordered, feedback, factors, target)
+        ranges = ranges.map(lambda table: pick_columns(table, order[:, ::width].argsort()))
+    else:
+        ranges = _ranges(weight, heights, factors.pivots.gather(1, inverse), target)
+        codes = sweep_fixed(ordered, feedback, factors.upper, ranges, order // width, target)
+    return Rounded(pick_columns(codes, inverse), ranges)
+
+
+def _gptq(
+    weight: Tensor, heights: Sequence[int], gram: Tensor, drift: Tensor | None, target: Target, settings: Settings
+) -> tuple[Rounded, list[list[str]]]:
+    damp = DAMP if settings.damp is None else settings.damp
+    if settings.act_order:
+        order = activity_order(gram, target.grid.group_size if can_search(target) else None)
+    else:
+        order = torch.arange(weight.shape[-1], device=weight.device).expand(len(weight), -1)
+    factors = factorize(gram, order, damp)
+    fallbacks = [
+        [] if used == damp else [NO_HESSIAN if used == torch.inf else f"damped by {used:g}, as the Hessian was singular"]
+        for used in factors.damping
+    ]
+    feedback = None
+    if drift is not None:
+        halves = pick_columns(drift.mT.flatten(1, 2), order).unflatten(1, (2, -1))
+        feedback, shares = tracking_feedback(halves, factors)
+        for notes, harmful in zip(fallbacks, ((shares == 0) & drift.flatten(1).any(1)).tolist(), strict=True):
+            notes += ["not tracked, as that did not carry over to other tokens"] * harmful
+    rounded = _sweep(weight, heights, feedback, factors, target)
+    if not settings.refine:
+        return rounded, fallbacks
+
+    pull = torch.zeros_like(weight)
+    if feedback is not None:
+        pull = pick_columns((feedback * factors.pivots[:, None]) @ factors.upper.mT, order.argsort())
+    hessian = gram / factors.units.clamp(min=1e-30)[:, None, None]
+    hessian.diagonal(dim1=1, dim2=2).add_(weight.new_tensor(factors.damping).clamp(max=1)[:, None])
+    del factors, feedback
+    rounded = _no_worse_than_nearest(weight, heights, rounded, hessian, pull, target, fallbacks)
+    return refine(weight, rounded, hessian, pull, target), fallbacks
+
+
+def _no_worse_than_nearest(
+    weight: Tensor, heights: Sequence[int], rounded: Rounded, hessian: Tensor, pull: Tensor, target: Target,
+    fallbacks: list[list[str]],
+) -> Rounded:
+    def loss(candidate: Rounded) -> Tensor:
+        error = weight - candidate.dense(target)
+        return (torch.baddbmm(pull, error, hessian, beta=2) * error).sum((1, 2))
+
+    plain = _nearest(weight, heights, hessian, target)
+    for index in (loss(plain) < loss(rounded)).nonzero()[:, 0].tolist():
+        for mine, other in zip((rounded.codes, *rounded.ranges), (plain.codes, *plain.ranges), strict=True):
+            if mine is not None and other is not None:
+                mine[index] = other[index]
+        fallbacks[index].append("rounded to nearest, as GPTQ did worse")
+    return rounded
+
+
 def round_weights(
     weight: Tensor, heights: Sequence[int], statistics: Tensor, drift: Tensor | None, target: Target, settings: Settings
 ) -> Outcome:
     """weight [batch, out, in] stacks layers of `heights` rows. `statistics` is H, or only its diagonal."""
-    importance = statistics.diagonal(dim1=1, dim2=2) if statistics.dim() == 3 else statistics
-    # A channel that the text never reached still counts a little.
-    importance = importance + 1e-3 * importance.mean(1, keepdim=True) + 1e-20
-    importance = importance / importance.mean(1, keepdim=True)
-    rounded = round_to_nearest(weight, _ranges(weight, heights, importance, target), target)
-    lost, whole = (
-        torch.stack([part.sum(1) for part in _energy(x, statistics).split(list(heights), 1)], 1)
-        for x in (rounded.dense(target) - weight, weight)
-    )
-    return Outcome(rounded, (lost / whole.clamp(min=1e-30)).tolist(), [[] for _ in weight])
+    if settings.gptq:
+        rounded, fallbacks = _gptq(weight, heights, statistics, drift, target, settings)
+    else:
+        rounded, fallbacks = _nearest(weight, heights, statistics, target), [[] for _ in weight]
+    lost, whole = (_by_layer(_energy(x, statistics), heights) for x in (rounded.dense(target) - weight, weight))
+    return Outcome(rounded, (lost / whole.clamp(min=1e-30)).clamp(min=0).tolist(), fallbacks)

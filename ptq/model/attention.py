@@ -27,13 +27,16 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
 
 
+def can_intercept(model: Any) -> bool:
+    return model.config.get_text_config()._attn_implementation in ("sdpa", NAME) and model._supports_attention_backend
+
+
 def intercept_attention(model: Any) -> None:
-    config = model.config.get_text_config()
-    if config._attn_implementation not in ("sdpa", NAME) or not model._supports_attention_backend:
+    if not can_intercept(model):
         raise PtqError(f"ptq cannot reach the keys and values of {type(model).__name__}, so it has no FP8 KV cache.")
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    config._attn_implementation_internal = NAME
+    model.config.get_text_config()._attn_implementation_internal = NAME
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Ten
 
 
 def capture(
-    block: nn.Module, call: Call, inputs: Iterable[str], outputs: Iterable[str] = ()
+    block: nn.Module, call: Call, inputs: Iterable[str], outputs: Iterable[str] = (), settled: Iterable[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The inputs and outputs of the named modules. The block stops once every input has been seen."""
     wanted = set(inputs)
@@ -53,5 +53,5 @@ def capture(
         produced[name] = y.clone()  # some blocks add to an output in place
 
     with on_inputs(block, wanted, keep), on_outputs(block, outputs, keep_output), suppress(Stop):
-        call.run(block)
+        call.run(block, settled)
     return seen, produced

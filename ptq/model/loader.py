@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -148,6 +149,21 @@ def load_block(skeleton: Skeleton, index: int, device: torch.device, backend: st
     if _has_quantized_cache(skeleton):
         _load_cache_scales(skeleton, index, block)
     return block.to(device)
+
+
+def read_ahead(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
+    """Each block of an unquantized model. For a card, the next is read from disk while it works on the last."""
+    indices, host = range(len(skeleton.blocks)), torch.device("cpu")
+    if device == host:
+        yield from (load_block(skeleton, index, host) for index in indices)
+        return
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(load_block, skeleton, 0, host)
+        for index in indices:
+            block = coming.result()
+            if index + 1 in indices:
+                coming = reader.submit(load_block, skeleton, index + 1, host)
+            yield block.to(device)
 
 
 def load_whole(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> Any:

@@ -1,5 +1,8 @@
 """Where, in which dtype and on which back end a model runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from ptq.errors import PtqError
@@ -60,6 +63,17 @@ def choose_backend(request: str, device: torch.device, dtype: torch.dtype | None
     if request == "cuda" and obstacle:
         raise PtqError(f"The cuda back end needs {obstacle}. Use --backend reference.")
     return "reference" if obstacle or request == "reference" else "cuda"
+
+
+@contextmanager
+def tensor_core_float32() -> Iterator[None]:
+    """Let a card multiply float32 at ten bits of mantissa: far finer than the noise in any statistic here."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def tokens_per_batch(device: torch.device) -> int:

@@ -4,9 +4,10 @@ To learn a block's arguments, the model's own forward is entered again with ever
 answering at once from the saved output. The model thus builds each mask and rotary table itself.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -25,9 +26,21 @@ class Stop(Exception):
 class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # Outputs of the block's settled parts, which need not run again. Each has its tensor's version.
+    known: dict[str, tuple[Any, int]] = field(default_factory=dict)
 
-    def run(self, block: nn.Module) -> Any:
-        return block(*self.args, **self.kwargs)
+    def run(self, block: nn.Module, settled: Iterable[str] = ()) -> Any:
+        """`settled` names children whose weights and inputs will not change again."""
+        with ExitStack() as stack:
+            for name, (output, version) in self.known.items():
+                if hidden_of(output)._version == version:  # unless the block has since added to it in place
+                    stack.enter_context(_answering([block.get_submodule(name)], lambda *_, kept=output, **__: kept))
+            for name in () if self.mappings() else settled:  # a child that fills a mapping must really run
+                stack.enter_context(block.get_submodule(name).register_forward_hook(partial(self._remember, name)))
+            return block(*self.args, **self.kwargs)
+
+    def _remember(self, name: str, _: nn.Module, __: object, output: Any) -> None:
+        self.known[name] = output, hidden_of(output)._version
 
     @property
     def hidden(self) -> Tensor:
@@ -50,6 +63,7 @@ class Batch:
     tokens: Tensor
     output: Any = None  # of the last block passed
     mappings: dict[int | str, dict[Any, Any]] = field(default_factory=dict)
+    known: dict[str, tuple[Any, int]] = field(default_factory=dict)  # within the next block
 
 
 def hidden_of(output: Any) -> Tensor:
@@ -86,7 +100,7 @@ class Stream:
 
     def _enter(self, batch: Batch) -> Call:
         def capture(*args: Any, **kwargs: Any) -> None:
-            raise Stop(Call(args, kwargs))
+            raise Stop(Call(args, kwargs, batch.known))
 
         passed, current = self.blocks[: self.position], [self.blocks[self.position]]
         try:
@@ -107,7 +121,7 @@ class Stream:
     def advance(self, block: nn.Module) -> None:
         for batch in self.batches:
             call = self._enter(batch)
-            batch.output = call.run(block)
+            batch.output, batch.known = call.run(block), {}
             batch.mappings = {place: dict(mapping) for place, mapping in call.mappings().items()}
         self.position += 1
 

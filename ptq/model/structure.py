@@ -42,6 +42,14 @@ class Structure:
     def groups(self) -> list[Group]:
         return [group for stage in self.stages for group in stage]
 
+    def settled(self, stage: int) -> list[str]:
+        """The block's children that are finished with by this stage, and that no later one looks into."""
+        earlier = (group.layers[0] for groups in self.stages[:stage] for group in groups if not group.experts)
+        later = [group for groups in self.stages[stage:] for group in groups]
+        needed = {name for group in later for name in (*group.layers, *(term for term, _ in group.residual))}
+        children = dict.fromkeys(name.partition(".")[0] for name in earlier if "." in name)
+        return [child for child in children if not any(name.startswith(f"{child}.") for name in needed)]
+
 
 def signature(block: nn.Module) -> str:
     """Equal for blocks that are built alike."""
@@ -100,7 +108,15 @@ def _residuals(probe: nn.Module, call: Call) -> dict[str, tuple[tuple[str, float
         if x.numel() == call.hidden.numel():
             sums.append((x.flatten().double(), len(terms)))
 
-    with on_outputs(probe, norms + linears, keep_term), on_inputs(probe, norms, keep_sum):
+    outermost: dict[str, str] = {}  # a child of the block that only passes on a term of its own can stand for it
+
+    def keep_child(child: str, y: Tensor) -> None:
+        last = next(reversed(terms))
+        if last.startswith(f"{child}.") and torch.equal(y.flatten().double(), terms[last]):
+            outermost[last] = child
+
+    parents = {name.partition(".")[0] for name in linears if "." in name}
+    with on_outputs(probe, norms + linears, keep_term), on_inputs(probe, norms, keep_sum), on_outputs(probe, parents, keep_child):
         keep_sum("", hidden_of(call.run(probe)))
     found = {}
     for total, count in sums:
@@ -111,7 +127,7 @@ def _residuals(probe: nn.Module, call: Call) -> dict[str, tuple[tuple[str, float
         used = [(name, factor) for name, factor in zip(terms, factors.tolist(), strict=False) if abs(factor) > 1e-3]
         for place, (name, factor) in enumerate(used):
             if name in linears and place:
-                found[name] = tuple((earlier, round(other / factor, 5)) for earlier, other in used[:place])
+                found[name] = tuple((outermost.get(earlier, earlier), round(other / factor, 5)) for earlier, other in used[:place])
     return found
 
 

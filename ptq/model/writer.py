@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,24 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with replacing(path) as aside:
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, aside, {"format": "pt"})
+
+
+@contextmanager
+def writing_behind() -> Iterator[Callable[[Path, Mapping[str, Tensor]], None]]:
+    """Yields a `write_shard` that returns at once, with at most one shard on its way to disk."""
+    pending: list[Future[None]] = []
+
+    def settle() -> None:
+        if pending:
+            pending.pop().result()
+
+    def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+        settle()
+        pending.append(writer.submit(write_shard, path, tensors))
+
+    with ThreadPoolExecutor(1) as writer:
+        yield write
+        settle()
 
 
 def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:

@@ -1,0 +1,80 @@
+"""GPTQ: round a column at a time, and let the later columns make up for each error.
+
+Column j is rounded from wⱼ + Σ over i < j of (wᵢ − qᵢ)·Uᵢⱼ, which equals the paper's update through H⁻¹.
+All tensors here have their columns in the order of rounding.
+"""
+
+import torch
+from torch import Tensor
+
+from ptq.kernels.solver import WIDEST_SWEEP, sweep, sweep_costs
+from ptq.methods.hessian import Factors
+from ptq.methods.ranges import Ranges, Rounded, Target, candidate_ranges
+
+
+def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
+    """What to add to each column so as to aim at the original model's output, and the share of it taken.
+
+    Aiming at W + (H⁻¹XᵀM)ᵀ adds (D⁻¹U⁻¹XᵀM)ᵀ to the values that are rounded. Part of that only fits the
+    calibration tokens. `drift` [batch, 2, out, in] holds (XᵀM)ᵀ for two halves of them, and the share
+    is how far the halves agree.
+    """
+    scaled = drift.flatten(1, 2) / factors.units.clamp(min=1e-30)[:, None, None]
+    first, second = torch.linalg.solve_triangular(
+        factors.upper.mT, scaled, upper=False, left=False, unitriangular=True
+    ).chunk(2, 1)
+    whole = first + second
+    agreed, total = (((a * b).sum(1) / factors.pivots).sum(1) for a, b in ((first, second), (whole, whole)))
+    share = (4 * agreed / total.clamp(min=1e-30)).clamp(0, 1) * MOST_TRACKING
+    if FIXED:
+        share = torch.full_like(share, FIXED)
+    return whole.mul_(share[:, None, None]).div_(factors.pivots[:, None]), share
+
+
+MOST_TRACKING = 1.0
+FIXED = 0.5
+
+
+def _carried(errors: Tensor, feedback: Tensor | None, upper: Tensor, columns: slice) -> Tensor:
+    carried = errors[..., : columns.start] @ upper[:, : columns.start, columns]
+    return carried if feedback is None else carried.add_(feedback[..., columns])
+
+
+def sweep_fixed(
+    weight: Tensor, feedback: Tensor | None, upper: Tensor, ranges: Ranges, groups: Tensor, target: Target,
+    block_size: int = WIDEST_SWEEP,
+) -> Tensor:
+    """The codes under given ranges. `groups` [batch, in] says which range each column has."""
+    codes, errors = torch.empty_like(weight), torch.empty_like(weight)
+    for start in range(0, weight.shape[-1], block_size):
+        columns = slice(start, start + block_size)
+        here = ranges.map(lambda table, columns=columns: table.take_along_dim(groups[:, None, columns], -1))
+        carried = _carried(errors, feedback, upper, columns)
+        codes[..., columns], errors[..., columns] = sweep(
+            weight[..., columns], carried, upper[:, columns, columns], *here, target.grid.element
+        )
+    return codes
+
+
+def can_search(target: Target) -> bool:
+    grid = target.grid
+    return target.calibrator == "mse" and grid.granularity == "group" and (grid.group_size or 0) <= WIDEST_SWEEP
+
+
+def sweep_searching(weight: Tensor, feedback: Tensor | None, factors: Factors, target: Target) -> Rounded:
+    """Sweep each group under every candidate range, and keep the range that really errs least.
+
+    A range chosen beforehand cannot know where the earlier errors will have pushed the weights.
+    """
+    width, element = target.width(weight.shape[-1]), target.grid.element
+    codes, errors, chosen = torch.empty_like(weight), torch.empty_like(weight), []
+    for start in range(0, weight.shape[-1], width):
+        columns = slice(start, start + width)
+        part, upper = weight[..., columns].contiguous(), factors.upper[:, columns, columns].contiguous()
+        carried = _carried(errors, feedback, factors.upper, columns)
+        candidates = candidate_ranges(*(part + carried).aminmax(dim=-1), target)
+        best = sweep_costs(part, carried, upper, factors.pivots[:, columns], *candidates, element).argmin(-1, True)
+        chosen.append(candidates.map(lambda table, best=best: table.gather(-1, best)))
+        codes[..., columns], errors[..., columns] = sweep(part, carried, upper, *chosen[-1], element)
+    scales, zeros = zip(*chosen, strict=True)
+    return Rounded(codes, Ranges(torch.cat(scales, -1), None if target.grid.symmetric else torch.cat(zeros, -1)))

@@ -1,0 +1,48 @@
+import json
+import random
+
+import pytest
+import torch
+
+from tests.tiny import WORDS, save_tiny
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card, and PyTorch sees none"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A JSON Lines file of documents whose words are far from equally likely."""
+    generator = random.Random(0)
+    weights = [1 / rank for rank in range(1, len(WORDS) + 1)]
+    documents = (" ".join(generator.choices(WORDS, weights, k=generator.randint(20, 90))) for _ in range(120))
+    path = tmp_path_factory.mktemp("data") / "text.jsonl"
+    path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def quick(text):
+    """Settings for a fast run."""
+    return {"dataset": text, "samples": 8, "seq_len": 32, "validate": False, "device": "cpu"}

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from ptq.formats.compressed import Layer, read_layer, read_scheme, stored_bits, write_config, write_layer
+from ptq.formats.grid import FLOAT8, cover, nearest_, round_to_grid, storable, tiles
+from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.errors import PtqError
+
+
+def minmax(weight, grid, dtype=torch.bfloat16, signed=False):
+    return round_to_grid(weight, grid, *cover(*tiles(weight, grid).aminmax(dim=-1), grid, dtype, signed))
+
+
+@pytest.mark.parametrize("name", FLOAT8)
+def test_floats_round_as_torch_does(name):
+    element, dtype = ELEMENTS[name], FLOAT8[name]
+    levels = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    levels = levels[levels.isfinite()].unique()
+    values = torch.cat([levels, (levels[1:] + levels[:-1]) / 2, torch.randn(9999) * torch.randn(9999).mul(5).exp()])
+    expected = values.clamp(element.lowest, element.highest).to(dtype).float()
+    assert torch.equal(nearest_(values, element), expected)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_minmax_errs_by_half_a_step_and_keeps_zero(bits, symmetric):
+    weight = torch.randn(6, 96)
+    weight[0], weight[1], weight[2], weight[:, 5] = weight[0].abs() + 1, -weight[1].abs() - 1, 0, 0
+    quantized = minmax(weight, Grid(ELEMENTS[f"int{bits}"], "group", 32, symmetric), torch.float32)
+    assert ((quantized.dense() - weight).abs() <= 0.5001 * quantized.scales.repeat_interleave(32, 1)).all()
+    assert not quantized.dense()[weight == 0].any()
+
+
+def test_a_signed_scale_makes_the_largest_magnitude_exact():
+    weight = torch.tensor([[2.0, -1.0], [-2.0, 1.0]])
+    assert torch.equal(minmax(weight, Grid(ELEMENTS["int4"], "channel"), signed=True).dense(), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scales_survive_storage(dtype):
+    scales = storable(torch.tensor([0.0, 1e-12, -0.123456, 1e9]), dtype)
+    assert torch.equal(scales.to(dtype).float(), scales)
+    assert (scales != 0).all() & scales.isfinite().all() & (scales[2] < 0)
+
+
+GRIDS = [
+    *(Grid(ELEMENTS[f"int{b}"], "group", 32, symmetric) for b in (2, 3, 4, 8) for symmetric in (True, False)),
+    Grid(ELEMENTS["int3"], "channel", None, False),
+    Grid(ELEMENTS["fp8"], "block", 64),
+    Grid(ELEMENTS["fp8_e5m2"], "tensor"),
+]
+
+
+@pytest.mark.parametrize("scheme", map(Scheme, GRIDS), ids=str)
+def test_layers_and_configs_round_trip(scheme):
+    weight = minmax(torch.randn(77, 96) + torch.randn(77, 1) * 3, scheme.weights)
+    tensors = write_layer(Layer(scheme, weight), torch.bfloat16)
+    config = write_config(scheme, ["lm_head"], kv_cache=False)
+    assert (read_scheme(config, ["a.b"]), read_scheme(config, ["lm_head"])) == (scheme, None)
+    assert torch.equal(read_layer("a.b", tensors, scheme, 77, 96).weight.dense(), weight.dense())
+    size = 8 * sum(tensor.nbytes for key, tensor in tensors.items() if key != "weight_shape")
+    assert 0 <= size - stored_bits(scheme, 77, 96, torch.bfloat16) < 3 * 32  # zero points fill up their last words
+
+
+@pytest.mark.parametrize("key", ["weight_packed", "weight_scale", "weight_zero_point"])
+def test_a_wrong_shape_is_named_before_a_kernel_could_see_it(key):
+    scheme = Scheme(GRIDS[1])
+    tensors = write_layer(Layer(scheme, minmax(torch.randn(64, 96), scheme.weights)), torch.bfloat16)
+    with pytest.raises(PtqError, match=f"a.b.{key} is"):
+        read_layer("a.b", tensors | {key: tensors[key][:-1]}, scheme, 64, 96)

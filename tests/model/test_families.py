@@ -1,0 +1,106 @@
+"""Streaming, folds and the written files on many architectures, against stock transformers."""
+
+import pytest
+import torch
+
+import ptq
+from ptq.model.folds import apply_fold
+from ptq.model.hooks import capture
+from ptq.model.loader import load_block, load_outside
+from ptq.model.skeleton import build_skeleton
+from ptq.model.source import open_source
+from ptq.model.stream import Stream, hidden_of
+from ptq.model.structure import Surveyor
+from ptq.plan import block_linears
+from tests.tiny import FAMILIES, gap, logits, save_tiny, some_tokens, stock
+
+CPU = torch.device("cpu")
+# compressed-tensors skips Conv1D; the other two read `.weight` of a packed layer while they load.
+PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon"}
+
+
+def walk(folder):
+    """Yields each block with its structure and the stream at its entrance, and advances through it."""
+    skeleton = build_skeleton(open_source(folder))
+    load_outside(skeleton, CPU)
+    stream, surveyor = Stream(skeleton, [some_tokens()], CPU), Surveyor(skeleton, CPU, with_folds=True)
+    for index in range(len(skeleton.blocks)):
+        block, prefix = load_block(skeleton, index, CPU), skeleton.prefix(index)
+        layers = [name.removeprefix(prefix) for name in block_linears(skeleton) if name.startswith(prefix)]
+        yield block, surveyor.next_block(block, layers), stream
+        stream.advance(block)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_folds_and_streaming_change_no_logit(family, tmp_path):
+    folder = save_tiny(tmp_path, family)
+    for block, structure, stream in walk(folder):  # noqa: B007
+        assert structure.folds
+        for fold in structure.folds:
+            apply_fold(block, fold, torch.randn(int(fold.rows.max()) + 1).mul(0.7).exp()[fold.rows], torch.float32)
+    assert gap(torch.stack([row for _, row in stream.logits()]), logits(stock(folder))) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quick):
+    folder, ids = save_tiny(tmp_path / "in", family), tmp_path / "ids.jsonl"
+    ids.write_text("\n".join(map(str, some_tokens(8, 32).tolist())))  # some families insist on their own tokenizer
+    result = ptq.quantize(folder, tmp_path / "out", bits=8, group_size=32, **quick | {"dataset": ids})
+    ours = logits(ptq.load(tmp_path / "out", device="cpu"))
+    # The median, since a token near a tie may change experts.
+    original = logits(stock(folder))
+    assert 0 < ((ours - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.04
+    assert any("Only ptq" in note for note in result["notes"]) == (family == "gpt2")
+    if family not in PTQ_ONLY:
+        pytest.importorskip("compressed_tensors")
+        assert gap(logits(stock(tmp_path / "out")), ours) < 1e-4
+
+
+def leaves(names):
+    return "+".join(name.rpartition(".")[2] for name in names)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "expected"),
+    [
+        ("llama", {}, "input_layernorm>q_proj+k_proj+v_proj v_proj>o_proj "
+         "post_attention_layernorm>gate_proj+up_proj up_proj>down_proj"),
+        ("gemma3_text", {}, "input_layernorm>q_proj+k_proj+v_proj v_proj>o_proj "
+         "pre_feedforward_layernorm>gate_proj+up_proj up_proj>down_proj"),
+        ("phi3", {}, "input_layernorm>qkv_proj qkv_proj>o_proj "
+         "post_attention_layernorm>gate_up_proj gate_up_proj>down_proj"),
+        ("olmo2", {}, "v_proj>o_proj up_proj>down_proj"),
+        ("gpt2", {}, "ln_1>c_attn c_attn>c_proj ln_2>c_fc"),
+        ("opt", {"do_layer_norm_before": False}, "v_proj>out_proj"),
+    ],
+)  # fmt: skip
+def test_the_folds_found(family, overrides, expected, tmp_path):
+    _, structure, _ = next(walk(save_tiny(tmp_path, family, **overrides)))
+    found = [f"{leaves([fold.producer])}>{leaves(fold.consumers)}" for fold in structure.folds]
+    assert [fold for fold in found if fold != "fc1>fc2"] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "end", "factor"),
+    [
+        ("llama", {}, None, 1),
+        ("granite", {}, None, 0.5),
+        ("gpt_neox", {}, None, 1),
+        ("falcon", {}, None, 1),
+        ("opt", {"do_layer_norm_before": False}, "final_layer_norm", 1),
+    ],
+)
+def test_a_residual_plus_the_layers_output_is_the_stream(family, overrides, end, factor, tmp_path):
+    block, structure, stream = next(walk(save_tiny(tmp_path, family, **overrides)))
+    assert sum(bool(group.residual) for group in structure.groups) == 2
+    last, call = structure.groups[-1], next(stream.calls())
+    names = [name for name, _ in last.residual if name]
+    inputs, outputs = capture(block, call, [end] if end else [], [*names, last.layers[0]])
+    outputs[""] = call.hidden
+    total = sum(outputs[name].flatten() * weight for name, weight in (*last.residual, (last.layers[0], 1)))
+    assert gap(total * factor, (inputs[end] if end else hidden_of(call.run(block))).flatten()) < 1e-4
+
+
+def test_no_residual_is_claimed_behind_a_norm(tmp_path):
+    _, structure, _ = next(walk(save_tiny(tmp_path, "gemma2")))
+    assert not any(group.residual for group in structure.groups)
