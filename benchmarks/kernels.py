@@ -56,7 +56,7 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
 
 def build(name: str, weight: Tensor) -> torch.nn.Module:
     if name == "bf16":
-        dense = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        dense = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         dense.weight = torch.nn.Parameter(weight)
         return dense
     scheme = SCHEMES[name]

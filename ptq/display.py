@@ -74,5 +74,7 @@ def calibration(result: dict[str, Any], most: int | None) -> str:
             ]
         )
     rest = [f"... and {len(layers) - most} more; --top 0 lists all"] if most and len(layers) > most else []
-    closing = f"Wrote {result['output']}: {result['method']} thresholds for {result['type']}, on {result['tokens']:,} tokens"
+    closing = (
+        f"Wrote {result['output']}: {result['method']} thresholds for {result['type']}, on {result['tokens']:,} tokens"
+    )
     return "\n".join([table(rows), *rest, "", closing])

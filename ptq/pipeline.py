@@ -39,7 +39,9 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], folder: Path) -> Findin
             structure = surveyor.next_block(block, layers)
             original = (clone(block), original_stream) if original_stream else None
             solved = solve_block(plan, index, block, structure, stream, original)
-            write(paths[index], block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales))
+            write(
+                paths[index], block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales)
+            )
             findings.add(skeleton.prefix(index), layers, solved.errors, solved.fallbacks, solved.expert_tokens)
             if stream and index + 1 < len(skeleton.blocks):
                 stream.advance(block)

@@ -139,7 +139,9 @@ def _warnings(skeleton: Skeleton, scheme: Scheme, shapes: dict[str, tuple[int, i
     large = max(rows * columns for rows, columns in shapes.values()) / 2
     if left := [n for n, p in inside.items() if p.numel() >= large and n.removesuffix(".weight") not in linears]:
         share = sum(inside[name].numel() for name in left) / sum(p.numel() for p in inside.values())
-        notes.append(f"{share:.0%} of the blocks' weights are not in plain Linears and stay as they are: {examples(left)}.")
+        notes.append(
+            f"{share:.0%} of the blocks' weights are not in plain Linears and stay as they are: {examples(left)}."
+        )
     return notes
 
 
@@ -157,7 +159,7 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> Pla
     calibration = read_calibration(recipe.calibration, skeleton) if recipe.calibration else None
     notes: list[str] = []
     scheme = choose_scheme(recipe, shapes, notes)
-    method = choose_method(recipe, scheme, calibration and (calibration.method, calibration.percentile), notes)
+    method = choose_method(recipe, scheme, (calibration.method, calibration.percentile) if calibration else None, notes)
     notes += _warnings(skeleton, scheme, shapes)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)

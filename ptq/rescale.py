@@ -28,7 +28,9 @@ def _sample_rows(block: nn.Module, groups: list[Group]) -> Tensor:
     return torch.cat([weight[index % step :: step] for index, weight in enumerate(weights)]).float()
 
 
-def _from_moments(weight: Tensor, moments: list[Moments], fold: Fold, plan: Plan, target: Target, bound: float) -> Tensor:
+def _from_moments(
+    weight: Tensor, moments: list[Moments], fold: Fold, plan: Plan, target: Target, bound: float
+) -> Tensor:
     gram = moments[0].gram if len(moments) == 1 else torch.stack([each.gram for each in moments]).sum(0)
     if plan.method.scaling == "smooth":
         peaks = torch.stack([each.peaks for each in moments]).amax(0)

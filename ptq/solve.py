@@ -80,8 +80,13 @@ def _split(rounded: Rounded, index: int, rows: slice, grid: Grid) -> Quantized:
 
 
 def _round_groups(
-    block: nn.Module, groups: Sequence[Group], moments: Sequence[Moments], histograms: Mapping[str, Histogram],
-    plan: Plan, target: Target, solved: Solved,
+    block: nn.Module,
+    groups: Sequence[Group],
+    moments: Sequence[Moments],
+    histograms: Mapping[str, Histogram],
+    plan: Plan,
+    target: Target,
+    solved: Solved,
 ) -> None:
     """Round groups of one shape as a batch, and put what was stored back into the block."""
     weight = torch.stack([stacked_weight(block, group.layers) for group in groups]).float()
@@ -96,7 +101,9 @@ def _round_groups(
         statistics = weight.new_ones(len(groups), weight.shape[2])
     drift = None
     if method.track:
-        drift = torch.stack([weight.new_zeros(2, *weight.shape[:0:-1]) if m.drift is None else m.drift for m in moments])
+        drift = torch.stack(
+            [weight.new_zeros(2, *weight.shape[:0:-1]) if m.drift is None else m.drift for m in moments]
+        )
     outcome = round_weights(weight, heights, statistics, drift, target, settings)
     for index, group in enumerate(groups):
         start = 0
@@ -142,7 +149,9 @@ def solve_block(
     moments: dict[Group, Moments] = {}
     if stream and (method.scaling or (method.gptq and not method.track)):
         every = _scaling_stride(stream, plan) if method.track else 1
-        moments = _checked(observe(block, stream, groups, with_peaks=method.scaling == "smooth", every=every), prefix, plan)
+        moments = _checked(
+            observe(block, stream, groups, with_peaks=method.scaling == "smooth", every=every), prefix, plan
+        )
 
     input_scales: dict[str, Tensor] = {}
     if method.scaling:
@@ -151,13 +160,13 @@ def solve_block(
             input_scales |= dict.fromkeys(fold.consumers, scales)
         foldable = {name for fold in structure.folds for name in fold.consumers}
         for group in groups:
-            if (scales := input_scales.get(first := group.layers[0])) is None:
+            if (first := group.layers[0]) not in input_scales:
                 reason = "scaling did not help" if first in foldable else "nothing ahead of them can take a scale"
                 solved.fell_back(f"not scaled, as {reason}", group.layers)
             elif moments:
-                moments[group].rescale(scales)
+                moments[group].rescale(input_scales[first])
             else:
-                histograms[first] = histograms[first].rescaled(scales)
+                histograms[first] = histograms[first].rescaled(input_scales[first])
 
     if stream and (scheme.static or plan.recipe.kv_cache):
         histograms = observe_histograms(block, stream, groups if scheme.static else [], advance=False)

@@ -44,7 +44,9 @@ def _observe_model(
         block, prefix = load_block(skeleton, index, device), skeleton.prefix(index)
         groups = surveyor.next_block(block, layers_under(prefix, linears)).groups
         found = observe_histograms(block, stream, groups, advance=True)
-        check_finite([prefix + name for name in found], [h.squares for h in found.values()], skeleton.model.config.dtype)
+        check_finite(
+            [prefix + name for name in found], [h.squares for h in found.values()], skeleton.model.config.dtype
+        )
         members = {group.layers[0]: group.layers for group in groups}
         for name, histogram in found.items():
             histograms[prefix + name] = histogram.to("cpu")
@@ -113,7 +115,9 @@ def collect(
         name: threshold(histogram, method, grid, share)
         for name, histogram in progress(histograms.items(), "Choosing thresholds")
     }
-    write_calibration(path, Calibration(str(model), fingerprint(skeleton), method, share, histograms, thresholds, readers))
+    write_calibration(
+        path, Calibration(str(model), fingerprint(skeleton), method, share, histograms, thresholds, readers)
+    )
     layers: list[dict[str, Any]] = [
         {"layers": readers[name], **_describe(histogram, thresholds[name], grid)}
         for name, histogram in histograms.items()

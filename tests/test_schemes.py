@@ -60,7 +60,9 @@ def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text
     assert result["validation"]["backend"] == "cuda"
     ours, plain = (ptq.perplexity(tmp_path / "out", dataset=text, backend=b) for b in ("cuda", "reference"))
     assert ours["perplexity"] == pytest.approx(plain["perplexity"], rel=5e-3)
-    assert ptq.load(tmp_path / "out").generate(torch.tensor([[1, 9]]).cuda(), min_new_tokens=4, max_new_tokens=4).shape == (1, 6)
+    assert ptq.load(tmp_path / "out").generate(
+        torch.tensor([[1, 9]]).cuda(), min_new_tokens=4, max_new_tokens=4
+    ).shape == (1, 6)
 
 
 def test_e5m2_is_announced_and_not_mistaken_for_e4m3(llama, tmp_path, quick):

@@ -22,8 +22,10 @@ def squared_error(histogram: Histogram, thresholds: Tensor, grid: Grid) -> Tenso
     total = torch.zeros_like(thresholds, dtype=torch.float64)
     for fraction in (0.125, 0.375, 0.625, 0.875):  # a bin can be as wide as a step of the grid
         values = near.lerp(far, fraction).float()
-        total += (decode(encode(values, scales, zeros, grid.element), scales, zeros) - values).double().square() @ counts
-    return total
+        total += (
+            decode(encode(values, scales, zeros, grid.element), scales, zeros) - values
+        ).double().square() @ counts
+    return total / 4
 
 
 def _percentile(histogram: Histogram, percentile: float) -> Tensor:

@@ -24,7 +24,7 @@ def _encode(record: Record, tokenizer: Any) -> list[int]:
             raise PtqError(f"The model's chat template cannot render a conversation ({first_line(error)}).") from error
     if isinstance(record, str):
         return list(tokenizer(record, add_special_tokens=False, verbose=False).input_ids)
-    return list(record)  # type: ignore[arg-type]
+    return list(record)
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -103,7 +103,9 @@ def evaluation_windows(source: str, tokenizer: Any, length: int, most: int | Non
         tokens = [token for record in records if record for token in _encode(record, tokenizer)]
     count = len(tokens) // length
     if not count:
-        raise PtqError(f"{source} has {len(tokens)} tokens, short of one window of {length}. Add text or lower --seq-len.")
+        raise PtqError(
+            f"{source} has {len(tokens)} tokens, short of one window of {length}. Add text or lower --seq-len."
+        )
     if most and count < most:
         note(f"{source} fills {count} windows, not {most}.")
     return list(torch.tensor(tokens[: count * length]).view(count, length)[:most])

@@ -40,7 +40,7 @@ def fingerprint(skeleton: Skeleton) -> str:
 
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, histogram in calibration.histograms.items():
         bins = histogram.counts.nonzero()[:, 0]
         parts = {"bins": bins.int(), "counts": histogram.counts[bins], "threshold": calibration.thresholds[name]}

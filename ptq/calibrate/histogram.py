@@ -34,7 +34,9 @@ class Histogram:
 
     @classmethod
     def pooled(cls, parts: list["Histogram"]) -> "Histogram":
-        counts, low, high, squares = map(torch.stack, zip(*((p.counts, p.low, p.high, p.squares) for p in parts), strict=True))
+        counts, low, high, squares = map(
+            torch.stack, zip(*((p.counts, p.low, p.high, p.squares) for p in parts), strict=True)
+        )
         return cls(counts.sum(0), low.amin(0), high.amax(0), squares.sum(0))
 
     def to(self, device: torch.device | str) -> "Histogram":

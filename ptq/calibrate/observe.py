@@ -21,7 +21,9 @@ def stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
     return weights[0] if len(weights) == 1 else torch.cat(weights)
 
 
-def _read(block: nn.Module, call: Call, groups: Sequence[Group], settled: Sequence[str]) -> dict[Group, tuple[Tensor, Tensor | None]]:
+def _read(
+    block: nn.Module, call: Call, groups: Sequence[Group], settled: Sequence[str]
+) -> dict[Group, tuple[Tensor, Tensor | None]]:
     """Each group's input and residual stream, as [tokens, channels]. An expert with no tokens has no entry."""
     terms = {name for group in groups for name, _ in group.residual}
     inputs, outputs = capture(block, call, (group.layers[0] for group in groups), terms - {BLOCK_INPUT}, settled)
@@ -90,7 +92,9 @@ def observe(
     return {group: accumulator.finish() for group, accumulator in sums.items()}
 
 
-def observe_histograms(block: nn.Module, stream: Stream, groups: Sequence[Group], advance: bool) -> dict[str, Histogram]:
+def observe_histograms(
+    block: nn.Module, stream: Stream, groups: Sequence[Group], advance: bool
+) -> dict[str, Histogram]:
     """By each group's first layer; and by `<attention>.k_scale` and `.v_scale`, if attention is intercepted."""
     histograms = {}
     for group in groups:
@@ -118,7 +122,9 @@ def check_finite(names: Sequence[str], statistics: Sequence[Tensor], dtype: torc
         return
     for name, finite in zip(names, torch.stack([x.isfinite().all() for x in statistics]).tolist(), strict=True):
         if not finite:
-            remedy = "Use --dtype bfloat16." if dtype == torch.float16 else "Check the weights ahead of it for inf or NaN."
+            remedy = (
+                "Use --dtype bfloat16." if dtype == torch.float16 else "Check the weights ahead of it for inf or NaN."
+            )
             raise PtqError(f"The input of {name} is not finite in {str(dtype).removeprefix('torch.')}. {remedy}")
 
 

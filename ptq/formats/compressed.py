@@ -107,9 +107,9 @@ def check_config(config: Mapping[str, Any]) -> None:
     for feature in ("transform_config", "sparsity_config"):
         if config.get(feature):
             raise PtqError(f"The checkpoint has a {feature}, which ptq cannot run. Use the tool that wrote it.")
-    if cache := config.get("kv_cache_scheme"):
-        if _read_grid(cache) != Grid(ELEMENTS["fp8"], "tensor") or cache.get("dynamic"):
-            raise PtqError("ptq runs a quantized KV cache only as FP8 with one stored scale per tensor.")
+    cache = config.get("kv_cache_scheme")
+    if cache and (_read_grid(cache) != Grid(ELEMENTS["fp8"], "tensor") or cache.get("dynamic")):
+        raise PtqError("ptq runs a quantized KV cache only as FP8 with one stored scale per tensor.")
 
 
 def matches(pattern: str, names: Sequence[str]) -> bool:

@@ -154,7 +154,7 @@ def product(
 
 @product.register_fake
 def _(x: Tensor, x_scales: Tensor, x_zeros: Tensor, codes: Tensor, *rest: object) -> Tensor:
-    return x.new_empty(x.shape[0], codes.shape[0], dtype=rest[-1])  # type: ignore[call-overload, no-any-return]
+    return x.new_empty(x.shape[0], codes.shape[0], dtype=rest[-1])  # type: ignore[call-overload]
 
 
 def linear(x: Tensor, tensors: dict[str, Tensor], scheme: Scheme, bias: Tensor | None) -> Tensor:
@@ -162,5 +162,4 @@ def linear(x: Tensor, tensors: dict[str, Tensor], scheme: Scheme, bias: Tensor |
     assert inputs is not None
     rounded = cast(x, tensors.get("stored"), inputs.element.is_float, inputs.group_size or 0, inputs.symmetric)
     layout = (weights.element.exponent_bits, weights.group_size or 0, weights.granularity == "block", x.dtype)
-    out: Tensor = product(*rounded, tensors["codes"], tensors["scales"], tensors.get("sums"), bias, *layout)
-    return out
+    return product(*rounded, tensors["codes"], tensors["scales"], tensors.get("sums"), bias, *layout)

@@ -68,18 +68,30 @@ def plain_sweep(
         if column > first:
             flat_values[:, column, None].baddbmm_(lower[:, column, None, first:column], flat_errors[:, first:column])
         elif column:
-            flat_values[:, first : first + PANEL].baddbmm_(lower[:, first : first + PANEL, :first], flat_errors[:, :first])
+            flat_values[:, first : first + PANEL].baddbmm_(
+                lower[:, first : first + PANEL, :first], flat_errors[:, :first]
+            )
         scale, value = scales[:, column], values[:, column]
         code = torch.div(value, scale, out=codes[:, column])
-        level = nearest_(code, element) if zeros is None else nearest_(code.add_(zeros[:, column]), element) - zeros[:, column]
+        level = (
+            nearest_(code, element)
+            if zeros is None
+            else nearest_(code.add_(zeros[:, column]), element) - zeros[:, column]
+        )
         torch.addcmul(weight[:, column], level, scale, value=-1, out=errors[:, column])
         value.addcmul_(level, scale, value=-1)
     return codes, errors, values
 
 
 def _launch_sweep(
-    weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor | None, scales: Tensor, zeros: Tensor | None,
-    element: Element, outputs: tuple[Tensor | None, ...],
+    weight: Tensor,
+    feedback: Tensor,
+    upper: Tensor,
+    pivots: Tensor | None,
+    scales: Tensor,
+    zeros: Tensor | None,
+    element: Element,
+    outputs: tuple[Tensor | None, ...],
 ) -> None:
     trial = pivots is not None
     batch, rows, width = weight.shape
@@ -109,7 +121,13 @@ def sweep(
 
 
 def sweep_costs(
-    weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, scales: Tensor, zeros: Tensor | None, element: Element
+    weight: Tensor,
+    feedback: Tensor,
+    upper: Tensor,
+    pivots: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    element: Element,
 ) -> Tensor:
     """The output error that a sweep would leave under each candidate range. All three are [batch, out, candidates]."""
     if not has_kernels(weight.device):

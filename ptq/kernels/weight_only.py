@@ -122,5 +122,4 @@ def _(
 
 def linear(x: Tensor, tensors: dict[str, Tensor], grid: Grid, bias: Tensor | None, rows: int) -> Tensor:
     exponent_bits, group_size = grid.element.exponent_bits, grid.group_size or 0
-    out: Tensor = weight_only_linear(x, tensors["codes"], tensors["ranges"], bias, rows, exponent_bits, group_size)
-    return out
+    return weight_only_linear(x, tensors["codes"], tensors["ranges"], bias, rows, exponent_bits, group_size)

@@ -41,14 +41,19 @@ def _carried(errors: Tensor, feedback: Tensor | None, upper: Tensor, columns: sl
 
 
 def sweep_fixed(
-    weight: Tensor, feedback: Tensor | None, upper: Tensor, ranges: Ranges, groups: Tensor, target: Target,
+    weight: Tensor,
+    feedback: Tensor | None,
+    upper: Tensor,
+    ranges: Ranges,
+    groups: Tensor,
+    target: Target,
     block_size: int = WIDEST_SWEEP,
 ) -> Tensor:
     """The codes under given ranges. `groups` [batch, in] says which range each column has."""
     codes, errors = torch.empty_like(weight), torch.empty_like(weight)
     for start in range(0, weight.shape[-1], block_size):
         columns = slice(start, start + block_size)
-        here = ranges.map(lambda table, columns=columns: table.take_along_dim(groups[:, None, columns], -1))
+        here = ranges.pick(groups[:, None, columns])
         carried = _carried(errors, feedback, upper, columns)
         codes[..., columns], errors[..., columns] = sweep(
             weight[..., columns], carried, upper[:, columns, columns], *here, target.grid.element
@@ -74,7 +79,7 @@ def sweep_searching(weight: Tensor, feedback: Tensor | None, factors: Factors, t
         carried = _carried(errors, feedback, factors.upper, columns)
         candidates = candidate_ranges(*(part + carried).aminmax(dim=-1), target)
         best = sweep_costs(part, carried, upper, factors.pivots[:, columns], *candidates, element).argmin(-1, True)
-        chosen.append(candidates.map(lambda table, best=best: table.gather(-1, best)))
+        chosen.append(candidates.pick(best))
         codes[..., columns], errors[..., columns] = sweep(part, carried, upper, *chosen[-1], element)
     scales, zeros = zip(*chosen, strict=True)
     return Rounded(codes, Ranges(torch.cat(scales, -1), None if target.grid.symmetric else torch.cat(zeros, -1)))

@@ -49,6 +49,9 @@ class Ranges(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Ranges":
         return Ranges(change(self.scales), None if self.zeros is None else change(self.zeros))
 
+    def pick(self, index: Tensor) -> "Ranges":
+        return self.map(lambda table: table.take_along_dim(index, -1))
+
     def spread(self, width: int, columns: int) -> "Ranges":
         """A copy for each column."""
         return self.map(lambda table: table.repeat_interleave(width, -1)[..., :columns])
@@ -75,7 +78,9 @@ def _over_rows(table: Tensor, grid: Grid, reduce: Callable[..., Tensor]) -> Tens
 
 def extremes(weight: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     width = target.width(weight.shape[-1])
-    groups = (pad(weight, (0, -weight.shape[-1] % width)) if weight.shape[-1] % width else weight).unflatten(-1, (-1, width))
+    groups = (pad(weight, (0, -weight.shape[-1] % width)) if weight.shape[-1] % width else weight).unflatten(
+        -1, (-1, width)
+    )
     return _over_rows(groups.amin(-1), target.grid, torch.amin), _over_rows(groups.amax(-1), target.grid, torch.amax)
 
 
@@ -107,7 +112,7 @@ def search_ranges(weight: Tensor, importance: Tensor, target: Target, count: int
     candidates = candidate_ranges(*extremes(weight, target), target, count)
     errors = range_errors(weight, importance, *candidates, target.width(weight.shape[-1]), target.grid.element)
     best = _over_rows(errors, target.grid, torch.sum).argmin(-1, keepdim=True)
-    return candidates.map(lambda table: table.gather(-1, best)[..., 0]), errors.gather(-1, best).sum((1, 2, 3))
+    return candidates.pick(best).map(lambda table: table[..., 0]), errors.gather(-1, best).sum((1, 2, 3))
 
 
 def _percentile_limits(matrix: Tensor, target: Target) -> Tensor:

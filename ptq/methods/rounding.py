@@ -53,12 +53,14 @@ def _nearest(weight: Tensor, heights: Sequence[int], statistics: Tensor, target:
     return round_to_nearest(weight, _ranges(weight, heights, importance, target), target)
 
 
-def _sweep(weight: Tensor, heights: Sequence[int], feedback: Tensor | None, factors: Factors, target: Target) -> Rounded:
+def _sweep(
+    weight: Tensor, heights: Sequence[int], feedback: Tensor | None, factors: Factors, target: Target
+) -> Rounded:
     order, inverse, width = factors.order, factors.order.argsort(), target.width(weight.shape[-1])
     ordered = pick_columns(weight, order)
     if can_search(target):
         codes, ranges = sweep_searching(ordered, feedback, factors, target)
-        ranges = ranges.map(lambda table: pick_columns(table, order[:, ::width].argsort()))
+        ranges = ranges.pick(order[:, None, ::width].argsort())
     else:
         ranges = _ranges(weight, heights, factors.pivots.gather(1, inverse), target)
         codes = sweep_fixed(ordered, feedback, factors.upper, ranges, order // width, target)
@@ -75,7 +77,9 @@ def _gptq(
         order = torch.arange(weight.shape[-1], device=weight.device).expand(len(weight), -1)
     factors = factorize(gram, order, damp)
     fallbacks = [
-        [] if used == damp else [NO_HESSIAN if used == torch.inf else f"damped by {used:g}, as the Hessian was singular"]
+        []
+        if used == damp
+        else [NO_HESSIAN if used == torch.inf else f"damped by {used:g}, as the Hessian was singular"]
         for used in factors.damping
     ]
     feedback = None
@@ -99,7 +103,12 @@ def _gptq(
 
 
 def _no_worse_than_nearest(
-    weight: Tensor, heights: Sequence[int], rounded: Rounded, hessian: Tensor, pull: Tensor, target: Target,
+    weight: Tensor,
+    heights: Sequence[int],
+    rounded: Rounded,
+    hessian: Tensor,
+    pull: Tensor,
+    target: Target,
     fallbacks: list[list[str]],
 ) -> Rounded:
     def loss(candidate: Rounded) -> Tensor:

@@ -85,7 +85,9 @@ def _row_choices(count: int, widths: Collection[int], head_sizes: Collection[int
     return choices
 
 
-def _trace(block: nn.Module, call: Call, inputs: dict[str, Tensor], name: str, offset: float, rows: Tensor) -> Fold | None:
+def _trace(
+    block: nn.Module, call: Call, inputs: dict[str, Tensor], name: str, offset: float, rows: Tensor
+) -> Fold | None:
     """Scale each row by a factor of its own, and read off where each factor arrives."""
     producer = block.get_submodule(name)
     marks = torch.linspace(1.25, 2.25, len(rows), device=rows.device)

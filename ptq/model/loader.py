@@ -60,7 +60,7 @@ def _load_converted(skeleton: Skeleton, names: Iterable[str], device: torch.devi
             device_map={"": device},
             dtype=dtype,
             dtype_plan=model._get_dtype_plan(dtype),
-            weight_mapping=get_model_conversion_mapping(model),
+            weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
         )
         report, _ = convert_and_load_state_dict_in_model(model, skeleton.source.read(keys), settings)
         if failed := [*report.conversion_errors, *(entry[0] for entry in report.mismatched_keys)]:

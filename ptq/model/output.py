@@ -28,7 +28,7 @@ def check_output(folder: Path, source: Path, overwrite: bool) -> None:
 
 @contextmanager
 def working_in(folder: Path) -> Iterator[Path]:
-    work = folder / WORK
+    work, is_new = folder / WORK, not folder.exists()
     try:
         work.mkdir(parents=True, exist_ok=True)
         lock = FileLock(work / ".lock")
@@ -38,11 +38,15 @@ def working_in(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise PtqError(f"Cannot write to {folder} ({error.strerror}). Choose another folder with -o.") from error
     try:
+        for leftover in work.glob("*.safetensors"):  # of a run that was killed
+            leftover.unlink()
         yield work
         _publish(work, folder)
-        shutil.rmtree(work, ignore_errors=True)
     finally:
+        shutil.rmtree(work, ignore_errors=True)
         lock.release()
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _publish(work: Path, folder: Path) -> None:

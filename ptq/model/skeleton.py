@@ -37,8 +37,7 @@ class Skeleton:
 
     @property
     def blocks(self) -> nn.ModuleList:
-        blocks: nn.ModuleList = self.model.get_submodule(self.blocks_name)
-        return blocks
+        return self.model.get_submodule(self.blocks_name)
 
     @property
     def text_config(self) -> Any:
@@ -85,7 +84,7 @@ def stored_dtype(source: Source, config: Any) -> torch.dtype:
     """The dtype that loaders will give the model, and so its scales."""
     for declared in (config.dtype, config.get_text_config().dtype):
         if declared in FLOATS:
-            return declared  # type: ignore[no-any-return]
+            return declared
     counts: Counter[torch.dtype] = Counter()
     for header in source.headers.values():
         counts[header.dtype] += header.numel()

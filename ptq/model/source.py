@@ -34,7 +34,7 @@ class Source:
         by_file = defaultdict(list)
         for key in keys:
             by_file[self.files[key]].append(key)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path, wanted in by_file.items():
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
@@ -62,8 +62,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def _unpickle(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"  # only the newer format can be mapped
-    tensors: dict[str, Tensor] = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
-    return tensors
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
 
 
 def _headers(path: Path) -> dict[str, Tensor]:

@@ -44,8 +44,7 @@ class Call:
 
     @property
     def hidden(self) -> Tensor:
-        hidden: Tensor = self.args[0] if self.args else self.kwargs["hidden_states"]
-        return hidden
+        return self.args[0] if self.args else self.kwargs["hidden_states"]
 
     def with_hidden(self, hidden: Tensor) -> "Call":
         if self.args:
@@ -67,8 +66,7 @@ class Batch:
 
 
 def hidden_of(output: Any) -> Tensor:
-    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
-    return hidden
+    return output if isinstance(output, Tensor) else output[0]
 
 
 def batched(rows: Sequence[Tensor], tokens_per_batch: int) -> list[Tensor]:

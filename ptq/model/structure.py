@@ -116,7 +116,11 @@ def _residuals(probe: nn.Module, call: Call) -> dict[str, tuple[tuple[str, float
             outermost[last] = child
 
     parents = {name.partition(".")[0] for name in linears if "." in name}
-    with on_outputs(probe, norms + linears, keep_term), on_inputs(probe, norms, keep_sum), on_outputs(probe, parents, keep_child):
+    with (
+        on_outputs(probe, norms + linears, keep_term),
+        on_inputs(probe, norms, keep_sum),
+        on_outputs(probe, parents, keep_child),
+    ):
         keep_sum("", hidden_of(call.run(probe)))
     found = {}
     for total, count in sums:
@@ -127,7 +131,9 @@ def _residuals(probe: nn.Module, call: Call) -> dict[str, tuple[tuple[str, float
         used = [(name, factor) for name, factor in zip(terms, factors.tolist(), strict=False) if abs(factor) > 1e-3]
         for place, (name, factor) in enumerate(used):
             if name in linears and place:
-                found[name] = tuple((outermost.get(earlier, earlier), round(other / factor, 5)) for earlier, other in used[:place])
+                found[name] = tuple(
+                    (outermost.get(earlier, earlier), round(other / factor, 5)) for earlier, other in used[:place]
+                )
     return found
 
 

@@ -81,7 +81,8 @@ def block_tensors(
 ) -> dict[str, Tensor]:
     """A block's shard, under the source's own keys. Only modules that were `changed` are taken from `block`."""
     prefix, source = skeleton.prefix(index), skeleton.source
-    tensors, replaced = {}, set()
+    tensors: dict[str, Tensor] = {}
+    replaced = set()
     for name, layer in layers.items():
         stored = skeleton.stored_name(prefix + name)
         tensors |= {f"{stored}.{key}": value for key, value in write_layer(layer, skeleton.stored_dtype).items()}
@@ -142,7 +143,8 @@ def finish(skeleton: Skeleton, folder: Path, quantization: Mapping[str, Any]) ->
     shards = shard_paths(folder, skeleton)
     write_shard(shards[-1], remaining_tensors(skeleton))
     copy_other_files(skeleton, folder)
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for path in shards:
         with safe_open(path, "pt") as file:
             weight_map |= dict.fromkeys(file.keys(), path.name)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from ptq.errors import PtqError
 from ptq.formats.compressed import Layer, read_layer, read_scheme, stored_bits, write_config, write_layer
 from ptq.formats.grid import FLOAT8, cover, nearest_, round_to_grid, storable, tiles
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
-from ptq.errors import PtqError
 
 
 def minmax(weight, grid, dtype=torch.bfloat16, signed=False):

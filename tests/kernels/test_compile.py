@@ -39,7 +39,7 @@ def test_every_source_compiles(arch):
 
 
 def test_a_failure_quotes_the_compiler():
-    with pytest.raises(PtqError, match="MANTISSA_BITS|nearest_code"):
+    with pytest.raises(PtqError, match="nearest_code"):
         compiler.compile_kernel("range_errors", {}, "sm_80")
 
 

@@ -72,7 +72,9 @@ def test_a_batch_is_solved_as_its_members_would_be():
     arguments = (target(3, False), Settings(True, True))
     together = round_weights(weight, [24], gram, drift, *arguments).rounded
     for one in (slice(index, index + 1) for index in range(3)):
-        assert torch.equal(together.codes[one], round_weights(weight[one], [24], gram[one], drift[one], *arguments).rounded.codes)
+        assert torch.equal(
+            together.codes[one], round_weights(weight[one], [24], gram[one], drift[one], *arguments).rounded.codes
+        )
 
 
 def test_tracking_aims_at_the_least_squares_weight():

@@ -57,7 +57,9 @@ def test_no_calibrator_beats_the_search_or_overshoots(grid, calibrator):
 def test_the_percentile_of_a_row_is_torchs():
     weight = heavy_tailed(1, 5, 1000)
     target = Target(GRIDS[2], torch.float32, calibrator="percentile", percentile=99.25)
-    torch.testing.assert_close(choose_ranges(weight, None, target).scales[..., 0] * 127.5, weight.abs().quantile(0.9925, -1))
+    torch.testing.assert_close(
+        choose_ranges(weight, None, target).scales[..., 0] * 127.5, weight.abs().quantile(0.9925, -1)
+    )
 
 
 def test_awq_protects_loud_channels_and_ties_shared_rows():
@@ -89,7 +91,9 @@ def test_smoothing_lowers_the_real_error():
     x[:, :3] *= 80
 
     def error(scales):
-        a, b = (round_to_grid(m, grid, m.abs().amax(1, True) / 127.5, None).dense() for m in (x / scales, weight * scales))
+        a, b = (
+            round_to_grid(m, grid, m.abs().amax(1, True) / 127.5, None).dense() for m in (x / scales, weight * scales)
+        )
         return (a @ b.T - x @ weight.T).norm()
 
     scales = smoothing_scales(weight, x.abs().amax(0), x.square().mean(0), x, torch.arange(128), 64.0)

@@ -1,0 +1,78 @@
+"""KL divergence and perplexity after quantization, for ptq and its peers on the same tokens.
+
+usage: python benchmarks/accuracy.py CALIBRATION TEXT [--model ID] [--runs RUN ...]
+
+A run is a peer's name or one of ptq's methods, then any settings: auto-round,bits=3 or gptq,track=false.
+Each is calibrated on 64 rows of 512 tokens of CALIBRATION, saved, and scored in float32 on the first 16
+windows of 1,024 tokens of TEXT. With --judge SCRIPT, that script scores instead of `ptq eval perplexity`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from peers import PEERS, run_peer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ptq
+from ptq.calibrate.data import sample_rows
+
+SEQ_LEN = 512
+WIDTHS = ("", ",bits=3", ",bits=2,symmetric=false")
+RUNS = ["rtn", "awq", "gptq,track=false", "gptq", "llm-compressor-awq"]
+RUNS += [tool + width for width in WIDTHS for tool in ("auto", "llm-compressor-gptq", "auto-round")]
+
+
+def quantize(run: str, arguments: argparse.Namespace, output: Path) -> None:
+    tool, *parts = run.split(",")
+    settings: dict[str, Any] = {key: yaml.safe_load(value) for key, value in (part.split("=") for part in parts)}
+    if tool not in ("int8", "fp8"):
+        settings = {"bits": 4, "group_size": 64} | settings
+    if tool not in PEERS:
+        data = {"dataset": arguments.calibration, "samples": arguments.samples, "seq_len": SEQ_LEN}
+        ptq.quantize(arguments.model, output, method=tool, validate=False, **data | settings)
+        return
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    ids = torch.stack(sample_rows(arguments.calibration, tokenizer, arguments.samples, 0, SEQ_LEN, seed=0)[0])
+    model: Any = AutoModelForCausalLM.from_pretrained(arguments.model)
+    run_peer(tool, model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, ids, **settings, output=output)
+
+
+def score(output: Path, arguments: argparse.Namespace) -> Any:
+    if arguments.judge:
+        command = [sys.executable, arguments.judge, str(output), arguments.model, "--text", arguments.text]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+    protocol: dict[str, Any] = {"seq_len": 1024, "windows": 16, "dtype": "float32"}
+    return ptq.perplexity(output, dataset=arguments.text, reference=arguments.model, **protocol)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("calibration")
+    parser.add_argument("text")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--runs", nargs="+", default=RUNS)
+    parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--judge")
+    arguments = parser.parse_args()
+    for run in arguments.runs:
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.monotonic()
+            quantize(run, arguments, Path(folder))
+            seconds = time.monotonic() - started
+            result = score(Path(folder), arguments)
+        figures = (
+            f"KL {result['kl']:.4f} | perplexity {result['perplexity']:.2f} of {result['reference_perplexity']:.2f}"
+        )
+        print(f"| {Path(arguments.model).name} | {run} | {figures} | {seconds:.0f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The peers' own entry points, on a loaded model and ready token ids.
+
+They are not dependencies of ptq: pip install llmcompressor auto-round
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "auto-round")
+
+
+def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights: dict[str, Any], batch: int) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    scheme = {
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "weights": weights | {"type": "int", "strategy": "group"}}
+        },
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
+    }
+    recipe = [AWQModifier(), QuantizationModifier(**scheme)] if name.endswith("awq") else [GPTQModifier(**scheme)]
+    oneshot(
+        model=model,
+        processor=tokenizer,
+        dataset=Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()}),
+        recipe=recipe,
+        num_calibration_samples=len(ids),
+        max_seq_length=ids.shape[1],
+        batch_size=batch,
+    )
+
+
+def run_peer(
+    name: str,
+    model: Any,
+    tokenizer: Any,
+    ids: Tensor,
+    bits: int,
+    group_size: int,
+    symmetric: bool = True,
+    batch: int = 1,
+    output: Path | None = None,
+) -> None:
+    """Quantize `model` at the peer's defaults. With `output`, save a form that stock transformers loads."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if name == "auto-round":
+        from auto_round import AutoRound
+
+        scheme = {"bits": bits, "group_size": group_size, "sym": symmetric}
+        data = {"dataset": list(ids[:, None]), "nsamples": len(ids), "seqlen": ids.shape[1]}
+        # It leaves the rounded weights in the model, so a plain copy of them stands for its packed file.
+        model, _ = AutoRound(model, tokenizer, **scheme, **data, enable_torch_compile=False).quantize()
+    else:
+        _llm_compressor(
+            name, model, tokenizer, ids, {"num_bits": bits, "group_size": group_size, "symmetric": symmetric}, batch
+        )
+    if output:
+        model.save_pretrained(output)
+        tokenizer.save_pretrained(output)

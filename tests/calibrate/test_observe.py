@@ -1,0 +1,65 @@
+"""Streamed statistics against hooks on a whole stock model."""
+
+import pytest
+import torch
+
+from ptq.calibrate.observe import observe
+from ptq.model.loader import clone, load_block, load_outside
+from ptq.model.skeleton import build_skeleton
+from ptq.model.source import open_source
+from ptq.model.stream import Stream, batched
+from ptq.model.structure import Surveyor
+from ptq.plan import block_linears, layers_under
+from tests.tiny import gap, some_tokens, stock
+
+CPU = torch.device("cpu")
+
+
+def first_block(folder):
+    skeleton = build_skeleton(open_source(folder))
+    load_outside(skeleton, CPU)
+    block, layers = load_block(skeleton, 0, CPU), layers_under(skeleton.prefix(0), block_linears(skeleton))
+    return skeleton, block, Surveyor(skeleton, CPU, False).next_block(block, layers)
+
+
+def inputs_of(model, rows, *names):
+    seen = {name: [] for name in names}
+    for name in names:
+        module = model.model.layers[0].get_submodule(name)
+        module.register_forward_pre_hook(lambda _, args, name=name: seen[name].append(args[0][0]))
+    for row in rows:
+        model(row[None])
+    return [torch.cat(parts) for parts in seen.values()]
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 999])
+def test_rows_of_any_length_are_counted_without_padding(batch_tokens, llama):
+    rows = [some_tokens(1, length)[0] for length in (3, 9, 32, 9)]
+    skeleton, block, structure = first_block(llama)
+    group = structure.groups[2]
+    moments = observe(block, Stream(skeleton, batched(rows, batch_tokens), CPU), [group])[group]
+    (x,) = inputs_of(stock(llama), rows, "mlp.gate_proj")
+    assert moments.tokens == 53
+    assert gap(moments.gram, x.T @ (x / x.square().mean(1, True))) < 1e-5
+
+
+def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama):
+    skeleton, block, structure = first_block(llama)
+    original, rows, changed = clone(block), list(some_tokens(4)), stock(llama)
+    noise = torch.randn(128, 128) * 0.02
+    block.self_attn.o_proj.weight += noise
+    changed.model.layers[0].self_attn.o_proj.weight += noise
+    (x, r), (x0, r0) = (
+        inputs_of(m, rows, "mlp.down_proj", "post_attention_layernorm") for m in (changed, stock(llama))
+    )
+    weighted = x / r0.square().mean(1, True)
+    expected = weighted.T @ ((x0 - x) @ block.mlp.down_proj.weight.T + r0 - r)
+
+    streams, (down,) = [Stream(skeleton, batched(rows, 48), CPU) for _ in range(2)], structure.stages[3]
+    runs = []
+    block.self_attn.q_proj.register_forward_hook(lambda *_: runs.append(1))
+    for _ in range(2):
+        moments = observe(block, streams[0], [down], (original, streams[1]), settled=structure.settled(3))[down]
+        assert gap(moments.drift.sum(0), expected) < 1e-4
+        assert gap(moments.gram, weighted.T @ x) < 1e-5
+    assert len(runs) == 2  # once a batch: the second pass reuses the attention's output
