@@ -13,6 +13,7 @@ from click.core import ParameterSource
 import ptq
 from ptq import display
 from ptq.errors import PtqError, first_line
+from ptq.progress import speaks
 from ptq.recipe import CHOICES, Recipe, expand_bits
 
 Command = Callable[..., None]
@@ -120,6 +121,8 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     """Quantize MODEL and validate the result."""
     recipe, settings = Recipe.from_yaml(config) if config else Recipe(), expand_bits(given(options))
     result = ptq.quantize(model, output, recipe, **settings)
+    if not speaks():
+        return
     show(result, as_json, display.quantization)
     if not result["passed"]:
         kl = result["validation"]["kl"]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ptq import ranks
 from ptq.calibrate.histogram import Histogram
 from ptq.calibrate.moments import Moments
 from ptq.methods.hessian import column_pivots
@@ -70,6 +71,6 @@ def rescale(
         else:
             pooled = Histogram.pooled([histograms[group.layers[0]] for group in groups])
             scales = _from_histogram(weight, pooled, fold, plan, bound)
-        if (scales != 1).any():
+        if ((scales := ranks.from_first(scales)) != 1).any():
             applied[fold] = apply_fold(block, fold, scales, dtype)
     return applied

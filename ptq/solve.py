@@ -1,29 +1,29 @@
 """Quantize one block: scale its channels, calibrate its activations, and round its layers in order."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from ptq import ranks
 from ptq.calibrate.calibrators import scale_for, threshold
 from ptq.calibrate.histogram import Histogram
 from ptq.calibrate.moments import Moments
-from ptq.calibrate.observe import check_finite, observe, observe_histograms, stacked_weight, with_borrowed
+from ptq.calibrate.observe import check_finite, observe, observe_histograms, with_borrowed
 from ptq.errors import PtqError
 from ptq.formats.compressed import Layer
-from ptq.formats.grid import Quantized, code_dtype
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.methods.ranges import Rounded, Target
-from ptq.methods.rounding import Settings, round_weights
+from ptq.methods.ranges import Target
+from ptq.methods.rounding import Settings
 from ptq.model.attention import SCALES
 from ptq.model.stream import Stream
 from ptq.model.structure import Group, Structure
 from ptq.plan import Plan
 from ptq.rescale import rescale
+from ptq.share import round_stage
 
 SCALING_TOKENS_PER_COLUMN = 4
-WEIGHTS_AT_ONCE = 2**28  # bounds the solver's memory on a batch of experts
 
 
 @dataclass
@@ -39,11 +39,9 @@ class Solved:
         self.fallbacks.setdefault(what, []).extend(layers)
 
 
-def _checked(moments: dict[Group, Moments], prefix: str, plan: Plan) -> dict[Group, Moments]:
-    names = [prefix + group.layers[0] for group in moments]
-    sums = [m.gram.diagonal().sum() + (0 if m.drift is None else m.drift.sum()) for m in moments.values()]
-    check_finite(names, sums, plan.skeleton.model.config.dtype)
-    return moments
+def _check_moments(moments: Mapping[Group, Moments], prefix: str, plan: Plan) -> None:
+    sums = {g.layers[0]: m.gram.trace() + (0 if m.drift is None else m.drift.sum()) for g, m in moments.items()}
+    check_finite(prefix, sums, plan.skeleton)
 
 
 def _stored_histograms(plan: Plan, prefix: str) -> dict[str, Histogram]:
@@ -73,54 +71,10 @@ def _cache_scales(histograms: Mapping[str, Histogram], plan: Plan) -> dict[str, 
     }
 
 
-def _split(rounded: Rounded, index: int, rows: slice, grid: Grid) -> Quantized:
-    codes = rounded.codes[index, rows].to(code_dtype(grid.element))
-    height = grid.tile(*codes.shape)[0]
-    return Quantized(grid, codes, *rounded.ranges.map(lambda table: table[index, rows][::height].contiguous()))
-
-
-def _round_groups(
-    block: nn.Module,
-    groups: Sequence[Group],
-    moments: Sequence[Moments],
-    histograms: Mapping[str, Histogram],
-    plan: Plan,
-    target: Target,
-    solved: Solved,
-) -> None:
-    """Round groups of one shape as a batch, and put what was stored back into the block."""
-    weight = torch.stack([stacked_weight(block, group.layers) for group in groups]).float()
-    heights = [len(block.get_parameter(f"{name}.weight")) for name in groups[0].layers]
-    method, recipe = plan.method, plan.recipe
-    settings = Settings(method.gptq, method.refine, recipe.act_order, recipe.damp)
-    if moments:
-        statistics = torch.stack([m.gram for m in moments]) if len(moments) > 1 else moments[0].gram[None]
-    elif histograms:
-        statistics = torch.stack([histograms[group.layers[0]].mean_squares for group in groups])
-    else:
-        statistics = weight.new_ones(len(groups), weight.shape[2])
-    drift = None
-    if method.track:
-        drift = torch.stack(
-            [weight.new_zeros(2, *weight.shape[:0:-1]) if m.drift is None else m.drift for m in moments]
-        )
-    outcome = round_weights(weight, heights, statistics, drift, target, settings)
-    for index, group in enumerate(groups):
-        start = 0
-        for member, (name, height) in enumerate(zip(group.layers, heights, strict=True)):
-            quantized = _split(outcome.rounded, index, slice(start, start + height), target.grid)
-            block.get_parameter(f"{name}.weight").copy_(quantized.dense())
-            solved.layers[name] = Layer(plan.scheme, quantized)
-            solved.errors[name] = outcome.errors[index][member]
-            start += height
-        for what in outcome.fallbacks[index]:
-            solved.fell_back(what, group.layers)
-
-
 def _scaling_stride(stream: Stream, plan: Plan) -> int:
     """Moments that serve only to choose scales can do with a share of the batches."""
     wanted = SCALING_TOKENS_PER_COLUMN * max(columns for _, columns in plan.shapes.values())
-    return max(1, sum(batch.tokens.numel() for batch in stream.batches) // wanted)
+    return max(1, sum(batch.tokens.numel() for batch in stream.batches) * ranks.count() // wanted)
 
 
 def _check_weights(block: nn.Module, prefix: str) -> None:
@@ -132,6 +86,61 @@ def _check_weights(block: nn.Module, prefix: str) -> None:
             raise PtqError(f"{prefix}{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")
 
 
+def _scale_channels(
+    plan: Plan,
+    block: nn.Module,
+    structure: Structure,
+    target: Target,
+    moments: dict[Group, Moments],
+    histograms: dict[str, Histogram],
+    solved: Solved,
+) -> dict[str, Tensor]:
+    """Fold scales into the block and into its statistics. Returns what each layer's input is now divided by."""
+    input_scales: dict[str, Tensor] = {}
+    for fold, scales in rescale(block, structure, moments, histograms, plan, target).items():
+        solved.changed |= {fold.producer, *fold.consumers}
+        input_scales |= dict.fromkeys(fold.consumers, scales)
+    foldable = {name for fold in structure.folds for name in fold.consumers}
+    for group in structure.groups:
+        if (first := group.layers[0]) not in input_scales:
+            reason = "scaling did not help" if first in foldable else "nothing ahead of them can take a scale"
+            solved.fell_back(f"not scaled, as {reason}", group.layers)
+        elif moments:
+            moments[group].rescale(input_scales[first])
+        else:
+            histograms[first] = histograms[first].rescaled(input_scales[first])
+    return input_scales
+
+
+def _take_statistics(
+    plan: Plan,
+    stage: Sequence[Group],
+    moments: dict[Group, Moments],
+    histograms: Mapping[str, Histogram],
+    columns: int,
+    solved: Solved,
+) -> Sequence[Moments | Tensor]:
+    """The best that is known of a stage's inputs: moments, mean squares, or nothing."""
+    if plan.calibration:
+        return [histograms[group.layers[0]].mean_squares for group in stage]
+    if not moments:
+        return [torch.ones(columns, device=plan.device)] * len(stage)
+    measured = [moments.pop(group) for group in stage]
+    if experts := stage[0].experts:
+        solved.expert_tokens[experts] = [each.tokens for each in measured]
+        for group in (group for group, each in zip(stage, measured, strict=True) if each.tokens < columns):
+            solved.fell_back("given their block's statistics, as they saw few tokens", group.layers)
+    return with_borrowed(measured)
+
+
+def _input_range(plan: Plan, stage: Sequence[Group], histograms: Mapping[str, Histogram]) -> tuple[Tensor | None, ...]:
+    if not (plan.scheme.static and plan.scheme.activations):
+        return None, None
+    # Runtimes keep one input scale for a layer's experts, so they are calibrated together.
+    pooled = Histogram.pooled([histograms[group.layers[0]] for group in stage])
+    return _static_range(pooled, plan.scheme.activations, plan, plan.method.activation_calibrator)
+
+
 def solve_block(
     plan: Plan,
     index: int,
@@ -141,57 +150,37 @@ def solve_block(
     original: tuple[nn.Module, Stream] | None,
 ) -> Solved:
     """Leaves `block` with the weights that will be stored. `stream` is None if the plan needs no text."""
-    method, scheme, prefix, solved = plan.method, plan.scheme, plan.skeleton.prefix(index), Solved()
-    dtype, groups = plan.skeleton.stored_dtype, structure.groups
+    method, scheme, recipe, prefix = plan.method, plan.scheme, plan.recipe, plan.skeleton.prefix(index)
+    dtype, groups, solved = plan.skeleton.stored_dtype, structure.groups, Solved()
     target = Target(scheme.weights, dtype, scheme.signed_scales, method.weight_calibrator, method.percentile)
+    settings = Settings(method.gptq, method.refine, recipe.act_order, recipe.damp)
     _check_weights(block, prefix)
+
     histograms = _stored_histograms(plan, prefix)
     moments: dict[Group, Moments] = {}
     if stream and (method.scaling or (method.gptq and not method.track)):
         every = _scaling_stride(stream, plan) if method.track else 1
-        moments = _checked(
-            observe(block, stream, groups, with_peaks=method.scaling == "smooth", every=every), prefix, plan
-        )
-
-    input_scales: dict[str, Tensor] = {}
-    if method.scaling:
-        for fold, scales in rescale(block, structure, moments, histograms, plan, target).items():
-            solved.changed |= {fold.producer, *fold.consumers}
-            input_scales |= dict.fromkeys(fold.consumers, scales)
-        foldable = {name for fold in structure.folds for name in fold.consumers}
-        for group in groups:
-            if (first := group.layers[0]) not in input_scales:
-                reason = "scaling did not help" if first in foldable else "nothing ahead of them can take a scale"
-                solved.fell_back(f"not scaled, as {reason}", group.layers)
-            elif moments:
-                moments[group].rescale(input_scales[first])
-            else:
-                histograms[first] = histograms[first].rescaled(input_scales[first])
-
-    if stream and (scheme.static or plan.recipe.kv_cache):
+        moments = observe(block, stream, groups, with_peaks=method.scaling == "smooth", every=every)
+        _check_moments(moments, prefix, plan)
+    scales = _scale_channels(plan, block, structure, target, moments, histograms, solved) if method.scaling else {}
+    if stream and (scheme.static or recipe.kv_cache):
         histograms = observe_histograms(block, stream, groups if scheme.static else [], advance=False)
-        check_finite([prefix + name for name in histograms], [h.squares for h in histograms.values()], dtype)
-    if plan.recipe.kv_cache:
+        check_finite(prefix, {name: each.squares for name, each in histograms.items()}, plan.skeleton)
+    if recipe.kv_cache:
         solved.cache_scales = _cache_scales(histograms, plan)
 
     for number, stage in enumerate(structure.stages):
         if stream and original:
-            moments = observe(block, stream, stage, original, input_scales, settled=structure.settled(number))
-            _checked(moments, prefix, plan)
-        measured = [moments.pop(group) for group in stage] if moments else []
-        if (experts := stage[0].experts) and measured:
-            solved.expert_tokens[experts] = [each.tokens for each in measured]
-            starved = (group for group, m in zip(stage, measured, strict=True) if m.tokens < len(m.gram))
-            solved.fell_back("too few tokens, so borrowed from the block", [n for g in starved for n in g.layers])
-            measured = with_borrowed(measured)
-        step = max(1, WEIGHTS_AT_ONCE // stacked_weight(block, stage[0].layers).numel())
-        for part in (slice(start, start + step) for start in range(0, len(stage), step)):
-            stored = histograms if plan.calibration else {}
-            _round_groups(block, stage[part], measured[part], stored, plan, target, solved)
-        if scheme.static and scheme.activations:
-            # Runtimes keep one input scale for a layer's experts, so they are calibrated together.
-            pooled = Histogram.pooled([histograms[group.layers[0]] for group in stage])
-            scale, zero = _static_range(pooled, scheme.activations, plan, method.activation_calibrator)
-            for name in (name for group in stage for name in group.layers):
-                solved.layers[name] = replace(solved.layers[name], input_scale=scale, input_zero=zero)
+            moments.clear()
+            moments = observe(block, stream, stage, original, scales, settled=structure.settled(number))
+            _check_moments(moments, prefix, plan)
+        weights = [[block.get_parameter(f"{name}.weight") for name in group.layers] for group in stage]
+        statistics = _take_statistics(plan, stage, moments, histograms, weights[0][0].shape[1], solved)
+        results, input_range = round_stage(weights, statistics, target, settings), _input_range(plan, stage, histograms)
+        del statistics
+        for name, result in zip((name for group in stage for name in group.layers), results, strict=True):
+            block.get_parameter(f"{name}.weight").copy_(result.weight.dense())
+            solved.layers[name], solved.errors[name] = Layer(scheme, result.weight, *input_range), result.error
+            for what in result.fallbacks:
+                solved.fell_back(what, [name])
     return solved

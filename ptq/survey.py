@@ -44,9 +44,7 @@ def _observe_model(
         block, prefix = load_block(skeleton, index, device), skeleton.prefix(index)
         groups = surveyor.next_block(block, layers_under(prefix, linears)).groups
         found = observe_histograms(block, stream, groups, advance=True)
-        check_finite(
-            [prefix + name for name in found], [h.squares for h in found.values()], skeleton.model.config.dtype
-        )
+        check_finite(prefix, {name: histogram.squares for name, histogram in found.items()}, skeleton)
         members = {group.layers[0]: group.layers for group in groups}
         for name, histogram in found.items():
             histograms[prefix + name] = histogram.to("cpu")

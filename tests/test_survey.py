@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.calibrate.data import sample_rows
-from tests.tiny import gap, logits, save_tiny, stock, tensors_in, tiny_model, tiny_tokenizer
+from tests.tiny import gap, save_tiny, stock, tensors_in, tiny_model, tiny_tokenizer
 
 DOWN = "model.layers.1.mlp.down_proj"
 NO_TEXT = {"validate": False, "device": "cpu"}
@@ -24,10 +24,15 @@ def surveyed(llama, text, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def down_input(llama, text):
+def rows(text):
+    return torch.stack(sample_rows(text, tiny_tokenizer(), 8, 0, 32, 0)[0])
+
+
+@pytest.fixture(scope="module")
+def down_input(llama, rows):
     model, seen = stock(llama), []
     model.get_submodule(DOWN).register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().flatten(0, 1)))
-    model(torch.stack(sample_rows(text, tiny_tokenizer(), 8, 0, 32, 0)[0]))
+    model(rows)
     return seen[0]
 
 
@@ -61,7 +66,7 @@ def test_the_file_gives_scales_with_no_text(calibrator, quantile, surveyed, down
     assert "model.layers.1.self_attn.k_scale" in tensors
 
 
-def test_static_scales_describe_the_smoothed_activations(surveyed, down_input, llama, tmp_path):
+def test_static_scales_describe_the_smoothed_activations(surveyed, rows, down_input, llama, tmp_path):
     settings = {"method": "int8", "static": True, "calibration": surveyed["output"], **NO_TEXT}
     ptq.quantize(llama, tmp_path / "smooth", calibrator="minmax", **settings)
     tensors, weight = tensors_in(tmp_path / "smooth"), tensors_in(llama)[f"{DOWN}.weight"]
@@ -70,9 +75,8 @@ def test_static_scales_describe_the_smoothed_activations(surveyed, down_input, l
     peak = (down_input / scales).abs().max().item()
     assert 127.5 * tensors[f"{DOWN}.input_scale"].item() == pytest.approx(peak, rel=0.02)
     ptq.quantize(llama, tmp_path / "rough", calibrator="minmax", **settings | {"method": "rtn", "activations": "int8"})
-    smooth, rough = (
-        gap(logits(ptq.load(tmp_path / n, device="cpu")), logits(stock(llama))) for n in ("smooth", "rough")
-    )
+    models = (ptq.load(tmp_path / name, device="cpu") for name in ("smooth", "rough"))
+    smooth, rough = (gap(model(rows).logits, stock(llama)(rows).logits) for model in models)
     assert smooth < rough
     assert any("Nothing is smoothed" in note for note in ptq.quantize(llama, tmp_path / "plain", **settings)["notes"])
 

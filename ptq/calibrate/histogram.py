@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq.ranks import combine
+
 BINS = 2**16  # sign, exponent and seven bits of mantissa
 
 
@@ -38,6 +40,11 @@ class Histogram:
             torch.stack, zip(*((p.counts, p.low, p.high, p.squares) for p in parts), strict=True)
         )
         return cls(counts.sum(0), low.amin(0), high.amax(0), squares.sum(0))
+
+    def over_ranks(self) -> "Histogram":
+        return Histogram(
+            combine(self.counts), combine(self.low, "MIN"), combine(self.high, "MAX"), combine(self.squares)
+        )
 
     def to(self, device: torch.device | str) -> "Histogram":
         return Histogram(*(tensor.to(device) for tensor in (self.counts, self.low, self.high, self.squares)))

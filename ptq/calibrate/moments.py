@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq import ranks
+
 PANEL = 2048  # a Gram matrix is symmetric, so only the panels from the diagonal on are multiplied
 SAMPLE_TOKENS = 512
 
@@ -33,7 +35,7 @@ class Moments:
 
 
 class Accumulator:
-    def __init__(self, weight: Tensor, batches: int) -> None:
+    def __init__(self, weight: Tensor, batches: int, tracked: bool = False) -> None:
         """`weight` is all the layers that read the input, stacked."""
         self.weight, self.tokens, self.quota = weight, 0, -(-SAMPLE_TOKENS // batches)
         # bfloat16 has float32's range, so float16 inputs cannot overflow in it.
@@ -46,6 +48,7 @@ class Accumulator:
         ]
         self.samples = [torch.zeros(0, columns, device=weight.device)]
         self.peaks = torch.zeros(columns, device=weight.device)
+        self.tracked, self.applied = tracked, True
         self.drift: Tensor | None = None
 
     def add(self, x: Tensor, token_scales: Tensor, with_peaks: bool = False) -> Tensor:
@@ -74,12 +77,18 @@ class Accumulator:
             _add_product(half, x, y)
 
     def finish(self) -> Moments:
-        columns = len(self.peaks)
-        gram = torch.zeros(columns, columns, device=self.peaks.device)
-        for index, panel in enumerate(self.panels):
+        """The moments of all ranks' tokens."""
+        columns, device = len(self.peaks), self.peaks.device
+        gram = torch.zeros(columns, columns, device=device)
+        for index, panel in enumerate(map(ranks.combine, self.panels)):
             start = index * self.step
             gram[start:, start : start + self.step] = panel.T
             gram[start : start + self.step, start:] = panel
         self.panels.clear()
         drift = self.drift if self.drift is None or self.applied else self.drift @ self.weight.float().T
-        return Moments(gram, self.tokens, torch.cat(self.samples), self.peaks, drift)
+        if self.tracked:
+            drift = ranks.combine(gram.new_zeros(2, columns, len(self.weight)) if drift is None else drift)
+        tokens, samples, peaks = zip(
+            *ranks.gather((self.tokens, torch.cat(self.samples), self.peaks), device), strict=True
+        )
+        return Moments(gram, sum(tokens), torch.cat(samples), torch.stack(peaks).amax(0), drift)

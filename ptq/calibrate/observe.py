@@ -12,11 +12,13 @@ from ptq.calibrate.moments import Accumulator, Moments
 from ptq.errors import PtqError
 from ptq.model.attention import SCALES, on_cache
 from ptq.model.hooks import capture, on_inputs
+from ptq.model.placement import dtype_name
+from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Call, Stream
 from ptq.model.structure import BLOCK_INPUT, Group
 
 
-def stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
+def _stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
     weights = [block.get_parameter(f"{name}.weight").detach() for name in layers]
     return weights[0] if len(weights) == 1 else torch.cat(weights)
 
@@ -73,7 +75,7 @@ def observe(
     `input_scales` are what folds have divided each layer's input by, in `block` but not in the original.
     """
     batches = len(stream.batches[::every])
-    sums = {group: Accumulator(stacked_weight(block, group.layers), batches) for group in groups}
+    sums = {group: Accumulator(_stacked_weight(block, group.layers), batches, bool(original)) for group in groups}
     original_calls = original[1].calls(every) if original else None
     with _same_routing(block, original[0], groups) if original else ExitStack():
         for call in stream.calls(every):
@@ -113,19 +115,16 @@ def observe_histograms(
         else:
             for call in stream.calls():
                 call.run(block)
-    return histograms
+    return {name: histogram.over_ranks() for name, histogram in histograms.items()}
 
 
-def check_finite(names: Sequence[str], statistics: Sequence[Tensor], dtype: torch.dtype) -> None:
+def check_finite(prefix: str, statistics: Mapping[str, Tensor], skeleton: Skeleton) -> None:
     """`statistics` are in running order, so the first that fails is where the trouble starts."""
-    if not statistics:
-        return
-    for name, finite in zip(names, torch.stack([x.isfinite().all() for x in statistics]).tolist(), strict=True):
-        if not finite:
-            remedy = (
-                "Use --dtype bfloat16." if dtype == torch.float16 else "Check the weights ahead of it for inf or NaN."
-            )
-            raise PtqError(f"The input of {name} is not finite in {str(dtype).removeprefix('torch.')}. {remedy}")
+    verdicts = torch.stack([x.isfinite().all() for x in statistics.values()]).tolist() if statistics else []
+    if failed := [name for name, finite in zip(statistics, verdicts, strict=True) if not finite]:
+        dtype = dtype_name(skeleton.model.config.dtype)
+        remedy = "Use --dtype bfloat16." if dtype == "float16" else "Check the weights ahead of it for inf or NaN."
+        raise PtqError(f"The input of {prefix}{failed[0]} is not finite in {dtype}. {remedy}")
 
 
 def with_borrowed(stage: Sequence[Moments]) -> list[Moments]:

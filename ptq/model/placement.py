@@ -1,5 +1,6 @@
 """Where, in which dtype and on which back end a model runs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def choose_device(request: str | torch.device) -> torch.device:
     if request == "auto":
         request = "cuda" if torch.cuda.is_available() else "cpu"
+    if request == "cuda" and "LOCAL_RANK" in os.environ:
+        request = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         device = torch.device(request)
     except RuntimeError as error:
