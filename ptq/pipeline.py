@@ -17,7 +17,7 @@ from ptq.evaluate.summary import Findings, summarize
 from ptq.formats.compressed import write_config
 from ptq.model.loader import clone, load_outside, read_ahead
 from ptq.model.output import check_output, working_in
-from ptq.model.placement import dtype_name, tensor_core_float32, tokens_per_batch
+from ptq.model.placement import dtype_name, float32_products, tokens_per_batch
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
 from ptq.model.writer import block_tensors, finish, ignore_list, shard_paths, writing_behind
@@ -35,7 +35,7 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], folder: Path | None) ->
     stream = Stream(skeleton, batches, device) if batches else None  # through the model as quantized so far
     original_stream = Stream(skeleton, batches, device) if plan.method.track else None
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
-    with writing_behind() as write, tensor_core_float32():
+    with writing_behind() as write, float32_products("tf32"):
         for index, block in enumerate(progress(read_ahead(skeleton, device), "Quantizing", len(skeleton.blocks))):
             layers = plan.layers_of(index)
             structure = surveyor.next_block(block, layers)

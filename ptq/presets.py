@@ -23,6 +23,7 @@ class Method:
     scaling: str | None  # "awq" or "smooth"
     gptq: bool
     track: bool
+    weigh: bool  # errors by their effect on the block's output
     refine: bool
     weight_calibrator: str
     activation_calibrator: str
@@ -36,6 +37,7 @@ class Method:
             "GPTQ": self.gptq,
             "rounding to nearest": not self.gptq,
             "tracking": self.track,
+            "output weighting": self.weigh,
             "refinement": self.refine,
         }
         return ", ".join(stage for stage, used in stages.items() if used)
@@ -147,6 +149,7 @@ def choose_method(recipe: Recipe, scheme: Scheme, stored: tuple[str, float] | No
         scaling=scaling,
         gptq=gptq,
         track=gptq and recipe.track,
+        weigh=name == "auto" and recipe.track,
         refine=name == "auto",
         weight_calibrator="mse" if scheme.static else calibrator,
         activation_calibrator=calibrator,

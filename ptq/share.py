@@ -39,13 +39,16 @@ def _round_batch(
     weights: Sequence[Sequence[Tensor]],
     statistics: Sequence[Tensor],
     drifts: Sequence[Tensor | None],
+    metrics: Sequence[Tensor],
     target: Target,
     settings: Settings,
 ) -> list[Piece]:
     heights, grid = [len(member) for member in weights[0]], target.grid
     stacked = _stack([torch.cat(list(members)) for members in weights]).float()
     known = [drift for drift in drifts if drift is not None]
-    outcome = round_weights(stacked, heights, _stack(statistics), _stack(known) if known else None, target, settings)
+    metric = torch.block_diag(*metrics) if metrics and target.has_own_rows else None
+    drift = _stack(known) if known else None
+    outcome = round_weights(stacked, heights, _stack(statistics), drift, target, settings, metric)
     codes, pieces = outcome.rounded.codes.to(code_dtype(grid.element)).view(torch.int8), []
     for index, errors in enumerate(outcome.errors):
         start = 0
@@ -71,9 +74,16 @@ def _join(pieces: Sequence[Piece], target: Target) -> Result:
 
 
 def round_stage(
-    weights: Sequence[Sequence[Tensor]], statistics: Sequence[Moments | Tensor], target: Target, settings: Settings
+    weights: Sequence[Sequence[Tensor]],
+    statistics: Sequence[Moments | Tensor],
+    metrics: Sequence[Tensor],
+    target: Target,
+    settings: Settings,
 ) -> list[Result]:
-    """`weights` [group][member], with each group's moments or only its channels' importance. Returns them flat."""
+    """`weights` [group][member], with each group's moments or only its channels' importance. Returns them flat.
+
+    `metrics`, if any, are the G of a single group's members.
+    """
     device = weights[0][0].device
     grams = [each.gram if isinstance(each, Moments) else each for each in statistics]
     drifts = [each.drift if isinstance(each, Moments) else None for each in statistics]
@@ -82,11 +92,12 @@ def round_stage(
         if drift is not None:
             parts = drift.split([len(member) for member in members], -1)
             drift = torch.cat([part[..., ranks.my_share(part.shape[-1])] for part in parts], -1)
-        mine = _round_batch([[w[ranks.my_share(len(w))] for w in members]], grams, [drift], target, settings)
+        metrics = [g[ranks.my_share(len(g)), ranks.my_share(len(g))] for g in metrics]
+        mine = _round_batch([[w[ranks.my_share(len(w))] for w in members]], grams, [drift], metrics, target, settings)
         return [_join(pieces, target) for pieces in zip(*ranks.gather(mine, device), strict=True)]
     share, step = ranks.my_share(len(weights)), max(1, WEIGHTS_AT_ONCE // sum(w.numel() for w in weights[0]))
     mine = []
     for start in range(share.start, share.stop, step):
         batch = slice(start, min(start + step, share.stop))
-        mine += _round_batch(weights[batch], grams[batch], drifts[batch], target, settings)
+        mine += _round_batch(weights[batch], grams[batch], drifts[batch], metrics, target, settings)
     return [_join([piece], target) for pieces in ranks.gather(mine, device) for piece in pieces]

@@ -11,7 +11,8 @@ from ptq.calibrate.calibrators import scale_for, threshold
 from ptq.calibrate.histogram import Histogram
 from ptq.calibrate.moments import Moments
 from ptq.calibrate.observe import check_finite, observe, observe_histograms, with_borrowed
-from ptq.errors import PtqError
+from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
+from ptq.errors import PtqError, first_line
 from ptq.formats.compressed import Layer
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.methods.ranges import Target
@@ -24,6 +25,7 @@ from ptq.rescale import rescale
 from ptq.share import round_stage
 
 SCALING_TOKENS_PER_COLUMN = 4
+NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
 
 
 @dataclass
@@ -112,6 +114,18 @@ def _scale_channels(
     return input_scales
 
 
+def _sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group], solved: Solved) -> Sensitivity:
+    dense = [group for group in groups if not group.experts]  # an expert sees too few tokens for this
+    try:
+        return measure_sensitivity(block, stream, dense) if dense else Sensitivity()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        reason = f"not weighted by their effect, as the block cannot be differentiated ({first_line(error)[:80]})"
+        solved.fell_back(reason, [name for group in dense for name in group.layers])
+        return Sensitivity()
+
+
 def _take_statistics(
     plan: Plan,
     stage: Sequence[Group],
@@ -169,14 +183,29 @@ def solve_block(
     if recipe.kv_cache:
         solved.cache_scales = _cache_scales(histograms, plan)
 
+    sensitivity = _sensitivity(block, stream, groups, solved) if stream and method.weigh else Sensitivity()
+
     for number, stage in enumerate(structure.stages):
         if stream and original:
             moments.clear()
-            moments = observe(block, stream, stage, original, scales, settled=structure.settled(number))
+            moments = observe(
+                block,
+                stream,
+                stage,
+                original,
+                scales,
+                settled=structure.settled(number),
+                sensitivities=sensitivity.tokens,
+            )
             _check_moments(moments, prefix, plan)
         weights = [[block.get_parameter(f"{name}.weight") for name in group.layers] for group in stage]
+        could_join = [len(weight) for weight in weights[0]] == [plan.skeleton.text_config.hidden_size]
+        if original and could_join and not stage[0].residual:
+            solved.fell_back(NO_RESIDUAL, [group.layers[0] for group in stage])
         statistics = _take_statistics(plan, stage, moments, histograms, weights[0][0].shape[1], solved)
-        results, input_range = round_stage(weights, statistics, target, settings), _input_range(plan, stage, histograms)
+        metrics = [sensitivity.outputs.pop(name) for name in stage[0].layers if name in sensitivity.outputs]
+        results = round_stage(weights, statistics, metrics if len(metrics) == len(weights[0]) else [], target, settings)
+        input_range = _input_range(plan, stage, histograms)
         del statistics
         for name, result in zip((name for group in stage for name in group.layers), results, strict=True):
             block.get_parameter(f"{name}.weight").copy_(result.weight.dense())

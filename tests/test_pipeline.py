@@ -194,3 +194,12 @@ def test_a_bad_source_is_refused_by_its_cause(prepare, message, tmp_path, quick)
     with pytest.raises(ptq.PtqError, match=message):
         ptq.quantize(prepare(tmp_path / "in"), tmp_path / "out", **quick)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.gpu
+def test_a_card_finds_the_same_folds_and_repeats_to_the_byte(tmp_path, quick):
+    source = save_tiny(tmp_path / "in", dtype=torch.bfloat16)
+    for name in ("a", "b"):
+        result = ptq.quantize(source, tmp_path / name, **quick | {"device": "cuda", "seq_len": 256})
+    assert not [what for what in result["fallbacks"] if "nothing ahead" in what or "differentiated" in what]
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")

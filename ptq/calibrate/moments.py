@@ -19,6 +19,12 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
 
 
+def inverse_sizes(x: Tensor) -> Tensor:
+    """1 / root mean square of each token, or 0 for a token of zeros."""
+    size = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32) / x.shape[1] ** 0.5
+    return torch.where(size == 0, 0, 1 / size.clamp(min=1e-12))
+
+
 @dataclass
 class Moments:
     gram: Tensor  # H = XᵀX over weighted tokens, [in, in]

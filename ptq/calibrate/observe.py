@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.histogram import Histogram
-from ptq.calibrate.moments import Accumulator, Moments
+from ptq.calibrate.moments import Accumulator, Moments, inverse_sizes
 from ptq.errors import PtqError
 from ptq.model.attention import SCALES, on_cache
 from ptq.model.hooks import capture, on_inputs
@@ -54,12 +54,6 @@ def _same_routing(block: nn.Module, original: nn.Module, groups: Sequence[Group]
         yield
 
 
-def _token_scales(x: Tensor) -> Tensor:
-    """1 / root mean square, so that a few huge tokens do not decide the outcome for all."""
-    size = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32) / x.shape[1] ** 0.5
-    return torch.where(size == 0, 0, 1 / size.clamp(min=1e-12))
-
-
 def observe(
     block: nn.Module,
     stream: Stream,
@@ -69,6 +63,7 @@ def observe(
     with_peaks: bool = False,
     every: int = 1,
     settled: Sequence[str] = (),
+    sensitivities: Mapping[Group, Sequence[Tensor]] | None = None,
 ) -> dict[Group, Moments]:
     """With the `original` block and its stream, also measure the drift from them.
 
@@ -78,12 +73,15 @@ def observe(
     sums = {group: Accumulator(_stacked_weight(block, group.layers), batches, bool(original)) for group in groups}
     original_calls = original[1].calls(every) if original else None
     with _same_routing(block, original[0], groups) if original else ExitStack():
-        for call in stream.calls(every):
+        for index, call in enumerate(stream.calls(every)):
             seen = _read(block, call, groups, settled)
             wanted = _read(original[0], next(original_calls), groups, settled) if original and original_calls else seen
             for group, (x, residual) in seen.items():
                 x0, residual0 = wanted[group]
-                token_scales = _token_scales(x0 if residual0 is None else residual0)
+                # So that a few huge tokens do not decide the outcome for all.
+                token_scales = inverse_sizes(x0 if residual0 is None else residual0)
+                if sensitivities and group in sensitivities:
+                    token_scales = (token_scales * sensitivities[group][index]).sqrt()  # either alone does worse
                 weighted = sums[group].add(x, token_scales, with_peaks)
                 if original:
                     scales = (input_scales or {}).get(group.layers[0])

@@ -25,14 +25,8 @@ def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
     ).chunk(2, 1)
     whole = first + second
     agreed, total = (((a * b).sum(1) / factors.pivots).sum(1) for a, b in ((first, second), (whole, whole)))
-    share = (4 * agreed / total.clamp(min=1e-30)).clamp(0, 1) * MOST_TRACKING
-    if FIXED:
-        share = torch.full_like(share, FIXED)
+    share = (4 * agreed / total.clamp(min=1e-30)).clamp(0, 1)
     return whole.mul_(share[:, None, None]).div_(factors.pivots[:, None]), share
-
-
-MOST_TRACKING = 1.0
-FIXED = 0.5
 
 
 def _carried(errors: Tensor, feedback: Tensor | None, upper: Tensor, columns: slice) -> Tensor:

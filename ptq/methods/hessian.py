@@ -17,6 +17,20 @@ class Factors:
     units: Tensor  # [batch]: the mean diagonal that H was divided by
     damping: list[float]  # what each needed; infinite where H was of no use, and U is the identity
 
+    def damped(self, gram: Tensor) -> Tensor:
+        """The matrix that was factorized, in the columns' own order."""
+        hessian = gram / self.units.clamp(min=1e-30)[:, None, None]
+        hessian.diagonal(dim1=1, dim2=2).add_(gram.new_tensor(self.damping).clamp(max=1)[:, None])
+        return hessian
+
+    def misses(self, error: Tensor, feedback: Tensor) -> Tensor:
+        """How far each value was from its code when its turn came. The loss is Σ pivot · miss²."""
+        return torch.baddbmm(feedback, pick_columns(error, self.order), self.upper)
+
+    def pull(self, feedback: Tensor) -> Tensor:
+        """The feedback as the loss's linear term, in the columns' own order."""
+        return pick_columns((feedback * self.pivots[:, None]) @ self.upper.mT, self.order.argsort())
+
 
 def pick_columns(matrix: Tensor, order: Tensor) -> Tensor:
     return matrix.gather(-1, order[:, None].expand(-1, matrix.shape[1], -1))

@@ -1,6 +1,6 @@
 """Descend on the layer's loss from GPTQ's answer, by turns in the scales and in the codes. No step can raise it.
 
-The loss of a row is e H eᵀ + 2 e·pull, where e = w − q and `pull` is what tracking adds.
+The loss of a row is e H eᵀ + 2 e·pull, where e = w − q and `pull` is what tracking and the other rows add.
 """
 
 import torch

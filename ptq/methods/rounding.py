@@ -10,6 +10,7 @@ from ptq.methods.gptq import can_search, sweep_fixed, sweep_searching, tracking_
 from ptq.methods.hessian import DAMP, Factors, activity_order, factorize, pick_columns
 from ptq.methods.ranges import Ranges, Rounded, Target, choose_ranges, round_to_nearest
 from ptq.methods.refine import refine
+from ptq.methods.two_sided import in_row_chunks
 
 NO_HESSIAN = "rounded to nearest, as the Hessian was empty"
 
@@ -53,22 +54,14 @@ def _nearest(weight: Tensor, heights: Sequence[int], statistics: Tensor, target:
     return round_to_nearest(weight, _ranges(weight, heights, importance, target), target)
 
 
-def _sweep(
-    weight: Tensor, heights: Sequence[int], feedback: Tensor | None, factors: Factors, target: Target
-) -> Rounded:
-    order, inverse, width = factors.order, factors.order.argsort(), target.width(weight.shape[-1])
-    ordered = pick_columns(weight, order)
-    if can_search(target):
-        codes, ranges = sweep_searching(ordered, feedback, factors, target)
-        ranges = ranges.pick(order[:, None, ::width].argsort())
-    else:
-        ranges = _ranges(weight, heights, factors.pivots.gather(1, inverse), target)
-        codes = sweep_fixed(ordered, feedback, factors.upper, ranges, order // width, target)
-    return Rounded(pick_columns(codes, inverse), ranges)
-
-
 def _gptq(
-    weight: Tensor, heights: Sequence[int], gram: Tensor, drift: Tensor | None, target: Target, settings: Settings
+    weight: Tensor,
+    heights: Sequence[int],
+    gram: Tensor,
+    drift: Tensor | None,
+    metric: Tensor | None,
+    target: Target,
+    settings: Settings,
 ) -> tuple[Rounded, list[list[str]]]:
     damp = DAMP if settings.damp is None else settings.damp
     if settings.act_order:
@@ -82,54 +75,60 @@ def _gptq(
         else [NO_HESSIAN if used == torch.inf else f"damped by {used:g}, as the Hessian was singular"]
         for used in factors.damping
     ]
-    feedback = None
+    feedback = torch.zeros_like(weight)
     if drift is not None:
-        halves = pick_columns(drift.mT.flatten(1, 2), order).unflatten(1, (2, -1))
-        feedback, shares = tracking_feedback(halves, factors)
+        feedback, shares = tracking_feedback(pick_columns(drift.mT.flatten(1, 2), order).unflatten(1, (2, -1)), factors)
         for notes, harmful in zip(fallbacks, ((shares == 0) & drift.flatten(1).any(1)).tolist(), strict=True):
             notes += ["not tracked, as that did not carry over to other tokens"] * harmful
-    rounded = _sweep(weight, heights, feedback, factors, target)
-    if not settings.refine:
-        return rounded, fallbacks
+    hessian = factors.damped(gram) if settings.refine else None
 
-    pull = torch.zeros_like(weight)
-    if feedback is not None:
-        pull = pick_columns((feedback * factors.pivots[:, None]) @ factors.upper.mT, order.argsort())
-    hessian = gram / factors.units.clamp(min=1e-30)[:, None, None]
-    hessian.diagonal(dim1=1, dim2=2).add_(weight.new_tensor(factors.damping).clamp(max=1)[:, None])
-    del factors, feedback
-    rounded = _no_worse_than_nearest(weight, heights, rounded, hessian, pull, target, fallbacks)
-    return refine(weight, rounded, hessian, pull, target), fallbacks
+    def solve(rows: Tensor, feedback: Tensor) -> Rounded:
+        rounded = _sweep(rows, heights, feedback, factors, target)
+        return rounded if hessian is None else refine(rows, rounded, hessian, factors.pull(feedback), target)
+
+    if metric is None:
+        rounded = solve(weight, feedback)
+    else:
+        rounded = in_row_chunks(weight, feedback, metric, factors, target, solve)
+    if hessian is not None:
+        plain = _nearest(weight, heights, hessian, target)
+        misses = (factors.misses(weight - each.dense(target), feedback) for each in (plain, rounded))
+        losses = [((z if metric is None else metric @ z) * z * factors.pivots[:, None]).sum((1, 2)) for z in misses]
+        for index in (losses[0] < losses[1]).nonzero()[:, 0].tolist():
+            for mine, other in zip((rounded.codes, *rounded.ranges), (plain.codes, *plain.ranges), strict=True):
+                if mine is not None and other is not None:
+                    mine[index] = other[index]
+            fallbacks[index].append("rounded to nearest, as GPTQ did worse")
+    return rounded, fallbacks
 
 
-def _no_worse_than_nearest(
-    weight: Tensor,
-    heights: Sequence[int],
-    rounded: Rounded,
-    hessian: Tensor,
-    pull: Tensor,
-    target: Target,
-    fallbacks: list[list[str]],
-) -> Rounded:
-    def loss(candidate: Rounded) -> Tensor:
-        error = weight - candidate.dense(target)
-        return (torch.baddbmm(pull, error, hessian, beta=2) * error).sum((1, 2))
-
-    plain = _nearest(weight, heights, hessian, target)
-    for index in (loss(plain) < loss(rounded)).nonzero()[:, 0].tolist():
-        for mine, other in zip((rounded.codes, *rounded.ranges), (plain.codes, *plain.ranges), strict=True):
-            if mine is not None and other is not None:
-                mine[index] = other[index]
-        fallbacks[index].append("rounded to nearest, as GPTQ did worse")
-    return rounded
+def _sweep(weight: Tensor, heights: Sequence[int], feedback: Tensor, factors: Factors, target: Target) -> Rounded:
+    order, inverse, width = factors.order, factors.order.argsort(), target.width(weight.shape[-1])
+    ordered = pick_columns(weight, order)
+    if can_search(target):
+        codes, ranges = sweep_searching(ordered, feedback, factors, target)
+        ranges = ranges.pick(order[:, None, ::width].argsort())
+    else:
+        ranges = _ranges(weight, heights, factors.pivots.gather(1, inverse), target)
+        codes = sweep_fixed(ordered, feedback, factors.upper, ranges, order // width, target)
+    return Rounded(pick_columns(codes, inverse), ranges)
 
 
 def round_weights(
-    weight: Tensor, heights: Sequence[int], statistics: Tensor, drift: Tensor | None, target: Target, settings: Settings
+    weight: Tensor,
+    heights: Sequence[int],
+    statistics: Tensor,
+    drift: Tensor | None,
+    target: Target,
+    settings: Settings,
+    metric: Tensor | None = None,
 ) -> Outcome:
-    """weight [batch, out, in] stacks layers of `heights` rows. `statistics` is H, or only its diagonal."""
+    """weight [batch, out, in] stacks layers of `heights` rows. `statistics` is H, or only its diagonal.
+
+    `metric` is G [out, out], for a batch of one whose rows have their own scales.
+    """
     if settings.gptq:
-        rounded, fallbacks = _gptq(weight, heights, statistics, drift, target, settings)
+        rounded, fallbacks = _gptq(weight, heights, statistics, drift, metric, target, settings)
     else:
         rounded, fallbacks = _nearest(weight, heights, statistics, target), [[] for _ in weight]
     lost, whole = (_by_layer(_energy(x, statistics), heights) for x in (rounded.dense(target) - weight, weight))

@@ -69,10 +69,10 @@ def choose_backend(request: str, device: torch.device, dtype: torch.dtype | None
 
 
 @contextmanager
-def tensor_core_float32() -> Iterator[None]:
-    """Let a card multiply float32 at ten bits of mantissa: far finer than the noise in any statistic here."""
+def float32_products(precision: str) -> Iterator[None]:
+    """On a card, "ieee", or "tf32": ten bits of mantissa, far finer than the noise in any statistic here."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ answering at once from the saved output. The model thus builds each mask and rot
 """
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -122,6 +122,19 @@ class Stream:
             batch.output, batch.known = call.run(block), {}
             batch.mappings = {place: dict(mapping) for place, mapping in call.mappings().items()}
         self.position += 1
+
+    def head_input(self, batch: Batch, output: Any) -> Tensor:
+        """What the head would receive if `output` were the last block's."""
+
+        def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+            seen.append(args[0])
+            raise Stop
+
+        seen: list[Tensor] = []
+        hook = self.model.get_output_embeddings().register_forward_pre_hook(capture)
+        with hook, _answering(self.blocks, lambda *_, **__: output), suppress(Stop):
+            self.model(input_ids=batch.tokens, use_cache=False)
+        return seen[0]
 
     def is_finite(self) -> bool:
         return bool(torch.stack([hidden_of(batch.output).isfinite().all() for batch in self.batches]).all())

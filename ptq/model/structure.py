@@ -15,6 +15,7 @@ from ptq.model.experts import Experts
 from ptq.model.folds import Fold, find_folds, is_norm
 from ptq.model.hooks import on_inputs, on_outputs
 from ptq.model.loader import clone
+from ptq.model.placement import float32_products
 from ptq.model.skeleton import Skeleton, window_length
 from ptq.model.stream import Call, Stream, hidden_of
 
@@ -181,6 +182,7 @@ class Surveyor:
     def next_block(self, block: nn.Module, layers: Collection[str]) -> Structure:
         kind = (signature(block), *layers)
         if kind not in self.known:
-            self.known[kind] = discover(block, next(self.stream.calls()), set(layers), self.with_folds)
+            with float32_products("ieee"):
+                self.known[kind] = discover(block, next(self.stream.calls()), set(layers), self.with_folds)
         self.stream.advance(block)
         return self.known[kind]

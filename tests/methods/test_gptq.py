@@ -96,3 +96,21 @@ def test_a_singular_hessian_is_damped_and_an_empty_one_given_up(refine):
     assert outcome.errors[0][0] < 1e-3
     assert refine or torch.equal(outcome.rounded.codes[1], nearest.codes[1])
     assert outcome.rounded.dense(aim).isfinite().all()
+
+
+def test_tracking_is_dropped_where_the_halves_disagree():
+    x, miss = correlated(512, 64), torch.randn(512, 8)
+    drift = torch.stack([x.T @ miss, -0.5 * x.T @ miss])[None]
+    outcome = round_weights(torch.randn(1, 8, 64), [8], (x.T @ x)[None], drift, target(), Settings(gptq=True))
+    assert outcome.fallbacks == [["not tracked, as that did not carry over to other tokens"]]
+
+
+@pytest.mark.parametrize("aim", [target(), target(3, False, size=256)])
+def test_rows_make_up_for_each_other_where_the_next_layer_mixes_them(aim):
+    weight, x, mixer = torch.randn(1, 96, 256), correlated(2048, 256), torch.randn(12, 96)
+
+    def error_further_on(metric):
+        rounded = round_weights(weight, [96], (x.T @ x)[None], None, aim, Settings(True, True), metric).rounded
+        return (x @ (rounded.dense(aim) - weight)[0].T @ mixer.T).square().sum()
+
+    assert error_further_on(mixer.T @ mixer) < 0.6 * error_further_on(None)

@@ -12,6 +12,7 @@ from ptq.model.source import open_source
 from ptq.model.stream import Stream, hidden_of
 from ptq.model.structure import Surveyor
 from ptq.plan import block_linears
+from ptq.solve import NO_RESIDUAL
 from tests.tiny import FAMILIES, gap, logits, save_tiny, some_tokens, stock
 
 CPU = torch.device("cpu")
@@ -50,6 +51,7 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
     # The median, since a token near a tie may change experts.
     original = logits(stock(folder))
     assert 0 < ((ours - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.04
+    assert not [what for what in result["fallbacks"] if "differentiated" in what]
     assert any("Only ptq" in note for note in result["notes"]) == (family == "gpt2")
     if family not in PTQ_ONLY:
         pytest.importorskip("compressed_tensors")
@@ -101,6 +103,7 @@ def test_a_residual_plus_the_layers_output_is_the_stream(family, overrides, end,
     assert gap(total * factor, (inputs[end] if end else hidden_of(call.run(block))).flatten()) < 1e-4
 
 
-def test_no_residual_is_claimed_behind_a_norm(tmp_path):
+def test_no_residual_is_claimed_behind_a_norm(tmp_path, quick):
     _, structure, _ = next(walk(save_tiny(tmp_path, "gemma2")))
     assert not any(group.residual for group in structure.groups)
+    assert len(ptq.quantize(tmp_path, tmp_path / "out", method="gptq", **quick)["fallbacks"][NO_RESIDUAL]) == 4

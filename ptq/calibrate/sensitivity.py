@@ -1,0 +1,108 @@
+"""How much an error at each layer's output matters further on: for which tokens, and in which directions.
+
+A random vector at the block's output is carried back to its layers, once. Nothing is trained, and no
+other block is needed, so memory does not grow with depth.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ptq import ranks
+from ptq.calibrate.moments import Accumulator, inverse_sizes
+from ptq.model.hooks import on_inputs, on_outputs
+from ptq.model.stream import Batch, Call, Stream, hidden_of
+from ptq.model.structure import Group
+
+HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
+HEAD_FALLOFF = 4  # the head's share fades with this power of the depth
+
+
+@dataclass
+class Sensitivity:
+    tokens: dict[Group, list[Tensor]] = field(default_factory=dict)  # for each batch, [tokens, 1]
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # G [out, out]: an error e costs e G eᵀ
+
+
+@contextmanager
+def _repeatable_gradients() -> Iterator[None]:
+    """Attention's backward pass would otherwise add in a different order each time."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def _vector(stream: Stream, batch: Batch, output: object, generator: torch.Generator) -> Tensor:
+    """Late blocks are read mostly by the head, so their vector leans to what tells one word from another."""
+    hidden = hidden_of(output)
+    sizes = inverse_sizes(hidden.detach().flatten(0, -2)).view(*hidden.shape[:-1], 1)
+    vector = torch.randn(hidden.shape, generator=generator, device=hidden.device)
+    share = HEAD_SHARE * ((stream.position + 1) / len(stream.blocks)) ** HEAD_FALLOFF
+    head = stream.model.get_output_embeddings()
+    if head is not None and share > 0.01:
+        tokens = batch.tokens.flatten()
+        picks = torch.randint(len(tokens), (2, *batch.tokens.shape), generator=generator, device=tokens.device)
+        words = head.weight[tokens[picks]]
+        (lean,) = torch.autograd.grad(stream.head_input(batch, output), hidden, words[0] - words[1])
+        lean = lean.float() * inverse_sizes(lean.flatten(0, -2)).view_as(sizes)
+        vector = (1 - share) ** 0.5 * vector + share**0.5 * lean
+    # The next norm divides by the stream's size, and with it any error.
+    return (vector * sizes).to(hidden.dtype)
+
+
+def _gradients(
+    block: nn.Module, stream: Stream, batch: Batch, call: Call, groups: Sequence[Group], generator: torch.Generator
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The gradient at each layer's output, and the length of each token of each group's input."""
+    edges, lengths = {}, {}
+
+    def keep_edge(name: str, y: Tensor) -> None:
+        edges[name] = torch.autograd.graph.get_gradient_edge(y)  # unlike y, unmoved by later work in place
+
+    def keep_length(name: str, x: Tensor) -> None:
+        lengths[name] = torch.linalg.vector_norm(x.detach().flatten(0, -2), dim=1, keepdim=True, dtype=torch.float32)
+
+    layers, firsts = [name for group in groups for name in group.layers], [group.layers[0] for group in groups]
+    with _repeatable_gradients():
+        with on_outputs(block, layers, keep_edge), on_inputs(block, firsts, keep_length):
+            output = call.with_hidden(call.hidden.detach().requires_grad_()).run(block)
+        vector = _vector(stream, batch, output, generator)
+        gradients = torch.autograd.grad(hidden_of(output), list(edges.values()), vector)
+    return {name: gradient.flatten(0, -2) for name, gradient in zip(edges, gradients, strict=True)}, lengths
+
+
+def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> Sensitivity:
+    """Raises RuntimeError if the block has no repeatable, finite backward pass."""
+    weights = {name: block.get_parameter(f"{name}.weight") for group in groups for name in group.layers}
+    hidden = stream.model.config.get_text_config().hidden_size
+    widest = max(weight.shape[1] for weight in weights.values())
+    # The outputs of an MLP's wide layers are gated one by one, so G is nearly diagonal there, and large.
+    sums = {
+        name: Accumulator(weight.T, len(stream.batches))
+        for name, weight in weights.items()
+        if len(weight) <= 3 * hidden and (len(weight) < widest or len(weight) <= hidden)
+    }
+    found = Sensitivity({group: [] for group in groups})
+    generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(ranks.mine())
+    for batch, call in zip(stream.batches, stream.calls(), strict=True):
+        gradients, lengths = _gradients(block, stream, batch, call, groups, generator)
+        sizes = {n: torch.linalg.vector_norm(g, dim=1, keepdim=True, dtype=torch.float32) for n, g in gradients.items()}
+        for group in groups:
+            length = lengths[group.layers[0]]
+            found.tokens[group].append(torch.cat([sizes[name] for name in group.layers], 1).norm(dim=1, keepdim=True))
+            for name in sums.keys() & group.layers:
+                # Rounding errs in proportion to the input. A token far above the mean is damped.
+                effect = sizes[name] * length
+                sums[name].add(gradients[name], length * (effect / effect.mean().clamp(min=1e-30)).clamp(min=1).rsqrt())
+    found.outputs = {name: accumulator.finish().gram for name, accumulator in sums.items()}
+    totals = [*(gram.trace() for gram in found.outputs.values()), *(torch.cat(t).sum() for t in found.tokens.values())]
+    if not ranks.combine(torch.stack(totals)).isfinite().all():
+        raise RuntimeError("its gradients are not finite")
+    return found
