@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def main() -> None:
     parser.add_argument("--judge")
     arguments = parser.parse_args()
     for run in arguments.runs:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):  # the peers log to stdout
             started = time.monotonic()
             quantize(run, arguments, Path(folder))
             seconds = time.monotonic() - started

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def seconds_for(run: str, root: Path, shape: str, blocks: int, samples: int, seq
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    with tempfile.TemporaryDirectory(dir=root) as output:
+    with tempfile.TemporaryDirectory(dir=root) as output, redirect_stdout(sys.stderr):  # the peers log to stdout
         started = now()
         if tool in PEERS:
             run_peer(tool, model, plain_tokenizer(), random_ids(samples, seq_len), 4, 128, **settings)

@@ -1,6 +1,6 @@
 """Time ptq's products beside bf16 cuBLAS.
 
-usage: python benchmarks/kernels.py [--tokens 1 16 128 4096] [--model llama-3-8b] [--schemes w4a16 fp8 int8]
+usage: python benchmarks/products.py [--tokens 1 16 128 4096] [--model llama-3-8b] [--schemes w4a16 fp8 int8]
 
 Prints microseconds, summed over a block's four products. Each is the median over replays of a CUDA
 graph that runs through enough copies of the weights to exceed the L2 cache. Casts are included.
