@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-DAMP = 0.03
+DAMP = 0.08  # results at 3 and 4 bits hardly depend on it; at 2 bits, 0.03 and 0.2 are both worse
 SMALLEST_PIVOT = 1e-6  # of the mean diagonal; below this, float32 has only noise left
 
 
