@@ -121,6 +121,19 @@ def _check_complete(skeleton: Skeleton) -> None:
             )
 
 
+def _expert_obstacle(skeleton: Skeleton, scheme: Scheme, shapes: dict[str, tuple[int, int]]) -> str | None:
+    """Stock transformers has a loader of its own for experts, which knows fewer schemes."""
+    owners = tuple(f"{name}." for name, module in skeleton.model.named_modules() if isinstance(module, Experts))
+    if not (experts := [name for name in block_linears(skeleton) if name.startswith(owners)]):
+        return None
+    if any(name not in shapes for name in experts):
+        return "fails on experts that are left out, or gives them random weights"
+    grid = scheme.weights
+    if not grid.symmetric or grid.granularity == "block" or format_name(scheme) == "int-quantized":
+        return "fails on experts with zero points, block scales or INT8 activations"
+    return "does not round the activations of experts" if scheme.activations else None
+
+
 def _warnings(skeleton: Skeleton, scheme: Scheme, shapes: dict[str, tuple[int, int]]) -> list[str]:
     notes = []
     if not is_standard(scheme):
@@ -130,10 +143,8 @@ def _warnings(skeleton: Skeleton, scheme: Scheme, shapes: dict[str, tuple[int, i
             "Only ptq can load the result: compressed-tensors skips Conv1D layers, so stock transformers "
             "would give them random weights without an error."
         )
-    elif any(isinstance(module, Experts) for module in skeleton.model.modules()):
-        grid = scheme.weights
-        if not grid.symmetric or grid.granularity == "block" or format_name(scheme) == "int-quantized":
-            notes.append(f"Stock transformers may not load experts that have {scheme}. ptq does.")
+    elif obstacle := _expert_obstacle(skeleton, scheme, shapes):
+        notes.append(f"Only ptq can load the result as it was validated: stock transformers {obstacle}.")
     inside = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
     linears = block_linears(skeleton)
     large = max(rows * columns for rows, columns in shapes.values()) / 2
@@ -166,9 +177,12 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> Pla
     seq_len, samples = window_length(skeleton, recipe.seq_len, SEQ_LEN), 0
     if not calibration and (method.scaling or method.gptq or scheme.static or recipe.kv_cache):
         samples = recipe.samples or default_samples(shapes, seq_len)
-    elif recipe.samples or recipe.dataset != "self":
-        use = "only to validate" if recipe.validate and not recipe.eval_dataset else "for nothing"
-        notes.append(f"This run quantizes without text, so --dataset is used {use}, and --samples not at all.")
+    else:
+        if recipe.samples:
+            notes.append("This run quantizes without text, so --samples has no effect.")
+        if recipe.dataset != "self":
+            use = "only validates" if recipe.validate and not recipe.eval_dataset else "has no effect"
+            notes.append(f"This run quantizes without text, so --dataset {use}.")
     return Plan(
         recipe, skeleton, device, scheme, method, shapes, samples, seq_len, calibration, trust_remote_code, tuple(notes)
     )

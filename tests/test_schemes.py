@@ -65,6 +65,27 @@ def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text
     ).shape == (1, 6)
 
 
+@pytest.mark.parametrize(
+    ("settings", "announced"),
+    [
+        ({"method": "rtn"}, False),
+        ({"method": "fp8", "activations": "none"}, False),
+        ({"method": "rtn", "symmetric": False}, True),
+        ({"method": "rtn", "ignore": ["experts"]}, True),
+        ({"method": "fp8"}, True),
+        ({"method": "int8"}, True),
+    ],
+    ids=str,
+)
+def test_experts_load_in_stock_transformers_unless_announced(settings, announced, moe, tmp_path, quick):
+    result = ptq.quantize(moe, tmp_path, **settings, **quick)
+    ours = logits(ptq.load(tmp_path, device="cpu"))
+    assert any("Only ptq" in note for note in result["notes"]) == announced
+    if not announced:
+        pytest.importorskip("compressed_tensors")
+        assert gap(logits(stock(tmp_path)), ours) < 1e-4
+
+
 def test_e5m2_is_announced_and_not_mistaken_for_e4m3(llama, tmp_path, quick):
     result = ptq.quantize(llama, tmp_path, method="fp8", weights="fp8_e5m2", **quick)
     assert any("Only ptq can load" in note for note in result["notes"])

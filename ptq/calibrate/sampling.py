@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from ptq.errors import PtqError
+from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.loader import load_whole
 from ptq.model.placement import fastest_dtype
 from ptq.model.skeleton import Skeleton, build_skeleton
@@ -65,6 +66,8 @@ def sample_from_model(
     if len(prompt) >= length:
         raise PtqError(f"The chat template alone takes {len(prompt)} tokens. Raise --seq-len.")
     model = load_whole(build_skeleton(skeleton.source, dtype, trust), device)
+    if device.type == "cpu" and can_intercept(model):
+        intercept_attention(model)  # for its quicker decoding
     draws = torch.rand(count, length - len(prompt), generator=torch.Generator().manual_seed(seed)).to(device)
     with progress(None, "Sampling text", draws.numel()) as bar:
         parts = draws.chunk(-(-count // rows_at_once))

@@ -1,4 +1,4 @@
-"""Keys and values as the cache would hold them: to measure their range, or to round them to FP8."""
+"""A stand-in for transformers' attention, which sees keys and values as the cache would hold them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,9 @@ NAME = "ptq_sdpa"
 SCALES = ("k_scale", "v_scale")
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
     if watch := getattr(module, "watch_cache", None):
         watch(key, value)
     if hasattr(module, "k_scale"):
@@ -24,7 +26,12 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
             decode(encode(x.float(), scale.float(), None, ELEMENTS["fp8"]), scale.float(), None).to(x.dtype)
             for x, scale in ((key, module.k_scale), (value, module.v_scale))
         )
-    return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+    if query.is_cpu and query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None:
+        # In bfloat16, a CPU is several times faster on the heads that share a key as one query than one by one.
+        together = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        output = nn.functional.scaled_dot_product_attention(together, key, value, scale=kwargs.get("scaling"))
+        return output.reshape(len(query), 1, query.shape[1], -1), None
+    return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
 
 
 def can_intercept(model: Any) -> bool:

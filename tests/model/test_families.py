@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
+from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.folds import apply_fold
 from ptq.model.hooks import capture
 from ptq.model.loader import load_block, load_outside
@@ -13,7 +15,7 @@ from ptq.model.stream import Stream, hidden_of
 from ptq.model.structure import Surveyor
 from ptq.plan import block_linears
 from ptq.solve import NO_RESIDUAL
-from tests.tiny import FAMILIES, gap, logits, save_tiny, some_tokens, stock
+from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
 # compressed-tensors skips Conv1D; the other two read `.weight` of a packed layer while they load.
@@ -56,6 +58,29 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
     if family not in PTQ_ONLY:
         pytest.importorskip("compressed_tensors")
         assert gap(logits(stock(tmp_path / "out")), ours) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "text_family"), [("gemma3", "gemma3_text"), ("llava", "llama")])
+def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quick):
+    pytest.importorskip("compressed_tensors")
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    language = BASE | FAMILIES[text_family] | {"model_type": text_family}
+    config = AutoConfig.for_model(family, text_config=language, vision_config=vision)
+    source = save_tiny(tmp_path / "in", model=AutoModelForImageTextToText.from_config(config))
+    assert ptq.quantize(source, tmp_path / "out", **quick)["layers"] == 14
+    model, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert gap(logits(model), logits(ptq.load(tmp_path / "out", device="cpu"))) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoding_through_our_attention_is_the_models_own(family):
+    model, tokens = tiny_model(family), some_tokens(2, 3)
+    expected = model(tokens, use_cache=False).logits[:, -1]
+    if can_intercept(model):
+        intercept_attention(model)
+    cache = model(tokens[:, :2], use_cache=True).past_key_values
+    assert gap(model(tokens[:, 2:], past_key_values=cache).logits[:, -1], expected) < 1e-4
 
 
 def leaves(names):
