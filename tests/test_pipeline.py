@@ -109,6 +109,18 @@ def test_an_output_is_replaced_only_on_request_and_only_when_the_new_one_is_whol
     assert not any("packed" in key for key in tensors_in(tmp_path))
 
 
+def test_overwriting_spares_what_is_not_the_checkpoint(llama, tmp_path, quick):
+    project, checkpoint = tmp_path / "project", save_tiny(tmp_path / "old")
+    project.mkdir()
+    (project / "config.json").write_text("{}")
+    with pytest.raises(ptq.PtqError, match="no checkpoint"):
+        ptq.quantize(llama, project, overwrite=True, **quick)
+    (checkpoint / "model-calibration.safetensors").write_text("mine")
+    ptq.quantize(llama, checkpoint, method="rtn", overwrite=True, **quick)
+    assert (checkpoint / "model-calibration.safetensors").read_text() == "mine"
+    assert not (checkpoint / "model.safetensors").exists()
+
+
 def test_dead_channels_stay_finite_and_an_empty_hessian_is_reported(tmp_path, quick):
     model = tiny_model()
     first, second = model.model.layers

@@ -1,5 +1,6 @@
 """The output folder. Work goes on in a hidden folder inside it, and moves up only when it is whole."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ptq.errors import PtqError
-from ptq.model.source import WEIGHT_SUFFIXES
 
 WORK = ".partial"
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """A checkpoint's own shards and index, and no other file that happens to lie beside them."""
+    own = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+    return [path for path in folder.iterdir() if own.fullmatch(path.name)]
 
 
 def check_output(folder: Path, source: Path, overwrite: bool) -> None:
@@ -22,7 +28,7 @@ def check_output(folder: Path, source: Path, overwrite: bool) -> None:
     if folder.exists() and not interrupted and any(not path.name.startswith(".") for path in folder.iterdir()):
         if not overwrite:
             raise PtqError(f"{folder} is not empty. Choose another folder with -o, or pass --overwrite.")
-        if not (folder / "config.json").exists():
+        if not ((folder / "config.json").exists() and _weight_files(folder)):
             raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
 
 
@@ -50,11 +56,8 @@ def working_in(folder: Path) -> Iterator[Path]:
 
 
 def _publish(work: Path, folder: Path) -> None:
-    if (folder / "config.json").exists():
-        (folder / "config.json").unlink()
-        for path in folder.iterdir():
-            if path.is_file() and path.name.endswith(WEIGHT_SUFFIXES):
-                path.unlink()
+    for path in (folder / "config.json", *_weight_files(folder)):
+        path.unlink(missing_ok=True)
     files = (path for path in work.rglob("*") if path.is_file() and not path.name.startswith("."))
     for path in sorted(files, key=lambda path: path == work / "config.json"):
         target = folder / path.relative_to(work)
