@@ -34,8 +34,8 @@ RUNS += [tool + width for width in WIDTHS for tool in ("auto", "llm-compressor-g
 def quantize(run: str, arguments: argparse.Namespace, output: Path) -> None:
     tool, *parts = run.split(",")
     settings: dict[str, Any] = {key: yaml.safe_load(value) for key, value in (part.split("=") for part in parts)}
-    if tool not in ("int8", "fp8"):
-        settings = {"bits": 4, "group_size": 64} | settings
+    if tool not in ("int8", "fp8") and "fp4" not in run:
+        settings = {"group_size": 64} | settings
     if tool not in PEERS:
         data = {"dataset": arguments.calibration, "samples": arguments.samples, "seq_len": SEQ_LEN}
         ptq.quantize(arguments.model, output, method=tool, validate=False, **data | settings)
@@ -46,9 +46,10 @@ def quantize(run: str, arguments: argparse.Namespace, output: Path) -> None:
     run_peer(tool, model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, ids, **settings, output=output)
 
 
-def score(output: Path, arguments: argparse.Namespace) -> Any:
+def score(run: str, output: Path, arguments: argparse.Namespace) -> Any:
     if arguments.judge:
         command = [sys.executable, arguments.judge, str(output), arguments.model, "--text", arguments.text]
+        command += ["--dtype", "bfloat16"] * ("fp4" in run)  # stock transformers runs FP4 in no other
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
     protocol: dict[str, Any] = {"seq_len": 1024, "windows": 16, "dtype": "float32"}
     return ptq.perplexity(output, dataset=arguments.text, reference=arguments.model, **protocol)
@@ -68,7 +69,7 @@ def main() -> None:
             started = time.monotonic()
             quantize(run, arguments, Path(folder))
             seconds = time.monotonic() - started
-            result = score(Path(folder), arguments)
+            result = score(run, Path(folder), arguments)
         figures = (
             f"KL {result['kl']:.4f} | perplexity {result['perplexity']:.2f} of {result['reference_perplexity']:.2f}"
         )

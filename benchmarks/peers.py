@@ -12,7 +12,7 @@ from torch import Tensor
 PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "auto-round")
 
 
-def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights: dict[str, Any], batch: int) -> None:
+def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights: Any, batch: int) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
@@ -20,9 +20,7 @@ def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights:
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
     scheme = {
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "weights": weights | {"type": "int", "strategy": "group"}}
-        },
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head", "re:.*mlp.gate$"],
     }
     recipe = [AWQModifier(), QuantizationModifier(**scheme)] if name.endswith("awq") else [GPTQModifier(**scheme)]
@@ -42,13 +40,17 @@ def run_peer(
     model: Any,
     tokenizer: Any,
     ids: Tensor,
-    bits: int,
-    group_size: int,
+    bits: int = 4,
+    group_size: int = 128,
     symmetric: bool = True,
     batch: int = 1,
+    weights: str | None = None,
     output: Path | None = None,
 ) -> None:
-    """Quantize `model` at the peer's defaults. With `output`, save a form that stock transformers loads."""
+    """Quantize `model` at the peer's defaults. With `output`, save a form that stock transformers loads.
+
+    `weights` is nvfp4 or mxfp4, for llm-compressor.
+    """
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if name == "auto-round":
         from auto_round import AutoRound
@@ -58,9 +60,11 @@ def run_peer(
         # It leaves the rounded weights in the model, so a plain copy of them stands for its packed file.
         model, _ = AutoRound(model, tokenizer, **scheme, **data, enable_torch_compile=False).quantize()
     else:
-        _llm_compressor(
-            name, model, tokenizer, ids, {"num_bits": bits, "group_size": group_size, "symmetric": symmetric}, batch
-        )
+        from compressed_tensors.quantization import preset_name_to_scheme
+
+        grid: Any = {"num_bits": bits, "group_size": group_size, "symmetric": symmetric, "strategy": "group"}
+        grid = preset_name_to_scheme(f"{weights}a16", ["Linear"]).weights if weights else grid
+        _llm_compressor(name, model, tokenizer, ids, grid, batch)
     if output:
         model.save_pretrained(output)
         tokenizer.save_pretrained(output)

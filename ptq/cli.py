@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+import yaml
 from click.core import ParameterSource
 
 import ptq
@@ -34,7 +35,8 @@ class Main(click.Group):
         except OSError as error:
             if error.errno in (None, errno.EPIPE):
                 raise
-            remedy = "Free some space, then run it again." if error.errno == errno.ENOSPC else "Check the path."
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "Free some space, then repeat the command to go on." if is_full else "Check the path."
             raise click.ClickException(f"{error.strerror}: {error.filename or 'the output'}. {remedy}") from error
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and not any(
@@ -42,16 +44,36 @@ class Main(click.Group):
             ):
                 raise
             raise click.ClickException(
-                f"Out of memory ({first_line(error)[:80]}). Lower --samples or --seq-len, or free the device."
+                f"Out of memory ({first_line(error)[:80]}). Free the device, lower --seq-len, or give "
+                "`ptq quantize` a --max-memory below what is free."
             ) from error
+        except KeyboardInterrupt:
+            hint = " Repeat the command to go on from the last finished block." * (ctx.invoked_subcommand == "quantize")
+            click.echo(f"\nInterrupted.{hint}", err=True)
+            ctx.exit(130)
 
 
 def choice(flag: str, text: str, **more: Any) -> Callable[[Command], Command]:
     return click.option(flag, type=click.Choice(CHOICES[flag[2:].replace("-", "_")]), help=text, **more)
 
 
+def chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        return {name: yaml.safe_load(value) for name, value in (pair.split("=", 1) for pair in pairs)}
+    except (ValueError, yaml.YAMLError) as error:
+        raise click.BadParameter("write NAME=VALUE, such as enable_thinking=false.") from error
+
+
 def data_options(command: Command) -> Command:
     for option in (
+        click.option(
+            "--chat-option",
+            "chat_options",
+            multiple=True,
+            metavar="NAME=VALUE",
+            callback=chat_options,
+            help="A variable of the chat template, such as enable_thinking=false.",
+        ),
         click.option("--seed", type=int, help="Chooses the text.  [default: 0]"),
         click.option("--seq-len", type=int, metavar="N", help="Tokens in a row.  [default: 512]"),
         click.option("--samples", type=int, metavar="N", help="Rows.  [default: 20 tokens per widest input column]"),
@@ -105,6 +127,8 @@ def main() -> None:
 @click.option("--group-size", type=int, metavar="N", help="Or a block's side.  [default: 128, 64 or 32, as fits]")
 @click.option("--sym/--asym", "symmetric", help="Without or with zero points.  [default: sym]")
 @click.option("--ignore", multiple=True, metavar="PATTERN", help="Leave layers alone: mlp, layers.0, *_proj, re:REGEX.")
+@click.option("--target-bits", type=float, metavar="X", help="Mix widths, to at most X bits per weight with scales.")
+@click.option("--target-size", metavar="SIZE", help="Mix widths, so that the weight files take at most, say, 5GB.")
 @choice("--calibrator", "Chooses ranges: of static activations if there are any, else of weights.  [default: mse]")
 @click.option("--percentile", type=float, metavar="P", help="For --calibrator percentile.  [default: 99.99]")
 @click.option("--calibration", metavar="FILE", help="Use a file from `ptq calibrate` in place of text.")
@@ -112,10 +136,16 @@ def main() -> None:
 @click.option("--track/--no-track", help="GPTQ aims at the original model's outputs.  [default: track]")
 @click.option("--act-order/--no-act-order", help="GPTQ rounds the most active columns first.  [default: act-order]")
 @click.option("--damp", type=float, metavar="X", help="GPTQ's damping, as a share of the Hessian's mean diagonal.")
+@click.option("--tune", type=int, metavar="STEPS", help="Then tune each block by gradient descent. For 2 and 3 bits.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and read no weights.")
+@click.option("--tensor-parallel", type=int, metavar="N", help="Warn if the result cannot be split over N GPUs.")
+@click.option("--max-memory", metavar="SIZE", help="Take at most, say, 24GiB of the device. Activations spill.")
 @click.option("--validate/--no-validate", help="Reload the result and compare it with the original.  [default: on]")
 @click.option("--eval-dataset", metavar="SOURCE", help="Validate on this.  [default: rows held out of --dataset]")
 @click.option("--max-kl", type=float, metavar="X", help="Fail if the KL is higher. The files are kept.")
-@click.option("--overwrite", is_flag=True, help="Replace a checkpoint in the output folder.")
+@click.option(
+    "--overwrite", is_flag=True, help="Replace a checkpoint, or a different unfinished run, in the output folder."
+)
 @common_options
 def quantize(model: str, output: str | None, config: str | None, as_json: bool, **options: Any) -> None:
     """Quantize MODEL and validate the result."""
@@ -123,8 +153,8 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     result = ptq.quantize(model, output, recipe, **settings)
     if not speaks():
         return
-    show(result, as_json, display.quantization)
-    if not result["passed"]:
+    show(result, as_json, display.plan if options["dry_run"] else display.quantization)
+    if not result.get("passed", True):
         kl = result["validation"]["kl"]
         raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits or smaller groups.")
 
@@ -144,6 +174,20 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
     """Measure the range of every layer's input, for `ptq quantize --calibration`."""
     result = ptq.calibrate.collect(model, **given(options))
     show(result, as_json, lambda result: display.calibration(result, top or None))
+
+
+@main.command()
+@click.argument("model")
+@click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+def inspect(model: str, trust_remote_code: bool, as_json: bool) -> None:
+    """Summarize a compressed-tensors checkpoint, and check it for damage."""
+    from ptq.evaluate import inspection
+
+    result = inspection.inspect(model, trust_remote_code)
+    show(result, as_json, display.inspection)
+    if result["damage"]:
+        raise PtqError(f"{model} has {len(result['damage'])} faults. Copy it again, or quantize its original again.")
 
 
 @main.group(name="eval")

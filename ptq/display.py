@@ -1,18 +1,68 @@
 """Results as text for a person. No torch here."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from ptq.presets import examples
+from ptq.words import duration, examples, memory, size
+
+VERDICT_ADVICE = {
+    "noticeable loss": " Check it on your own task.",
+    "heavy loss": " Try more bits or smaller groups.",
+    "ruined": " Do not serve this model. Try more bits.",
+}
+RUNTIMES = {
+    "transformers": ("transformers", "loads it with compressed-tensors installed, but widens the weights"),
+    "vllm": ("vLLM", "takes this scheme, if it knows the architecture"),
+    "ptq": ("ptq.load", "runs it packed"),
+}
 
 
-def size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
-def table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]], left: int = 1) -> str:
+    """The first `left` columns are text, and the rest figures."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    lines = ([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def verdict_line(result: Mapping[str, Any]) -> str:
+    if not (scored := result["validation"]):
+        return "Not validated."
+    advice = VERDICT_ADVICE.get(result["verdict"], "") + " It is over --max-kl." * (not result["passed"])
+    return f"Verdict: {result['verdict']}, at a KL of {scored['kl']:.3g}.{advice}"
+
+
+def runtime_lines(result: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{name} cannot serve it: {why}." if (why := result["runtimes"][key]) else f"{name} {works}."
+        for key, (name, works) in RUNTIMES.items()
+    ]
+    return [*lines, f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel']))}."]
+
+
+def figures(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """A run's figures, for the model card and the report."""
+    rows = [
+        ("Size", f"{size(result['bytes'])}, from {size(result['original_bytes'])}"),
+        ("Bits per quantized weight", f"{result['bits_per_weight']:.2f}"),
+        ("Calibration tokens", f"{result['calibration_tokens']:,}"),
+    ]
+    if scored := result["validation"]:
+        text = "its own samples" if scored["dataset"] == "self" else scored["dataset"].rpartition("/")[2]
+        rows += [
+            ("Perplexity", f"{scored['perplexity']:.3f}, from {scored['reference_perplexity']:.3f}"),
+            ("KL, nats per token", _mean_kl(scored)),
+            ("KL, 99th percentile", f"{scored['kl_99th_percentile']:.3f}"),
+            ("Top token agrees", f"{scored['top1_agreement']:.1%}"),
+            ("Validated on", f"{scored['tokens']:,} tokens of {text}"),
+            ("Back end", f"{scored['backend']}, in {scored['dtype']}"),
+        ]
+    return rows
+
+
+def _mean_kl(scored: Mapping[str, Any]) -> str:
+    return f"{scored['kl']:.4f}" + (
+        "" if scored["kl_standard_error"] is None else f" ± {scored['kl_standard_error']:.4f}"
+    )
 
 
 def _protocol(scored: dict[str, Any]) -> str:
@@ -24,9 +74,8 @@ def _protocol(scored: dict[str, Any]) -> str:
 
 
 def _divergence(scored: dict[str, Any]) -> str:
-    spread = "" if scored["kl_standard_error"] is None else f" ± {scored['kl_standard_error']:.4f}"
     return (
-        f"KL {scored['kl']:.4f}{spread} nats per token (99th percentile {scored['kl_99th_percentile']:.3f}); "
+        f"KL {_mean_kl(scored)} nats per token (99th percentile {scored['kl_99th_percentile']:.3f}); "
         f"the top token agrees {scored['top1_agreement']:.1%} of the time"
     )
 
@@ -48,13 +97,65 @@ def quantization(result: dict[str, Any]) -> str:
         "",
         table(rows),
         "",
-        *([_divergence(scored), _protocol(scored)] if scored else ["Not validated"]),
+        *([_divergence(scored), _protocol(scored)] if scored else []),
     ]
+    if len(result["layers_by_type"]) > 1:
+        lines.append("Layers: " + ", ".join(f"{count} in {name}" for name, count in result["layers_by_type"].items()))
     worst = list(result["worst_layers"].items())[:3]
     lines.append("Largest errors: " + ", ".join(f"{name} {error**0.5:.1%}" for name, error in worst))
     if counts := [count for block in result["expert_tokens"].values() for count in block]:
         lines.append(f"Tokens per expert: from {min(counts):,} to {max(counts):,}")
     lines += [f"{len(names)} layers {what}: {examples(names)}" for what, names in result["fallbacks"].items()]
+    warnings = [line for line in runtime_lines(result) if "cannot serve" in line]
+    return "\n".join([*lines, "", *warnings, f"{verdict_line(result)} See {result['output']}/report.html"])
+
+
+def plan(result: dict[str, Any]) -> str:
+    rows = [["Layers", "Become", "count", "before", "after"]]
+    for kind in result["kinds"]:
+        rows.append(
+            [kind["layers"], kind["action"], str(kind["count"]), size(kind["original_bytes"]), size(kind["bytes"])]
+        )
+    rows.append(
+        [
+            "Total",
+            f"{result['bits_per_weight']:.2f} bits per quantized weight",
+            "",
+            size(result["original_bytes"]),
+            size(result["bytes"]),
+        ]
+    )
+    text = f"{result['calibration_tokens']:,} tokens" if result["calibration_tokens"] else "no text"
+    lines = [
+        f"Would write {result['output']} from {result['model']}, by {result['method']}, on {text}.",
+        "",
+        table(rows, left=2),
+        "",
+        f"Needs about {memory(result['memory_bytes'])} on {result['device']}, {size(result['disk_bytes'])} of disk "
+        f"and {duration(result['seconds'])}, computing in {result['dtype']}.",
+        *runtime_lines(result),
+        *(note for note in result["notes"] if "cannot serve" not in note),
+        result["advice"],
+    ]
+    return "\n".join(lines)
+
+
+def inspection(result: dict[str, Any]) -> str:
+    rows = [["Scheme", "layers", "size", "bits per weight"]]
+    for scheme, totals in result["schemes"].items():
+        bits = f"{8 * totals['bytes'] / totals['weights']:.2f}" if totals["weights"] else ""
+        rows.append([scheme, str(totals["layers"]), size(totals["bytes"]), bits])
+    rest = result["bytes"] - sum(totals["bytes"] for totals in result["schemes"].values())
+    lines = [
+        f"{result['model']}: {result['architecture']}, {size(result['bytes'])}"
+        + ", quantized KV cache" * result["kv_cache"],
+        "",
+        table([*rows, ["not quantized", "", size(rest), ""]]),
+        "",
+        *([f"When it was made: {_divergence(result['validation'])}"] if result["validation"] else []),
+        *(f"Not checked: {line}" for line in result["unchecked"]),
+        *(result["damage"][:20] or ["No damage found."]),
+    ]
     return "\n".join(lines)
 
 

@@ -1,73 +1,117 @@
 """The one loop: load a block, solve it, write it, move on."""
 
+import shutil
+import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ptq import ranks
+from ptq import ranks, resume
+from ptq.block.head import solve_head
+from ptq.block.solve import solve_block
+from ptq.calibrate.file import check_calibration
 from ptq.calibrate.rows import gather_rows
 from ptq.errors import PtqError
-from ptq.evaluate.perplexity import open_pair, score
-from ptq.evaluate.summary import Findings, summarize
-from ptq.formats.compressed import write_config
+from ptq.evaluate.perplexity import validate
+from ptq.evaluate.record import write_record
+from ptq.evaluate.summary import Findings, findings_path, summarize
 from ptq.model.loader import clone, load_outside, read_ahead
 from ptq.model.output import check_output, working_in
-from ptq.model.placement import dtype_name, float32_products, tokens_per_batch
+from ptq.model.placement import capped, float32_products
+from ptq.model.store import Store
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
-from ptq.model.writer import block_tensors, finish, ignore_list, shard_paths, writing_behind
+from ptq.model.writer import block_tensors, finish, shard_paths, write_json, writing_behind
 from ptq.plan import Plan, make_plan
-from ptq.progress import note, progress
+from ptq.planning.budget import OVERHEAD
+from ptq.planning.forecast import activation_room, expected_seconds, forecast
+from ptq.planning.layers import config_targets
+from ptq.progress import note, progress, speaks
 from ptq.recipe import Recipe, expand_bits
-from ptq.solve import solve_block
+from ptq.widths import with_widths
 
 
-def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], folder: Path | None) -> Findings:
-    """Every rank runs this on its share of the rows. The one that has the `folder` writes."""
-    skeleton, device, findings = plan.skeleton, plan.device, Findings()
-    load_outside(skeleton, device)
-    batches = batched(rows[ranks.my_share(len(rows))], tokens_per_batch(device))
-    stream = Stream(skeleton, batches, device) if batches else None  # through the model as quantized so far
-    original_stream = Stream(skeleton, batches, device) if plan.method.track else None
+def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Path | None) -> None:
+    """Every rank runs this on its share of the rows. The one that has the `work` folder writes."""
+    skeleton, device, depth = plan.skeleton, plan.device, len(plan.skeleton.blocks)
+    done = ranks.gather(work and resume.finished_blocks(work, plan), device)[0]
+    batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
+    remembers = store.room["device"] >= 2 * plan.budget.activations / ranks.count()
+    # Through the model as quantized so far, and through the original.
+    stream = Stream(skeleton, batches, device, store, remembers) if batches else None
+    original_stream = Stream(skeleton, batches, device, store, remembers) if plan.method.needs_original else None
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
-    with writing_behind() as write, float32_products("tf32"):
-        for index, block in enumerate(progress(read_ahead(skeleton, device), "Quantizing", len(skeleton.blocks))):
-            layers = plan.layers_of(index)
-            structure = surveyor.next_block(block, layers)
+    head = skeleton.head_name if skeleton.head_name in plan.shapes else None
+    blocks = read_ahead(skeleton, device) if done < depth or head else ()
+    with writing_behind() as write:
+        for index, block in enumerate(progress(blocks, "Quantizing", depth)):
+            structure = surveyor.next_block(block, plan.layers_of(index))
             original = (clone(block), original_stream) if original_stream else None
-            solved = solve_block(plan, index, block, structure, stream, original)
-            if folder:
-                tensors = block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales)
-                write(shard_paths(folder, skeleton)[index], tensors)
-            findings.add(skeleton.prefix(index), layers, solved.errors, solved.fallbacks, solved.expert_tokens)
-            if stream and index + 1 < len(skeleton.blocks):
+            if index < done:
+                shard = ranks.gather(work and load_file(shard_paths(work, skeleton)[index]), device)[0]
+                resume.restore(plan, index, block, shard)
+            else:
+                solved = solve_block(plan, index, block, structure, stream, original)
+                if work:
+                    write_json(findings_path(work, index), asdict(Findings.of(skeleton.prefix(index), solved)))
+                    tensors = block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales)
+                    write(shard_paths(work, skeleton)[index], tensors)
+                del solved
+            if stream and (index + 1 < depth or head):
                 stream.advance(block)
-                if original:
-                    original[1].advance(original[0])
-    return findings
+            if original and index + 1 < depth:
+                original[1].advance(original[0])
+            block.to("meta")  # frees it before the next is loaded
+            del original
+    last = solve_head(plan, head, stream) if head else None
+    if work:
+        write_json(findings_path(work, depth), asdict(Findings.of("", last) if last else Findings()))
+        quantized = Findings.read(work, depth).errors
+        targets = config_targets(skeleton, {name: plan.schemes[name] for name in quantized})
+        finish(skeleton, work, last.layers if last else {}, targets, quantized, bool(plan.recipe.kv_cache))
 
 
-def _rows(plan: Plan) -> tuple[list[Tensor], list[Tensor]]:
-    recipe = plan.recipe
-    rows, held_out = gather_rows(plan.skeleton, recipe, plan.samples, plan.seq_len, plan.device, plan.trust_remote_code)
+@contextmanager
+def _store(plan: Plan, work: Path | None) -> Iterator[Store]:
+    for leftover in work.glob(".spill-*") if work else ():
+        shutil.rmtree(leftover)
+    with tempfile.TemporaryDirectory(prefix=".spill-", dir=work) as folder:
+        yield Store(*activation_room(plan), Path(folder))
+
+
+def _run(plan: Plan, rows: Sequence[Tensor], work: Path | None) -> Plan:
+    """Returns the plan with any widths that a target has chosen."""
     if 0 < len(rows) < ranks.count():
         raise PtqError(f"{ranks.count()} ranks cannot share {len(rows)} rows. Raise --samples, or start fewer ranks.")
     if rows:
-        note(f"Calibrating on {sum(map(len, rows)):,} tokens in {len(rows)} rows from {recipe.dataset}.")
-    return rows, held_out
+        note(f"Calibrating on {sum(map(len, rows)):,} tokens in {len(rows)} rows from {plan.recipe.dataset}.")
+    with _store(plan, work) as store, float32_products("tf32"):
+        load_outside(plan.skeleton, plan.device)
+        plan = with_widths(plan, rows, store) if plan.recipe.has_target else plan
+        _quantize_blocks(plan, rows, store, work)
+    plan.skeleton.model.to("meta")  # leaves validation the memory
+    return plan
 
 
 def default_output(plan: Plan) -> Path:
-    source, scheme = plan.skeleton.source, plan.scheme
-    name = Path(source.name).resolve().name
-    if scheme.weights.element.is_float:
-        return Path(f"{name}-FP8")
-    return Path(f"{name}-W{scheme.weights.element.bits}A{8 if scheme.activations else 16}")
+    name, element, inputs = (
+        Path(plan.skeleton.source.name).resolve().name,
+        plan.scheme.weights.element,
+        plan.scheme.activations,
+    )
+    if plan.recipe.has_target:
+        return Path(f"{name}-mixed")
+    if not element.name.startswith("int"):
+        return Path(f"{name}-{element.name.upper()}")
+    return Path(f"{name}-W{element.bits}A{8 if inputs else 16}")
 
 
 @torch.no_grad()
@@ -76,35 +120,43 @@ def quantize(
     output: str | Path | None = None,
     recipe: Recipe | None = None,
     *,
+    dry_run: bool = False,
     overwrite: bool = False,
     trust_remote_code: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Quantize a checkpoint into a folder. `settings` override the recipe's fields.
+    """Quantize a checkpoint into a folder, or go on with an unfinished run there. `settings` override the recipe.
 
     Returns what `ptq quantize --json` prints. If the KL exceeds `max_kl`, `passed` is false there.
     Of several ranks, all but the first return only `output`, and may do so before it is whole.
     """
     started = time.monotonic()
     plan = make_plan(model, replace(recipe or Recipe(), **expand_bits(settings)), trust_remote_code)
-    skeleton, recipe = plan.skeleton, plan.recipe
+    skeleton, recipe, expected = plan.skeleton, plan.recipe, forecast(plan)
     folder = Path(output).expanduser() if output else default_output(plan)
-    with ranks.joined(plan.device):
-        if ranks.mine():
-            _quantize_blocks(plan, _rows(plan)[0], None)
-            return {"output": str(folder)}
-        check_output(folder, skeleton.source.folder, overwrite)
-        note(f"Quantizing {len(plan.shapes)} layers to {plan.scheme}, by {plan.method}.")
-        note(f"Working on {plan.device} in {dtype_name(skeleton.model.config.dtype)}.")
-        for message in plan.notes:
-            note(message)
-        with working_in(folder) as work:
-            rows, held_out = _rows(plan)
-            findings = _quantize_blocks(plan, rows, work)
-            config = write_config(plan.scheme, ignore_list(skeleton, findings.errors), bool(recipe.kv_cache))
-            finish(skeleton, work, config)
-    validation = None
-    if held_out:
-        pair = open_pair(folder, model, plan.device, recipe.dtype, "auto", trust_remote_code)
-        validation = score(*pair, held_out) | {"dataset": recipe.eval_dataset or recipe.dataset}
-    return summarize(plan, folder, findings, sum(map(len, rows)), validation, time.monotonic() - started)
+    if speaks():
+        check_output(folder, skeleton.source.folder, overwrite, expected["disk_bytes"])
+    if dry_run:
+        return {"output": str(folder), **expected, "seconds": round(expected_seconds(plan, expected["bytes"]))}
+    note(f"Quantizing {len(plan.shapes)} layers to {expected['scheme']}, by {plan.method}.")
+    for message in (f"Working on {plan.device} in {expected['dtype']}.", *expected["notes"]):
+        note(message)
+    skeleton.source.fetch()
+    if recipe.calibration and plan.calibration:
+        check_calibration(recipe.calibration, plan.calibration, skeleton)
+    room = plan.budget.limit and plan.budget.limit - OVERHEAD[plan.device.type]
+    gather = partial(gather_rows, skeleton, recipe, plan.samples, plan.seq_len, plan.device, trust_remote_code, room)
+    with ExitStack() as stack:
+        stack.enter_context(capped(plan.device, room))
+        with ranks.joined(plan.device):
+            if ranks.mine():
+                _run(plan, gather()[0], None)
+                return {"output": str(folder)}
+            work = stack.enter_context(working_in(folder))
+            rows, held_out = resume.begin(work, plan, overwrite, gather)
+            plan = _run(plan, rows, work)
+        validation = validate(plan, work, held_out) if held_out else None
+        findings = Findings.read(work, len(skeleton.blocks))
+        result = summarize(plan, work, findings, sum(map(len, rows)), validation, expected)
+        write_record(work, plan, result, findings.errors, resume.tokens_digest(rows))
+    return {"output": str(folder), **result, "seconds": round(time.monotonic() - started, 1)}

@@ -23,8 +23,9 @@ from ptq.model.placement import tokens_per_batch
 from ptq.model.skeleton import Skeleton, window_length
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
-from ptq.plan import SEQ_LEN, block_linears, default_samples, layers_under, open_original
-from ptq.presets import PERCENTILE
+from ptq.plan import SEQ_LEN, default_samples, open_original
+from ptq.planning.layers import block_linears, layers_under
+from ptq.planning.presets import PERCENTILE
 from ptq.progress import progress
 from ptq.recipe import Recipe
 
@@ -78,6 +79,7 @@ def collect(
     samples: int | None = None,
     seq_len: int | None = None,
     seed: int = 0,
+    chat_options: dict[str, Any] | None = None,
     device: str = "auto",
     dtype: str = "auto",
     overwrite: bool = False,
@@ -86,9 +88,9 @@ def collect(
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
     recipe = Recipe(
         calibrator=method, percentile=percentile, activations=activations, dataset=dataset, samples=samples,
-        seq_len=seq_len, seed=seed, device=device, dtype=dtype, validate=False,
+        seq_len=seq_len, seed=seed, chat_options=chat_options or {}, device=device, dtype=dtype, validate=False,
     )  # fmt: skip
-    if activations not in ELEMENTS:
+    if activations not in ("int8", "fp8"):
         raise PtqError("The grid to calibrate for must be int8 or fp8.")
     if percentile is not None and method != "percentile" and not plot:
         raise PtqError("--percentile needs --method percentile.")
@@ -103,6 +105,7 @@ def collect(
     skeleton, place = open_original(model, recipe, trust_remote_code)
     if path.resolve() in {file.resolve() for file in skeleton.source.files.values()}:
         raise PtqError(f"{path} holds the model's weights, which ptq never changes. Choose another name.")
+    skeleton.source.fetch()
     length = window_length(skeleton, seq_len, SEQ_LEN)
     count = samples or default_samples(block_linears(skeleton), length)
     rows, _ = gather_rows(skeleton, recipe, count, length, place, trust_remote_code)

@@ -16,7 +16,7 @@ torch.distributed.init_process_group("gloo")
 for model, output, settings in json.loads(sys.argv[1]):
     print(json.dumps(ptq.quantize(model, output, **settings)))
 """
-DYING = "import os, ptq.cli, ptq.solve; ptq.solve.round_stage = lambda *_: os._exit(9); ptq.cli.main()"
+DYING = "import os, ptq.cli, ptq.block.solve; ptq.block.solve.round_stage = lambda *_: os._exit(9); ptq.cli.main()"
 
 
 @pytest.fixture

@@ -80,15 +80,15 @@ def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text
 def test_experts_load_in_stock_transformers_unless_announced(settings, announced, moe, tmp_path, quick):
     result = ptq.quantize(moe, tmp_path, **settings, **quick)
     ours = logits(ptq.load(tmp_path, device="cpu"))
-    assert any("Only ptq" in note for note in result["notes"]) == announced
+    assert bool(result["runtimes"]["transformers"]) == announced
     if not announced:
         pytest.importorskip("compressed_tensors")
-        assert gap(logits(stock(tmp_path)), ours) < 1e-4
+        assert gap(logits(stock(tmp_path)), ours) < 5e-3  # transformers 5.17 widens FP8 experts to bfloat16
 
 
 def test_e5m2_is_announced_and_not_mistaken_for_e4m3(llama, tmp_path, quick):
     result = ptq.quantize(llama, tmp_path, method="fp8", weights="fp8_e5m2", **quick)
-    assert any("Only ptq can load" in note for note in result["notes"])
+    assert [name for name, obstacle in result["runtimes"].items() if not obstacle] == ["ptq"]
     assert tensors_in(tmp_path)["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e5m2
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == "ptq"
     assert gap(logits(ptq.load(tmp_path, device="cpu")), logits(stock(llama))) < 0.3

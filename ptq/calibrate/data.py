@@ -2,13 +2,15 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.calibrate.records import Record, locate, read_records
+from ptq.calibrate.records import Chat, Record
+from ptq.calibrate.sources import locate, read_records
 from ptq.errors import PtqError, first_line
 from ptq.progress import note
 
@@ -16,10 +18,21 @@ CHARACTERS_PER_TOKEN = 16  # a generous bound, to size what is kept of a large s
 SEPARATOR = "\n\n"
 
 
+def set_chat_options(tokenizer: Any, options: Mapping[str, Any]) -> None:
+    """Have every use of the tokenizer's template see these variables, such as enable_thinking."""
+    for name in options:
+        if name not in str(tokenizer.chat_template or ""):
+            raise PtqError(
+                f"The model's chat template has no variable {name!r}, so that --chat-option would do nothing."
+            )
+    if options:
+        tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, **options)
+
+
 def _encode(record: Record, tokenizer: Any) -> list[int]:
-    if not isinstance(record, str) and isinstance(record[0], dict):
+    if isinstance(record, Chat):
         try:
-            record = tokenizer.apply_chat_template(record, tokenize=False)
+            record = tokenizer.apply_chat_template(record.messages, tools=record.tools, tokenize=False)
         except Exception as error:  # a template may raise anything
             raise PtqError(f"The model's chat template cannot render a conversation ({first_line(error)}).") from error
     if isinstance(record, str):
@@ -85,7 +98,7 @@ def sample_rows(
         samples = min(samples, len(rows) - min(held_out, max(1, len(rows) // 8)))
         note(f"{source} gives {len(rows)} rows, short of the {wanted} wanted. All are used.")
     else:
-        note(f"Drew {wanted} rows at random from the {count:,} records read from {source}.")
+        note(f"Drew {wanted} rows at random from the {count:,} records read from {source}. The rest is not used.")
     return rows[:samples], rows[samples:]
 
 
@@ -106,6 +119,8 @@ def evaluation_windows(source: str, tokenizer: Any, length: int, most: int | Non
         raise PtqError(
             f"{source} has {len(tokens)} tokens, short of one window of {length}. Add text or lower --seq-len."
         )
+    if not most and len(tokens) % length:
+        note(f"The last {len(tokens) % length:,} of {len(tokens):,} tokens fill no window, and are not scored.")
     if most and count < most:
         note(f"{source} fills {count} windows, not {most}.")
     return list(torch.tensor(tokens[: count * length]).view(count, length)[:most])

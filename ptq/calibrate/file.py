@@ -7,13 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ptq.calibrate.histogram import BINS, Histogram
 from ptq.errors import PtqError, first_line
 from ptq.model.skeleton import Skeleton
-from ptq.model.writer import replacing
+from ptq.model.writer import write_shard
 
 KIND, VERSION = "ptq-calibration", 1
 
@@ -32,7 +31,7 @@ class Calibration:
 def fingerprint(skeleton: Skeleton) -> str:
     """Tells models apart, fine-tunes included, by the names, shapes and evenly spaced rows of their tensors."""
     digest, source = hashlib.sha256(), skeleton.source
-    for key, tensor in sorted(source.read(source.headers).items()):
+    for key, tensor in sorted(source.read_stored(source.headers).items()):
         rows = torch.atleast_2d(tensor).flatten(0, -2)
         digest.update(f"{key}{list(tensor.shape)}".encode())
         digest.update(rows[:: max(1, len(rows) // 4)].float().numpy().tobytes())
@@ -47,11 +46,10 @@ def write_calibration(path: Path, calibration: Calibration) -> None:
         parts |= {"low": histogram.low, "high": histogram.high, "squares": histogram.squares}
         tensors |= {f"{name}/{part}": tensor.clone() for part, tensor in parts.items()}
     header = {key: getattr(calibration, key) for key in ("model", "fingerprint", "method", "percentile", "readers")}
-    with replacing(path) as aside:
-        save_file(tensors, aside, {KIND: json.dumps({"version": VERSION, **header})})
+    write_shard(path, tensors, {KIND: json.dumps({"version": VERSION, **header})})
 
 
-def read_calibration(path: str, skeleton: Skeleton) -> Calibration:
+def read_calibration(path: str) -> Calibration:
     histograms, thresholds = {}, {}
     try:
         with safe_open(path, "pt") as file:
@@ -63,13 +61,15 @@ def read_calibration(path: str, skeleton: Skeleton) -> Calibration:
                 bins, counts, thresholds[name], *channels = (file.get_tensor(f"{name}/{part}") for part in parts)
                 dense = torch.zeros(BINS, dtype=torch.int64).index_put_((bins.long(),), counts)
                 histograms[name] = Histogram(dense, *channels)
-        calibration = Calibration(**header, histograms=histograms, thresholds=thresholds)
+        return Calibration(**header, histograms=histograms, thresholds=thresholds)
     except (OSError, SafetensorError, KeyError, ValueError, TypeError, IndexError) as error:
         raise PtqError(
             f"{path} is not a calibration file ({first_line(error)}). Make one with `ptq calibrate`."
         ) from error
+
+
+def check_calibration(path: str, calibration: Calibration, skeleton: Skeleton) -> None:
     if calibration.fingerprint != fingerprint(skeleton):
         raise PtqError(
             f"{path} was measured on other weights ({calibration.model}). Run `ptq calibrate {skeleton.source.name}`."
         )
-    return calibration

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ptq.calibrate.data import check_tokens, evaluation_windows, sample_rows
+from ptq.calibrate.data import check_tokens, evaluation_windows, sample_rows, set_chat_options
 from ptq.calibrate.sampling import sample_from_model
 from ptq.model.skeleton import Skeleton, load_tokenizer
 from ptq.recipe import Recipe
@@ -12,19 +12,27 @@ VALIDATION_TOKENS = 4096
 
 
 def gather_rows(
-    skeleton: Skeleton, recipe: Recipe, samples: int, length: int, device: torch.device, trust_remote_code: bool
+    skeleton: Skeleton,
+    recipe: Recipe,
+    samples: int,
+    length: int,
+    device: torch.device,
+    trust_remote_code: bool,
+    room: int | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
+    """`room` is the memory that sampling may take."""
     held_out = max(2, VALIDATION_TOKENS // length) if recipe.validate else 0
     if not samples and not held_out:
         return [], []
     tokenizer = load_tokenizer(skeleton.source, trust_remote_code)
+    set_chat_options(tokenizer, recipe.chat_options)
 
     def draw(source: str, samples: int, held_out: int, seed: int) -> tuple[list[Tensor], list[Tensor]]:
         if not samples and not held_out:
             return [], []
         if source != "self":
             return sample_rows(source, tokenizer, samples, held_out, length, seed)
-        rows = sample_from_model(skeleton, tokenizer, samples + held_out, length, seed, device, trust_remote_code)
+        rows = sample_from_model(skeleton, tokenizer, samples + held_out, length, seed, device, trust_remote_code, room)
         return rows[:samples], rows[samples:]
 
     if recipe.eval_dataset in (None, recipe.dataset):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
@@ -10,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from ptq.errors import PtqError
 from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.loader import load_whole
-from ptq.model.placement import fastest_dtype
+from ptq.model.placement import fastest_dtype, free_memory
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.progress import progress
 
@@ -47,11 +46,18 @@ def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
 
 
 def sample_from_model(
-    skeleton: Skeleton, tokenizer: Any, count: int, length: int, seed: int, device: torch.device, trust: bool
+    skeleton: Skeleton,
+    tokenizer: Any,
+    count: int,
+    length: int,
+    seed: int,
+    device: torch.device,
+    trust: bool,
+    room: int | None = None,
 ) -> list[Tensor]:
     config, dtype = skeleton.text_config, fastest_dtype(skeleton.stored_dtype, device)
     size = sum(parameter.numel() for parameter in skeleton.model.parameters()) * dtype.itemsize
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = min(free_memory(device), room or 2**62)
     heads = getattr(config, "num_attention_heads", 1)
     cached = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     per_row = 2 * len(skeleton.blocks) * cached * length * dtype.itemsize + 16 * config.vocab_size

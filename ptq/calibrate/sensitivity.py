@@ -4,9 +4,11 @@ A random vector at the block's output is carried back to its layers, once. Nothi
 other block is needed, so memory does not grow with depth.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +30,7 @@ class Sensitivity:
 
 
 @contextmanager
-def _repeatable_gradients() -> Iterator[None]:
+def repeatable_gradients() -> Iterator[None]:
     """Attention's backward pass would otherwise add in a different order each time."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True)
@@ -39,7 +41,7 @@ def _repeatable_gradients() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _vector(stream: Stream, batch: Batch, output: object, generator: torch.Generator) -> Tensor:
+def _vector(stream: Stream, batch: Batch, generator: torch.Generator, output: object) -> Tensor:
     """Late blocks are read mostly by the head, so their vector leans to what tells one word from another."""
     hidden = hidden_of(output)
     sizes = inverse_sizes(hidden.detach().flatten(0, -2)).view(*hidden.shape[:-1], 1)
@@ -57,25 +59,29 @@ def _vector(stream: Stream, batch: Batch, output: object, generator: torch.Gener
     return (vector * sizes).to(hidden.dtype)
 
 
-def _gradients(
-    block: nn.Module, stream: Stream, batch: Batch, call: Call, groups: Sequence[Group], generator: torch.Generator
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The gradient at each layer's output, and the length of each token of each group's input."""
-    edges, lengths = {}, {}
+def layer_gradients(
+    block: nn.Module, call: Call, groups: Sequence[Group], vector: Tensor | Callable[[Any], Tensor]
+) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+    """Carry a vector, or `vector(output)`, back from the block's output.
+
+    Returns it at the block's input and at each layer's output, and also each group's input.
+    """
+    edges, inputs = {}, {}
 
     def keep_edge(name: str, y: Tensor) -> None:
         edges[name] = torch.autograd.graph.get_gradient_edge(y)  # unlike y, unmoved by later work in place
 
-    def keep_length(name: str, x: Tensor) -> None:
-        lengths[name] = torch.linalg.vector_norm(x.detach().flatten(0, -2), dim=1, keepdim=True, dtype=torch.float32)
+    def keep_input(name: str, x: Tensor) -> None:
+        inputs[name] = x.detach().flatten(0, -2)
 
     layers, firsts = [name for group in groups for name in group.layers], [group.layers[0] for group in groups]
-    with _repeatable_gradients():
-        with on_outputs(block, layers, keep_edge), on_inputs(block, firsts, keep_length):
-            output = call.with_hidden(call.hidden.detach().requires_grad_()).run(block)
-        vector = _vector(stream, batch, output, generator)
-        gradients = torch.autograd.grad(hidden_of(output), list(edges.values()), vector)
-    return {name: gradient.flatten(0, -2) for name, gradient in zip(edges, gradients, strict=True)}, lengths
+    with repeatable_gradients():
+        hidden = call.hidden.detach().requires_grad_()
+        with on_outputs(block, layers, keep_edge), on_inputs(block, firsts, keep_input):
+            output = call.with_hidden(hidden).run(block)
+        wanted: list[Any] = [hidden, *edges.values()]
+        first, *rest = torch.autograd.grad(hidden_of(output), wanted, vector(output) if callable(vector) else vector)
+    return first, {name: gradient.flatten(0, -2) for name, gradient in zip(edges, rest, strict=True)}, inputs
 
 
 def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> Sensitivity:
@@ -92,15 +98,16 @@ def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group
     found = Sensitivity({group: [] for group in groups})
     generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(ranks.mine())
     for batch, call in zip(stream.batches, stream.calls(), strict=True):
-        gradients, lengths = _gradients(block, stream, batch, call, groups, generator)
+        _, gradients, inputs = layer_gradients(block, call, groups, partial(_vector, stream, batch, generator))
         sizes = {n: torch.linalg.vector_norm(g, dim=1, keepdim=True, dtype=torch.float32) for n, g in gradients.items()}
         for group in groups:
-            length = lengths[group.layers[0]]
+            length = torch.linalg.vector_norm(inputs.pop(group.layers[0]), dim=1, keepdim=True, dtype=torch.float32)
             found.tokens[group].append(torch.cat([sizes[name] for name in group.layers], 1).norm(dim=1, keepdim=True))
             for name in sums.keys() & group.layers:
                 # Rounding errs in proportion to the input. A token far above the mean is damped.
                 effect = sizes[name] * length
                 sums[name].add(gradients[name], length * (effect / effect.mean().clamp(min=1e-30)).clamp(min=1).rsqrt())
+        del gradients
     found.outputs = {name: accumulator.finish().gram for name, accumulator in sums.items()}
     totals = [*(gram.trace() for gram in found.outputs.values()), *(torch.cat(t).sum() for t in found.tokens.values())]
     if not ranks.combine(torch.stack(totals)).isfinite().all():

@@ -15,8 +15,9 @@ from ptq.model.loader import load_block, load_outside
 from ptq.model.placement import choose_device, dtype_name, tokens_per_batch
 from ptq.model.runtime import prepare
 from ptq.model.skeleton import Skeleton, load_tokenizer, window_length
-from ptq.model.source import open_source
+from ptq.model.source import Source, open_source
 from ptq.model.stream import Stream, batched
+from ptq.plan import Plan
 from ptq.progress import progress
 
 WIKITEXT = "Salesforce/wikitext,config=wikitext-2-raw-v1,split=test"
@@ -62,12 +63,12 @@ def _per_token(tokens: Tensor, logits: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor]) -> dict[str, Any]:
+def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor], size: int) -> dict[str, Any]:
+    """`size` is the tokens in a batch."""
     models = [model, reference] if reference else [model]
     for each in models:
         check_tokens(windows, each.skeleton.text_config.vocab_size)
         load_outside(each.skeleton, each.device, each.backend)
-    size = tokens_per_batch(model.device)
     batches = batched([window for window in windows if len(window) > 1], size)
     if not batches:
         raise PtqError("No row of the held-out data has two tokens, so there is nothing to score.")
@@ -107,14 +108,23 @@ def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor]
 
 
 def open_pair(
-    model: str | Path, reference: str | Path | None, device: torch.device, dtype: str, backend: str, trust: bool
+    model: Source, reference: Source | None, device: torch.device, dtype: str, backend: str, trust: bool
 ) -> tuple[Runnable, Runnable | None]:
     """Both run in one dtype, so that the KL measures quantization alone."""
-    scored = Runnable(*prepare(open_source(model), device, dtype, backend, trust), device)
+    scored = Runnable(*prepare(model, device, dtype, backend, trust), device)
     if reference is None:
         return scored, None
     same_dtype = scored.skeleton.model.config.dtype
-    return scored, Runnable(*prepare(open_source(reference), device, same_dtype, "auto", trust), device)
+    return scored, Runnable(*prepare(reference, device, same_dtype, "auto", trust), device)
+
+
+def validate(plan: Plan, folder: Path, windows: Sequence[Tensor]) -> dict[str, Any]:
+    """Score the files in `folder` against the plan's source."""
+    recipe = plan.recipe
+    pair = open_pair(
+        open_source(folder), plan.skeleton.source, plan.device, recipe.dtype, "auto", plan.trust_remote_code
+    )
+    return score(*pair, windows, plan.budget.batch_tokens) | {"dataset": recipe.eval_dataset or recipe.dataset}
 
 
 def perplexity(
@@ -134,7 +144,8 @@ def perplexity(
         raise PtqError("A model's perplexity on its own samples says little. Pass a file or a Hub dataset.")
     if windows is not None and windows < 1:
         raise PtqError(f"--windows must be at least 1, not {windows}.")
-    scored, original = open_pair(model, reference, choose_device(device), dtype, backend, trust_remote_code)
+    sources = open_source(model), None if reference is None else open_source(reference)
+    scored, original = open_pair(*sources, choose_device(device), dtype, backend, trust_remote_code)
     length = window_length(scored.skeleton, seq_len, 2048)
     rows = evaluation_windows(str(dataset), load_tokenizer(scored.skeleton.source, trust_remote_code), length, windows)
-    return score(scored, original, rows) | {"dataset": str(dataset)}
+    return score(scored, original, rows, tokens_per_batch(scored.device)) | {"dataset": str(dataset)}

@@ -1,15 +1,24 @@
 """What a run found, as the object that `ptq quantize --json` prints."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ptq.formats.compressed import stored_bits
-from ptq.model.source import open_source
+from ptq.block.solve import Solved
+from ptq.model.source import open_source, read_json
 from ptq.plan import Plan
+from ptq.planning.forecast import runtime_warnings
+from ptq.planning.runtimes import obstacles
+from ptq.planning.sizes import bits_per_weight
 
 WORST_LAYERS = 5
+# Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
+VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
+
+
+def findings_path(work: Path, shard: int) -> Path:
+    return work / f".findings-{shard}.json"
 
 
 @dataclass
@@ -18,42 +27,56 @@ class Findings:
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
     expert_tokens: dict[str, list[int]] = field(default_factory=dict)
 
-    def add(
-        self,
-        prefix: str,
-        planned: Sequence[str],
-        errors: Mapping[str, float],
-        fallbacks: Mapping[str, list[str]],
-        expert_tokens: Mapping[str, list[int]],
-    ) -> None:
-        self.errors |= {prefix + name: error for name, error in errors.items()}
-        self.expert_tokens |= {prefix + name: counts for name, counts in expert_tokens.items()}
-        unused = {"not quantized, as the model never calls them": [name for name in planned if name not in errors]}
-        for what, names in {**fallbacks, **unused}.items():
-            if names:
-                self.fallbacks.setdefault(what, []).extend(prefix + name for name in names)
+    @classmethod
+    def of(cls, prefix: str, solved: Solved) -> "Findings":
+        return cls(
+            {prefix + name: error for name, error in solved.errors.items()},
+            {what: [prefix + name for name in names] for what, names in solved.fallbacks.items() if names},
+            {prefix + name: counts for name, counts in solved.expert_tokens.items()},
+        )
+
+    @classmethod
+    def read(cls, work: Path, depth: int) -> "Findings":
+        whole = cls()
+        for part in (cls(**read_json(findings_path(work, shard))) for shard in range(depth + 1)):
+            whole.errors |= part.errors
+            whole.expert_tokens |= part.expert_tokens
+            for what, names in part.fallbacks.items():
+                whole.fallbacks.setdefault(what, []).extend(names)
+        return whole
+
+
+def verdict(kl: float) -> str:
+    return next((word for bound, word in VERDICTS.items() if kl <= bound), "ruined")
 
 
 def summarize(
-    plan: Plan, folder: Path, findings: Findings, tokens: int, validation: dict[str, Any] | None, seconds: float
+    plan: Plan,
+    folder: Path,
+    findings: Findings,
+    tokens: int,
+    validation: dict[str, Any] | None,
+    expected: dict[str, Any],
 ) -> dict[str, Any]:
-    shapes, limit = [plan.shapes[name] for name in findings.errors], plan.recipe.max_kl
-    bits = sum(stored_bits(plan.scheme, *shape, plan.skeleton.stored_dtype) for shape in shapes)
+    """Holds nothing that differs between two runs of one command. `expected` is the plan's forecast."""
+    limit, runtimes = plan.recipe.max_kl, obstacles(plan.skeleton, plan.schemes, plan.shapes)
     worst = sorted(findings.errors.items(), key=lambda item: -item[1])[:WORST_LAYERS]
     return {
-        "output": str(folder),
-        "scheme": str(plan.scheme),
+        "scheme": expected["scheme"],
         "method": str(plan.method),
-        "layers": len(shapes),
-        "bits_per_weight": bits / sum(rows * columns for rows, columns in shapes),
+        "layers": len(findings.errors),
+        "layers_by_type": dict(sorted(Counter(plan.schemes[n].weights.element.name for n in findings.errors).items())),
+        "bits_per_weight": bits_per_weight(plan, list(findings.errors)),
         "original_bytes": plan.skeleton.source.size,
         "bytes": open_source(folder).size,
         "calibration_tokens": tokens,
         "validation": validation,
+        "verdict": validation and verdict(validation["kl"]),
         "passed": limit is None or (validation is not None and validation["kl"] <= limit),
         "worst_layers": dict(worst),
         "fallbacks": findings.fallbacks,
         "expert_tokens": findings.expert_tokens,
-        "notes": list(plan.notes),
-        "seconds": round(seconds, 1),
+        "runtimes": runtimes,
+        "tensor_parallel": expected["tensor_parallel"],
+        "notes": [*plan.notes, *runtime_warnings(runtimes)],
     }

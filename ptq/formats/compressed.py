@@ -1,28 +1,27 @@
-"""The compressed-tensors layout, in both directions: `quantization_config` and each layer's tensors."""
+"""A layer's tensors in the compressed-tensors layout, in both directions."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptq.errors import PtqError
-from ptq.formats.grid import Quantized, code_dtype
-from ptq.formats.packing import pack, unpack
-from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.formats.config import format_name
+from ptq.formats.grid import Quantized, code_dtype, scale_dtype
+from ptq.formats.packing import from_fields, pack, to_fields, unpack
+from ptq.formats.scheme import Scheme
 
-# compressed-tensors takes every 8-bit float for E4M3. Under another name, E5M2 is refused there, not misread.
-OWN_METHOD, OWN_VERSION = "ptq", 1
 SUFFIXES = (
     "weight",
     "weight_packed",
     "weight_shape",
     "weight_scale",
+    "weight_global_scale",
     "weight_zero_point",
     "weight_g_idx",
     "input_scale",
+    "input_global_scale",
     "input_zero_point",
 )
 
@@ -33,125 +32,38 @@ class Layer:
 
     scheme: Scheme
     weight: Quantized
-    input_scale: Tensor | None = None
+    input_scale: Tensor | None = None  # for NVFP4, the global scale
     input_zero: Tensor | None = None
 
 
-def format_name(scheme: Scheme) -> str:
-    element = scheme.weights.element
-    if element.is_float:
-        return "float-quantized"
-    return "int-quantized" if element.bits == 8 and scheme.activations else "pack-quantized"
-
-
-def is_standard(scheme: Scheme) -> bool:
-    return all(grid.element.name != "fp8_e5m2" for grid in (scheme.weights, scheme.activations) if grid)
-
-
-def _arguments(grid: Grid, row_name: str, dynamic: bool) -> dict[str, Any]:
-    arguments: dict[str, Any] = {
-        "num_bits": grid.element.bits,
-        "type": "float" if grid.element.is_float else "int",
-        "symmetric": grid.symmetric,
-        "strategy": row_name if grid.granularity == "channel" else grid.granularity,
-        "dynamic": dynamic,
-    }
-    if grid.granularity == "group":
-        arguments["group_size"] = grid.group_size
-    if grid.granularity == "block":
-        arguments["block_structure"] = [grid.group_size, grid.group_size]
-    if grid.element.name == "fp8_e5m2":
-        arguments["exponent_bits"] = 5
-    return arguments
-
-
-def write_config(scheme: Scheme, ignore: Sequence[str], kv_cache: bool) -> dict[str, Any]:
-    inputs = scheme.activations and _arguments(scheme.activations, "token", not scheme.static)
-    group = {
-        "targets": ["Linear"],
-        "format": format_name(scheme),
-        "weights": _arguments(scheme.weights, "channel", False),
-        "input_activations": inputs,
-    }
-    config = {
-        "quant_method": "compressed-tensors" if is_standard(scheme) else OWN_METHOD,
-        "format": format_name(scheme),
-        "quantization_status": "compressed",
-        "ignore": list(ignore),
-        "config_groups": {"group_0": group},
-        "kv_cache_scheme": _arguments(Grid(ELEMENTS["fp8"], "tensor"), "", False) if kv_cache else None,
-    }
-    return config if is_standard(scheme) else config | {"ptq_version": OWN_VERSION}
-
-
-def _read_grid(arguments: Mapping[str, Any]) -> Grid:
-    kind, bits = arguments.get("type", "int"), arguments.get("num_bits", 8)
-    name = f"int{bits}" if kind == "int" else f"fp{bits}" + ("_e5m2" if arguments.get("exponent_bits") == 5 else "")
-    strategy = arguments.get("strategy")
-    sides = set(arguments.get("block_structure") or ())
-    if name not in ELEMENTS or strategy not in ("tensor", "channel", "token", "group", "block") or len(sides) > 1:
-        raise PtqError(f"ptq cannot run {name} with the strategy {strategy!r}. Use the tool that wrote the checkpoint.")
-    size = arguments.get("group_size") if strategy == "group" else sides.pop() if strategy == "block" else None
-    granularity = "channel" if strategy == "token" else strategy
-    return Grid(ELEMENTS[name], granularity, size, arguments.get("symmetric", True))
-
-
-def check_config(config: Mapping[str, Any]) -> None:
-    method = config.get("quant_method")
-    if method not in ("compressed-tensors", OWN_METHOD):
-        raise PtqError(f"The checkpoint is in the {method!r} format. ptq runs compressed-tensors checkpoints.")
-    if config.get("ptq_version", OWN_VERSION) > OWN_VERSION:
-        raise PtqError("A newer ptq wrote this checkpoint. Upgrade ptq.")
-    if config.get("quantization_status") != "compressed":
-        raise PtqError("The checkpoint's weights are not stored compressed. Save it again with compression on.")
-    for feature in ("transform_config", "sparsity_config"):
-        if config.get(feature):
-            raise PtqError(f"The checkpoint has a {feature}, which ptq cannot run. Use the tool that wrote it.")
-    cache = config.get("kv_cache_scheme")
-    if cache and (_read_grid(cache) != Grid(ELEMENTS["fp8"], "tensor") or cache.get("dynamic")):
-        raise PtqError("ptq runs a quantized KV cache only as FP8 with one stored scale per tensor.")
-
-
-def matches(pattern: str, names: Sequence[str]) -> bool:
-    return any(re.match(pattern[3:], name) if pattern.startswith("re:") else pattern == name for name in names)
-
-
-def read_scheme(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
-    """The scheme of the Linear that goes by `names`. Names come before classes, and `ignore` before both."""
-    if any(matches(pattern, names) for pattern in config.get("ignore") or ()):
-        return None
-    for candidates in (names, ["Linear"]):
-        for group in config.get("config_groups", {}).values():
-            if group.get("weights") and any(matches(target, candidates) for target in group["targets"]):
-                if group.get("output_activations"):
-                    raise PtqError(f"{names[0]} quantizes its outputs, which ptq cannot run.")
-                inputs = group.get("input_activations")
-                static = bool(inputs) and not inputs.get("dynamic")
-                return Scheme(_read_grid(group["weights"]), _read_grid(inputs) if inputs else None, static)
-    return None
-
-
-def _pack_signed(values: Tensor, bits: int) -> Tensor:
-    return pack(values.to(torch.int8).view(torch.uint8) + 2 ** (bits - 1), bits)
-
-
-def _unpack_signed(words: Tensor, bits: int, count: int) -> Tensor:
-    return (unpack(words, bits, count) - 2 ** (bits - 1)).view(torch.int8)
+def _input_scale_key(scheme: Scheme) -> str:
+    return "input_global_scale" if scheme.activations and scheme.activations.element.has_global_scale else "input_scale"
 
 
 def write_layer(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
-    weight, bits = layer.weight, layer.weight.grid.element.bits
-    scales = weight.scales.to(dtype)
-    tensors = {"weight_scale": scales.reshape(1) if weight.grid.granularity == "tensor" else scales}
-    if format_name(layer.scheme) == "pack-quantized":
-        tensors["weight_packed"] = _pack_signed(weight.codes, bits)
+    weight, element = layer.weight, layer.weight.grid.element
+    tensors = {}
+    if weight.global_scale is not None:
+        tensors["weight_global_scale"] = weight.global_scale.float().reshape(1)
+        tensors["weight_scale"] = (weight.scales * weight.global_scale).to(scale_dtype(element, dtype))
+    elif element.scale_type:
+        tensors["weight_scale"] = (weight.scales.float().view(torch.int32) >> 23).to(torch.uint8)  # the exponents
+    else:
+        tensors["weight_scale"] = weight.scales.to(dtype).reshape(
+            1 if weight.grid.granularity == "tensor" else weight.scales.shape
+        )
+    if "pack" not in format_name(layer.scheme):
+        tensors["weight"] = weight.codes
+    elif element.scale_type:
+        tensors["weight_packed"] = pack(to_fields(weight.codes, element), element.bits).view(torch.uint8)
+    else:
+        tensors["weight_packed"] = pack(to_fields(weight.codes, element), element.bits)
         tensors["weight_shape"] = torch.tensor(weight.codes.shape)
         if weight.zeros is not None:
-            tensors["weight_zero_point"] = _pack_signed(weight.zeros.T, bits).T  # packed down the rows
-    else:
-        tensors["weight"] = weight.codes
+            tensors["weight_zero_point"] = pack(to_fields(weight.zeros.T, element), element.bits).T  # down the rows
     if layer.input_scale is not None:
-        tensors["input_scale"] = layer.input_scale.to(dtype).reshape(1)
+        key = _input_scale_key(layer.scheme)
+        tensors[key] = layer.input_scale.to(torch.float32 if "global" in key else dtype).reshape(1)
     if layer.input_zero is not None:
         tensors["input_zero_point"] = layer.input_zero.to(torch.int8).reshape(1)
     return tensors
@@ -159,14 +71,27 @@ def write_layer(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def stored_bits(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> int:
     """The size of a layer's codes, scales and zero points."""
-    grid, bits = scheme.weights, scheme.weights.element.bits
+    grid, element = scheme.weights, scheme.weights.element
     height, width = grid.scale_shape(rows, columns)
-    return rows * columns * bits + height * width * (8 * dtype.itemsize + (0 if grid.symmetric else bits))
+    per_range = 8 * scale_dtype(element, dtype).itemsize + (0 if grid.symmetric else element.bits)
+    return rows * columns * element.bits + height * width * per_range + 32 * element.has_global_scale
+
+
+def stored_bytes(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> int:
+    """The size of all that `write_layer` gives: also the padding of words, the shape and any input scale."""
+    grid, bits, inputs = scheme.weights, scheme.weights.element.bits, scheme.activations
+    height, width = grid.scale_shape(rows, columns)
+    size = stored_bits(scheme, rows, columns, dtype)
+    if format_name(scheme) == "pack-quantized":
+        size += 128 + rows * (-columns * bits % 32) + (0 if grid.symmetric else width * (-height * bits % 32))
+    if inputs and scheme.static:
+        size += 32 if inputs.element.has_global_scale else 8 * (dtype.itemsize + (not inputs.symmetric))
+    return size // 8
 
 
 def read_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme, rows: int, columns: int) -> Layer:
     """Every shape is checked here, since the kernels trust them."""
-    grid, bits = scheme.weights, scheme.weights.element.bits
+    grid, element, bits = scheme.weights, scheme.weights.element, scheme.weights.element.bits
     unread = dict(tensors)
 
     def take(suffix: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
@@ -180,22 +105,32 @@ def read_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme, rows: i
             )
         return tensor
 
-    table = grid.scale_shape(rows, columns)
-    scales, zeros = take("weight_scale", table), None
-    if "weight_packed" in unread:
-        unread.pop("weight_shape", None)
-        codes = _unpack_signed(take("weight_packed", (rows, -(-columns * bits // 32)), torch.int32), bits, columns)
-        if not grid.symmetric:
-            words = take("weight_zero_point", (-(-table[0] * bits // 32), table[1]), torch.int32)
-            zeros = _unpack_signed(words.T, bits, table[0]).T
+    table, words = grid.scale_shape(rows, columns), -(-columns * bits // 32)
+    zeros = global_scale = None
+    if element.has_global_scale:
+        global_scale = take("weight_global_scale", (1,))
+        scales = take("weight_scale", table, torch.float8_e4m3fn).float() / global_scale
+    elif element.scale_type:
+        scales = take("weight_scale", table, torch.uint8).float().sub_(127).exp2_()
     else:
-        codes = take("weight", (rows, columns), code_dtype(grid.element))
+        scales = take("weight_scale", table)
+    if element.scale_type:
+        packed = take("weight_packed", (rows, 4 * words), torch.uint8).view(torch.int32)
+        codes = from_fields(unpack(packed, bits, columns), element)
+    elif "weight_packed" in unread or bits < 8:
+        unread.pop("weight_shape", None)
+        codes = from_fields(unpack(take("weight_packed", (rows, words), torch.int32), bits, columns), element)
+        if not grid.symmetric:
+            packed = take("weight_zero_point", (-(-table[0] * bits // 32), table[1]), torch.int32)
+            zeros = from_fields(unpack(packed.T, bits, table[0]), element).T
+    else:
+        codes = take("weight", (rows, columns), code_dtype(element))
         zeros = None if grid.symmetric else take("weight_zero_point", table)
     input_scale = input_zero = None
     if scheme.activations and scheme.static:
-        input_scale = take("input_scale", (1,))
+        input_scale = take(_input_scale_key(scheme), (1,))
         input_zero = None if scheme.activations.symmetric else take("input_zero_point", (1,))
     # Some writers store zero points of zero for symmetric grids.
     if extra := [suffix for suffix, tensor in unread.items() if "zero_point" not in suffix or tensor.float().any()]:
         raise PtqError(f"{name}.{extra[0]} has no place in {scheme}, so ptq cannot run this checkpoint.")
-    return Layer(scheme, Quantized(grid, codes, scales, zeros), input_scale, input_zero)
+    return Layer(scheme, Quantized(grid, codes, scales, zeros, global_scale), input_scale, input_zero)

@@ -7,15 +7,29 @@ from torch import Tensor
 
 from ptq.formats.scheme import Element, Grid
 
-FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+LARGEST_NVFP4 = 6 * 448  # the largest code times the largest scale
 
 
 def code_dtype(element: Element) -> torch.dtype:
-    return FLOAT8.get(element.name, torch.int8)
+    """What holds a code in memory. E4M3 has every value of the smaller floats."""
+    if not element.is_float:
+        return torch.int8
+    return torch.float8_e5m2 if element.exponent_bits == 5 else torch.float8_e4m3fn
+
+
+def scale_dtype(element: Element, model_dtype: torch.dtype) -> torch.dtype:
+    return getattr(torch, element.scale_type) if element.scale_type else model_dtype
+
+
+def global_scale_for(peak: Tensor) -> Tensor:
+    """For NVFP4 weights. A power of two keeps every weight exact in bfloat16; the range search needs room above."""
+    return (LARGEST_NVFP4 / 2 / peak.float().clamp(min=2.0**-40)).log2().floor().exp2()
 
 
 def nearest_(values: Tensor, element: Element) -> Tensor:
     """Round in place to the element's nearest code, ties to even, saturating."""
+    if element.bits == 1:
+        return values.copy_(torch.ones_like(values).copysign_(values))
     values.clamp_(element.lowest, element.highest)
     if not element.is_float:
         return values.round_()
@@ -37,6 +51,9 @@ def decode(codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
 
 def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Scales as they will be read back, never zero. Codes must be chosen against these."""
+    if dtype == torch.float8_e8m0fnu:
+        # The power of two that puts what was meant for the code 6 between 3.5 and 7.
+        return (scales * (6 / 7)).clamp_(min=2.0**-60).log2_().ceil_().exp2_()
     info = torch.finfo(dtype)
     smallest = max(info.tiny * info.eps, 2.0**-60)  # its square is still a normal float32
     return scales.abs().clamp_(smallest, info.max).to(dtype).to(scales.dtype).copysign_(scales)
@@ -87,6 +104,7 @@ class Quantized:
     codes: Tensor  # [out, in], in code_dtype
     scales: Tensor  # grid.scale_shape(out, in), floating
     zeros: Tensor | None = None  # like scales, holding whole numbers
+    global_scale: Tensor | None = None  # what `scales` are multiplied by to be stored
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         rows, columns = self.codes.shape

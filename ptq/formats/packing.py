@@ -1,9 +1,43 @@
-"""Rows of small unsigned fields as little-endian bit streams in int32 words."""
+"""Codes as small unsigned fields, and rows of fields as little-endian bit streams in int32 words."""
 
 import math
 
 import torch
 from torch import Tensor
+
+from ptq.formats.grid import code_dtype
+from ptq.formats.scheme import Element
+
+
+def _small_floats(element: Element, device: torch.device) -> Tensor:
+    """For each field (sign, exponent, mantissa), the byte that holds its value in memory."""
+    steps = 2**element.mantissa_bits
+    pairs = (divmod(field, steps) for field in range(2 ** (element.bits - 1)))
+    sizes = [(1 + m / steps) * 2 ** (e - 1) if e else m / steps for e, m in pairs]
+    values = torch.tensor([*sizes, *(-size for size in sizes)]) * element.smallest_normal
+    return values.to(code_dtype(element)).view(torch.uint8).to(device)
+
+
+def to_fields(codes: Tensor, element: Element) -> Tensor:
+    """Integers have 2^(bits-1) added, floats keep their bits, and binary is 1 for +1."""
+    if element.bits == 1:
+        return (codes > 0).to(torch.uint8)
+    raw = codes.to(code_dtype(element)).view(torch.uint8)
+    if not element.is_float:
+        return raw + 2 ** (element.bits - 1)
+    if element.is_fp8:
+        return raw
+    fields = torch.arange(2**element.bits, dtype=torch.uint8, device=raw.device)
+    return raw.new_zeros(256).index_put_((_small_floats(element, raw.device).int(),), fields)[raw.int()]
+
+
+def from_fields(fields: Tensor, element: Element) -> Tensor:
+    if element.bits == 1:
+        return fields.to(torch.int8) * 2 - 1
+    if not element.is_float:
+        return (fields - 2 ** (element.bits - 1)).view(torch.int8)
+    raw = fields if element.is_fp8 else _small_floats(element, fields.device)[fields.int()]
+    return raw.view(code_dtype(element))
 
 
 def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:

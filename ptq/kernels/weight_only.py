@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ptq.formats.grid import Quantized, per_row
-from ptq.formats.packing import pack
+from ptq.formats.packing import pack, to_fields
 from ptq.formats.scheme import Grid
 from ptq.kernels.launch import aligned, card, launch
 
@@ -30,10 +30,7 @@ def repack(weight: Quantized, dtype: torch.dtype) -> dict[str, Tensor]:
     grid, bits = weight.grid, weight.grid.element.bits
     rows, columns = weight.codes.shape
     extra_rows = -rows % (16 * MOST_ROW_TILES)
-    fields = weight.codes.view(torch.uint8)
-    if not grid.element.is_float:
-        fields = fields + 2 ** (bits - 1)
-    fields = pad(fields, (0, -columns % STEP, 0, extra_rows))
+    fields = pad(to_fields(weight.codes, grid.element), (0, -columns % STEP, 0, extra_rows))
     tiles, steps = fields.shape[0] // 16, fields.shape[1] // STEP
     # [tile, row, g, step, half, t, pair, member] to [member, tile, step, g, t, half, row, pair]
     fields = fields.view(tiles, 2, 8, steps, 2, 4, 4, 2).permute(7, 0, 3, 2, 5, 4, 1, 6)

@@ -17,11 +17,12 @@ class Factors:
     units: Tensor  # [batch]: the mean diagonal that H was divided by
     damping: list[float]  # what each needed; infinite where H was of no use, and U is the identity
 
-    def damped(self, gram: Tensor) -> Tensor:
-        """The matrix that was factorized, in the columns' own order."""
+    def damped(self, gram: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix that was factorized, in the columns' own order: over its diagonal, and that diagonal."""
         hessian = gram / self.units.clamp(min=1e-30)[:, None, None]
         hessian.diagonal(dim1=1, dim2=2).add_(gram.new_tensor(self.damping).clamp(max=1)[:, None])
-        return hessian
+        diagonal = hessian.diagonal(dim1=1, dim2=2)[:, None].clone()
+        return hessian.div_(diagonal), diagonal
 
     def misses(self, error: Tensor, feedback: Tensor) -> Tensor:
         """How far each value was from its code when its turn came. The loss is Σ pivot · miss²."""

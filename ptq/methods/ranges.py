@@ -89,10 +89,16 @@ def _ratios(grid: Grid, count: int, device: torch.device) -> tuple[Tensor, Tenso
     """Candidate ranges, as multiples of the lowest and of the highest weight."""
     bits = grid.element.bits
     if grid.element.is_float:
-        # Clipping buys a float nothing, but sliding its levels within an octave can fit them better.
-        ratios = torch.arange(count, device=device).div(count).exp2()
-        return ratios, ratios
+        # Sliding a float's levels within an octave can fit them better. Clipping helps only the coarsest.
+        octaves = torch.arange(count, device=device) / count
+        if bits == 4:
+            octaves = 1.25 * octaves - 0.4 if grid.element.has_global_scale else octaves.new_tensor([0, -1, 1])
+        return octaves.exp2(), octaves.exp2()
     widest, narrowest = (1.1, 0.45) if bits < 4 else (1.1, 0.7) if bits < 8 else (1.04, 0.85)
+    if grid.element.lowest == -1:
+        widest, narrowest = 1.0, 0.15 * bits  # the first keeps weights that are ternary or binary already
+    elif bits in (5, 6):
+        narrowest = 0.8
     if grid.symmetric:
         ratios = torch.linspace(widest, narrowest, count, device=device)
         return ratios, ratios

@@ -13,15 +13,18 @@ from ptq.methods.ranges import Ranges, Rounded, Target
 ROUNDS = 2
 
 
-def _fit_scales(weight: Tensor, rounded: Rounded, hessian: Tensor, pull: Tensor, target: Target) -> Ranges:
+def _fit_scales(
+    weight: Tensor, rounded: Rounded, ratios: Tensor, diagonal: Tensor, pull: Tensor, target: Target
+) -> Ranges:
     """Least squares for one group's scales at a time, the codes being fixed."""
     width, error = target.width(weight.shape[-1]), weight - rounded.dense(target)
     scales, zeros = rounded.ranges.scales.clone(), rounded.ranges.zeros
     for group in range(scales.shape[-1]):
         columns, scale = slice(group * width, (group + 1) * width), scales[..., group, None]
         levels = rounded.codes[..., columns] if zeros is None else rounded.codes[..., columns] - zeros[..., group, None]
-        slope = (torch.baddbmm(pull[..., columns], error, hessian[..., columns]) * levels).sum(-1, True)
-        curvature = (levels @ hessian[:, columns, columns] * levels).sum(-1, True)
+        weighted = levels * diagonal[..., columns]
+        slope = (torch.baddbmm(pull[..., columns], error, ratios[..., columns]) * weighted).sum(-1, True)
+        curvature = (levels @ ratios[:, columns, columns] * weighted).sum(-1, True)
         fitted = storable(scale + slope / curvature.clamp(min=1e-20), target.dtype)
         step = fitted - scale
         helps = (step * (step * curvature - 2 * slope) < 0) & (fitted.sign() == scale.sign())
@@ -30,14 +33,14 @@ def _fit_scales(weight: Tensor, rounded: Rounded, hessian: Tensor, pull: Tensor,
     return Ranges(scales, zeros)
 
 
-def refine(weight: Tensor, rounded: Rounded, hessian: Tensor, pull: Tensor, target: Target) -> Rounded:
-    columns = weight.shape[-1]
-    diagonal = hessian.diagonal(dim1=1, dim2=2)[:, None]
+def refine(weight: Tensor, rounded: Rounded, ratios: Tensor, diagonal: Tensor, pull: Tensor, target: Target) -> Rounded:
+    """H is given as its `diagonal` [batch, 1, in] and the `ratios` of each column to its diagonal entry."""
+    columns, pull = weight.shape[-1], pull / diagonal
     groups = (torch.arange(columns, device=weight.device) // target.width(columns)).expand(len(weight), -1)
     for _ in range(ROUNDS):
-        ranges = _fit_scales(weight, rounded, hessian, pull, target) if target.has_own_rows else rounded.ranges
+        ranges = _fit_scales(weight, rounded, ratios, diagonal, pull, target) if target.has_own_rows else rounded.ranges
         current = Rounded(rounded.codes, ranges).dense(target)
         # Coordinate descent is GPTQ's sweep from the current answer, with H's own rows passing changes on.
-        step = torch.baddbmm(pull, weight - current, hessian).div_(diagonal)
-        rounded = Rounded(sweep_fixed(current, step, hessian / diagonal, ranges, groups, target), ranges)
+        step = torch.baddbmm(pull, weight - current, ratios)
+        rounded = Rounded(sweep_fixed(current, step, ratios, ranges, groups, target), ranges)
     return rounded

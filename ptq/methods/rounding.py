@@ -84,14 +84,14 @@ def _gptq(
 
     def solve(rows: Tensor, feedback: Tensor) -> Rounded:
         rounded = _sweep(rows, heights, feedback, factors, target)
-        return rounded if hessian is None else refine(rows, rounded, hessian, factors.pull(feedback), target)
+        return rounded if hessian is None else refine(rows, rounded, *hessian, factors.pull(feedback), target)
 
     if metric is None:
         rounded = solve(weight, feedback)
     else:
         rounded = in_row_chunks(weight, feedback, metric, factors, target, solve)
     if hessian is not None:
-        plain = _nearest(weight, heights, hessian, target)
+        plain = _nearest(weight, heights, hessian[1][:, 0], target)
         misses = (factors.misses(weight - each.dense(target), feedback) for each in (plain, rounded))
         losses = [((z if metric is None else metric @ z) * z * factors.pivots[:, None]).sum((1, 2)) for z in misses]
         for index in (losses[0] < losses[1]).nonzero()[:, 0].tolist():

@@ -1,6 +1,7 @@
 """Scales for a layer's input channels: the weight's columns are multiplied by them, its inputs divided."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ def awq_scales(
     With a Gram matrix that error is tr(ΔW H ΔWᵀ). Without one it is Σ importance · ΔW², which is
     what GPTQ leaves. No scaling is always a candidate, and wins ties.
     """
+    if target.grid.element.has_global_scale:
+        target = replace(target, dtype=torch.bfloat16)  # stands for E4M3 under each candidate's own global scale
     inputs = _logarithm(_tie(importance, rows, "mean")) / 2
     weights = _logarithm(_tie(weight.square().mean(0), rows, "mean")) / 2
 

@@ -14,7 +14,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ptq.errors import PtqError
-from ptq.formats.compressed import SUFFIXES, check_config, read_layer, read_scheme
+from ptq.formats.compressed import SUFFIXES, read_layer
+from ptq.formats.config import check_config, read_scheme
 from ptq.kernels.linear import QuantizedLinear
 from ptq.model.attention import SCALES, intercept_attention
 from ptq.model.skeleton import Skeleton
@@ -129,9 +130,9 @@ def _has_quantized_cache(skeleton: Skeleton) -> bool:
 
 def load_outside(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
     """Load the embeddings, the head and whatever else is not in a block."""
-    model, inside = skeleton.model, f"{skeleton.blocks_name}."
+    model = skeleton.model
     state = model.state_dict(keep_vars=True)
-    _fill(skeleton, {name: value for name, value in state.items() if not name.startswith(inside)}, device, backend)
+    _fill(skeleton, {name: value for name, value in state.items() if not skeleton.is_in_block(name)}, device, backend)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         _assign(model, name, buffer.to(device))
     if _has_quantized_cache(skeleton):

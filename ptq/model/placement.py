@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from ptq.errors import PtqError
@@ -82,3 +83,32 @@ def float32_products(precision: str) -> Iterator[None]:
 def tokens_per_batch(device: torch.device) -> int:
     """Enough to fill a card; on a CPU, few enough to stay near the cache."""
     return 16384 if device.type == "cuda" else 2048
+
+
+def total_memory(device: torch.device) -> int:
+    return (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+@contextmanager
+def capped(device: torch.device, limit: int | None) -> Iterator[None]:
+    """Have a card's allocator empty its cache, and then fail, rather than take more than `limit` bytes."""
+    if limit is None or device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(min(before, limit / total_memory(device)), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from ptq.errors import PtqError
+from ptq.model.fp8_source import widened
 from ptq.model.loader import load_generation_config, load_whole
 from ptq.model.placement import choose_backend, choose_device, dtype_name, inference_dtype, requested_dtype
 from ptq.model.skeleton import Skeleton, build_skeleton, load_config, stored_dtype
@@ -17,6 +18,8 @@ def prepare(
     source: Source, device: torch.device, dtype: str | torch.dtype, backend: str, trust_remote_code: bool
 ) -> tuple[Skeleton, str]:
     """The skeleton in the dtype to run in, and the back end: "dense" for a model that is not quantized."""
+    if (source.config.get("quantization_config") or {}).get("quant_method") == "fp8":
+        source = widened(source)  # DeepSeek's layout, which no kernel of ours reads
     config, wanted = load_config(source, trust_remote_code), requested_dtype(dtype)
     if getattr(config, "quantization_config", None):
         backend = choose_backend(backend, device, wanted)

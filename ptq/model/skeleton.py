@@ -6,6 +6,7 @@ This file and loader.py lean on transformers' internals. The tested versions are
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from ptq.errors import PtqError, first_line
 from ptq.formats.compressed import SUFFIXES
 from ptq.model.experts import Experts, can_split, is_fused_experts
-from ptq.model.source import Source, read_json
+from ptq.model.source import Source
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -48,6 +49,14 @@ class Skeleton:
         """Parameters that are another parameter, which they map to."""
         return dict(self.model.all_tied_weights_keys or {})
 
+    @cached_property
+    def head_name(self) -> str | None:
+        head = self.model.get_output_embeddings()
+        return next((name for name, module in self.model.named_modules() if module is head), None)
+
+    def is_in_block(self, name: str) -> bool:
+        return name.startswith(f"{self.blocks_name}.")
+
     def prefix(self, block: int) -> str:
         return f"{self.blocks_name}.{block}."
 
@@ -61,12 +70,15 @@ class Skeleton:
 
 
 def load_config(source: Source, trust_remote_code: bool) -> Any:
-    kind = read_json(source.folder / "config.json").get("model_type")
+    kind = source.config.get("model_type")
     try:
-        return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs validate themselves with errors of many types
         remedy = "Upgrade transformers, or pass --trust-remote-code if the model brings code that you trust"
         raise PtqError(f"transformers cannot read this {kind!r} config ({first_line(error)}). {remedy}.") from error
+    if source.widening:
+        vars(config).pop("quantization_config", None)
+    return config
 
 
 def load_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:

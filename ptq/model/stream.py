@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.model.skeleton import Skeleton
+from ptq.model.store import Store
 
 
 class Stop(Exception):
@@ -27,20 +28,19 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     # Outputs of the block's settled parts, which need not run again. Each has its tensor's version.
-    known: dict[str, tuple[Any, int]] = field(default_factory=dict)
+    known: dict[str, tuple[Any, int]] | None = None
 
     def run(self, block: nn.Module, settled: Iterable[str] = ()) -> Any:
         """`settled` names children whose weights and inputs will not change again."""
         with ExitStack() as stack:
-            for name, (output, version) in self.known.items():
+            for name, (output, version) in (self.known or {}).items():
                 if hidden_of(output)._version == version:  # unless the block has since added to it in place
                     stack.enter_context(_answering([block.get_submodule(name)], lambda *_, kept=output, **__: kept))
-            for name in () if self.mappings() else settled:  # a child that fills a mapping must really run
-                stack.enter_context(block.get_submodule(name).register_forward_hook(partial(self._remember, name)))
+            if self.known is not None and not self.mappings():  # a child that fills a mapping must really run
+                for name in settled:
+                    remember = partial(_remember, self.known, name)
+                    stack.enter_context(block.get_submodule(name).register_forward_hook(remember))
             return block(*self.args, **self.kwargs)
-
-    def _remember(self, name: str, _: nn.Module, __: object, output: Any) -> None:
-        self.known[name] = output, hidden_of(output)._version
 
     @property
     def hidden(self) -> Tensor:
@@ -60,13 +60,17 @@ class Call:
 @dataclass
 class Batch:
     tokens: Tensor
-    output: Any = None  # of the last block passed
-    mappings: dict[int | str, dict[Any, Any]] = field(default_factory=dict)
+    # Gives the output of the last block passed, and what the blocks so far have put in their mappings.
+    fetch: Callable[[], tuple[Any, dict[int | str, dict[Any, Any]]]] = field(default_factory=lambda: lambda: (None, {}))
     known: dict[str, tuple[Any, int]] = field(default_factory=dict)  # within the next block
 
 
 def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
+
+
+def _remember(known: dict[str, tuple[Any, int]], name: str, _: nn.Module, __: object, output: Any) -> None:
+    known[name] = output, hidden_of(output)._version
 
 
 def batched(rows: Sequence[Tensor], tokens_per_batch: int) -> list[Tensor]:
@@ -91,18 +95,28 @@ def _answering(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Iter
 class Stream:
     """Batches waiting at the entrance of one block. What is outside the blocks must be loaded."""
 
-    def __init__(self, skeleton: Skeleton, batches: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        batches: Sequence[Tensor],
+        device: torch.device,
+        store: Store | None = None,
+        remembers: bool = True,
+    ) -> None:
+        """With `remembers`, the outputs of a block's settled parts are kept on the device, outside the store."""
+        self.device, self.store, self.remembers = device, store or Store(), remembers
         self.model, self.blocks = skeleton.model, list(skeleton.blocks)
         self.batches = [Batch(tokens.to(device)) for tokens in batches]
         self.position = 0
 
-    def _enter(self, batch: Batch) -> Call:
+    def enter(self, batch: Batch) -> Call:
         def capture(*args: Any, **kwargs: Any) -> None:
-            raise Stop(Call(args, kwargs, batch.known))
+            raise Stop(Call(args, kwargs, batch.known if self.remembers else None))
 
         passed, current = self.blocks[: self.position], [self.blocks[self.position]]
+        output, mappings = batch.fetch()
         try:
-            with _answering(passed, lambda *_, **__: batch.output), _answering(current, capture):
+            with _answering(passed, lambda *_, **__: output), _answering(current, capture):
                 self.model(input_ids=batch.tokens, use_cache=False)
         except Stop as stop:
             call: Call = stop.args[0]
@@ -110,17 +124,18 @@ class Stream:
         else:
             raise PtqError(f"{type(self.model).__name__} skips block {self.position}, so ptq cannot stream it.")
         for place, mapping in call.mappings().items():
-            mapping.update(batch.mappings.get(place, {}))
+            mapping.update(mappings.get(place, {}))
         return call
 
     def calls(self, every: int = 1) -> Iterator[Call]:
-        return map(self._enter, self.batches[::every])
+        return map(self.enter, self.batches[::every])
 
     def advance(self, block: nn.Module) -> None:
         for batch in self.batches:
-            call = self._enter(batch)
-            batch.output, batch.known = call.run(block), {}
-            batch.mappings = {place: dict(mapping) for place, mapping in call.mappings().items()}
+            call = self.enter(batch)
+            passed = call.run(block), {place: dict(mapping) for place, mapping in call.mappings().items()}
+            del batch.fetch  # first, so that its room can be used again
+            batch.fetch, batch.known = self.store.keep(passed, self.device), {}
         self.position += 1
 
     def head_input(self, batch: Batch, output: Any) -> Tensor:
@@ -137,14 +152,17 @@ class Stream:
         return seen[0]
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([hidden_of(batch.output).isfinite().all() for batch in self.batches]).all())
+        return bool(torch.stack([hidden_of(batch.fetch()[0]).isfinite().all() for batch in self.batches]).all())
+
+    def row_logits(self, tokens: Tensor, hidden: Tensor, output: Any) -> Tensor:
+        """One row's logits, if `hidden` were that row of the last block's `output`."""
+        answer = hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+        with _answering(self.blocks, lambda *_, **__: answer):
+            return self.model(input_ids=tokens[None], use_cache=False).logits[0]
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each row's tokens and logits, once all blocks are passed. Only one row's logits exist at a time."""
         for batch in self.batches:
-            for row, tokens in enumerate(batch.tokens):
-                hidden = hidden_of(batch.output)[row : row + 1]
-                output = hidden if isinstance(batch.output, Tensor) else (hidden, *batch.output[1:])
-                with _answering(self.blocks, lambda *_, output=output, **__: output):
-                    logits = self.model(input_ids=tokens[None], use_cache=False).logits[0]
-                yield tokens, logits
+            output, _ = batch.fetch()
+            for tokens, hidden in zip(batch.tokens, hidden_of(output).split(1), strict=True):
+                yield tokens, self.row_logits(tokens, hidden, output)

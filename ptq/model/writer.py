@@ -2,23 +2,28 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ptq.formats.compressed import Layer, write_layer
+from ptq.formats.config import write_config
+from ptq.formats.scheme import Scheme
 from ptq.model.folds import is_matrix
 from ptq.model.loader import stored_parents
 from ptq.model.skeleton import Skeleton
-from ptq.model.source import WEIGHT_SUFFIXES, read_json
+from ptq.model.source import WEIGHT_FILES, WEIGHT_SUFFIXES, WORK, Source
+
+CARD, RECORD, REPORT = "README.md", "ptq.json", "report.html"
 
 
 @contextmanager
@@ -42,9 +47,16 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         aside.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_shard(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with replacing(path) as aside:
-        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, aside, {"format": "pt"})
+        try:
+            save_file(
+                {key: tensor.contiguous() for key, tensor in tensors.items()}, aside, metadata or {"format": "pt"}
+            )
+        except SafetensorError as error:
+            if not (number := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
 
 
 @contextmanager
@@ -71,6 +83,14 @@ def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:
     return [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
+def _layer_tensors(skeleton: Skeleton, prefix: str, layers: Mapping[str, Layer]) -> dict[str, Tensor]:
+    return {
+        f"{skeleton.stored_name(prefix + name)}.{key}": value
+        for name, layer in layers.items()
+        for key, value in write_layer(layer, skeleton.stored_dtype).items()
+    }
+
+
 def block_tensors(
     skeleton: Skeleton,
     index: int,
@@ -81,12 +101,8 @@ def block_tensors(
 ) -> dict[str, Tensor]:
     """A block's shard, under the source's own keys. Only modules that were `changed` are taken from `block`."""
     prefix, source = skeleton.prefix(index), skeleton.source
-    tensors: dict[str, Tensor] = {}
-    replaced = set()
-    for name, layer in layers.items():
-        stored = skeleton.stored_name(prefix + name)
-        tensors |= {f"{stored}.{key}": value for key, value in write_layer(layer, skeleton.stored_dtype).items()}
-        replaced.add(f"{stored}.weight")
+    tensors = _layer_tensors(skeleton, prefix, layers)
+    replaced = {skeleton.stored[f"{prefix}{name}.weight"] for name in layers}
     for name, value in block.named_parameters():
         if name.rpartition(".")[0] in changed and (key := skeleton.stored[prefix + name]) not in replaced:
             tensors[key] = (value.T if prefix + name in skeleton.transposed else value).to(source.headers[key].dtype)
@@ -99,35 +115,34 @@ def block_tensors(
     return {key: tensor.contiguous().to("cpu", copy=True) for key, tensor in (tensors | untouched).items()}
 
 
-def remaining_tensors(skeleton: Skeleton) -> dict[str, Tensor]:
-    """All that belongs to no block, whether or not the model uses it."""
-    in_blocks = set(skeleton.keys_under(f"{skeleton.blocks_name}."))
-    tensors = skeleton.source.read(key for key in skeleton.source.headers if key not in in_blocks)
-    for copy, original in skeleton.tied.items():
-        first, second = skeleton.stored.get(copy), skeleton.stored.get(original)
-        # A second copy of a tied weight stops transformers from loading a compressed model.
-        if first in tensors and second in tensors and torch.equal(tensors[first], tensors[second]):
-            del tensors[first]
-    return tensors
+def tied_copies(skeleton: Skeleton) -> list[str]:
+    """A second copy of a tied weight would stop transformers from loading a compressed model."""
+    pairs = ([skeleton.stored[n] for n in pair] for pair in skeleton.tied.items() if skeleton.stored.keys() >= {*pair})
+    return [keys[0] for keys in pairs if torch.equal(*skeleton.source.read(keys).values())]
 
 
-def copy_other_files(skeleton: Skeleton, folder: Path) -> None:
-    """The tokenizer, templates, licence and code: all but weights, the config and hidden files."""
-    origin = skeleton.source.folder
-    for root, subfolders, files in os.walk(origin):
-        # A folder with a config of its own is another checkpoint, perhaps an earlier output.
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(".")
-            and not Path(root, name, "config.json").exists()
-            and Path(root, name).resolve() != folder.resolve()
-        ]
+def other_files(source: Source) -> tuple[list[str], list[str]]:
+    """The files to copy, such as the tokenizer, templates, licence and code, and those to leave. None is hidden."""
+    own = {*source.files.values(), *(source.folder / f"{name}.index.json" for name in WEIGHT_FILES)}
+    copied, left = list[str](), list[str]()
+    for root, subfolders, files in os.walk(source.folder):
+        here, visible = Path(root).relative_to(source.folder), [n for n in subfolders if not n.startswith(".")]
+        # One that has a config is another checkpoint; one with work in it is an output, perhaps this run's.
+        visible = [name for name in visible if not Path(root, name, WORK).exists()]
+        subfolders[:] = [name for name in visible if not Path(root, name, "config.json").exists()]
+        left += [f"{(here / name).as_posix()}/" for name in visible if name not in subfolders]
         for name in files:
-            if not (name.startswith(".") or name == "config.json" or name.endswith(WEIGHT_SUFFIXES)):
-                target = folder / Path(root).relative_to(origin) / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(Path(root, name), target)
+            if not (name.startswith(".") or name == "config.json" or Path(root, name) in own):
+                (left if name.endswith(WEIGHT_SUFFIXES) else copied).append((here / name).as_posix())
+    return sorted(copied), sorted(left)
+
+
+def copied_name(source: Source, name: str) -> str:
+    """A file whose name ptq needs for one of its own gets another."""
+    if name in (CARD, RECORD, REPORT):
+        while (source.folder / name).exists():
+            name = f"original-{name}"
+    return name
 
 
 def ignore_list(skeleton: Skeleton, quantized: Collection[str]) -> list[str]:
@@ -139,10 +154,24 @@ def ignore_list(skeleton: Skeleton, quantized: Collection[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def finish(skeleton: Skeleton, folder: Path, quantization: Mapping[str, Any]) -> None:
-    shards = shard_paths(folder, skeleton)
-    write_shard(shards[-1], remaining_tensors(skeleton))
-    copy_other_files(skeleton, folder)
+def finish(
+    skeleton: Skeleton,
+    folder: Path,
+    outside: Mapping[str, Layer],
+    targets: Mapping[Scheme, Sequence[str]],
+    quantized: Collection[str],
+    kv_cache: bool,
+) -> None:
+    """Write all but the blocks. `outside` are the quantized layers that belong to none."""
+    source, shards = skeleton.source, shard_paths(folder, skeleton)
+    # All the rest is kept, whether or not the model uses it.
+    gone = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *tied_copies(skeleton)}
+    gone |= {skeleton.stored[f"{name}.weight"] for name in outside}
+    tensors = source.read(key for key in source.headers if key not in gone)
+    write_shard(shards[-1], tensors | {key: x.cpu() for key, x in _layer_tensors(skeleton, "", outside).items()})
+    for name in other_files(source)[0]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.folder / name, folder / copied_name(source, name))
     weight_map: dict[str, str] = {}
     size = 0
     for path in shards:
@@ -150,7 +179,7 @@ def finish(skeleton: Skeleton, folder: Path, quantization: Mapping[str, Any]) ->
             weight_map |= dict.fromkeys(file.keys(), path.name)
             size += sum(file.get_tensor(key).nbytes for key in file.keys())  # noqa: SIM118
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
-    config = read_json(skeleton.source.folder / "config.json")
-    config.pop("torch_dtype", None)
+    config = {key: value for key, value in source.config.items() if key != "torch_dtype"}
+    quantization = write_config(targets, ignore_list(skeleton, quantized), kv_cache)
     dtype = str(skeleton.stored_dtype).removeprefix("torch.")
     write_json(folder / "config.json", config | {"dtype": dtype, "quantization_config": quantization})

@@ -9,7 +9,7 @@ from ptq.model.skeleton import build_skeleton
 from ptq.model.source import open_source
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
-from ptq.plan import block_linears, layers_under
+from ptq.planning.layers import block_linears, layers_under
 from tests.tiny import gap, some_tokens, stock
 
 CPU = torch.device("cpu")

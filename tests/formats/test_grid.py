@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from ptq.errors import PtqError
-from ptq.formats.compressed import Layer, read_layer, read_scheme, stored_bits, write_config, write_layer
-from ptq.formats.grid import FLOAT8, cover, nearest_, round_to_grid, storable, tiles
+from ptq.formats.compressed import Layer, read_layer, stored_bits, write_layer
+from ptq.formats.config import read_scheme, write_config
+from ptq.formats.grid import code_dtype, cover, nearest_, round_to_grid, storable, tiles
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 
 
@@ -11,9 +12,9 @@ def minmax(weight, grid, dtype=torch.bfloat16, signed=False):
     return round_to_grid(weight, grid, *cover(*tiles(weight, grid).aminmax(dim=-1), grid, dtype, signed))
 
 
-@pytest.mark.parametrize("name", FLOAT8)
+@pytest.mark.parametrize("name", ["fp8", "fp8_e5m2"])
 def test_floats_round_as_torch_does(name):
-    element, dtype = ELEMENTS[name], FLOAT8[name]
+    element, dtype = ELEMENTS[name], code_dtype(ELEMENTS[name])
     levels = torch.arange(256, dtype=torch.uint8).view(dtype).float()
     levels = levels[levels.isfinite()].unique()
     values = torch.cat([levels, (levels[1:] + levels[:-1]) / 2, torch.randn(9999) * torch.randn(9999).mul(5).exp()])
@@ -55,7 +56,7 @@ GRIDS = [
 def test_layers_and_configs_round_trip(scheme):
     weight = minmax(torch.randn(77, 96) + torch.randn(77, 1) * 3, scheme.weights)
     tensors = write_layer(Layer(scheme, weight), torch.bfloat16)
-    config = write_config(scheme, ["lm_head"], kv_cache=False)
+    config = write_config({scheme: ["Linear"]}, ["lm_head"], kv_cache=False)
     assert (read_scheme(config, ["a.b"]), read_scheme(config, ["lm_head"])) == (scheme, None)
     assert torch.equal(read_layer("a.b", tensors, scheme, 77, 96).weight.dense(), weight.dense())
     size = 8 * sum(tensor.nbytes for key, tensor in tensors.items() if key != "weight_shape")

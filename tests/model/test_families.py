@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
+from ptq.block.solve import NO_RESIDUAL
 from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.folds import apply_fold
 from ptq.model.hooks import capture
@@ -13,8 +14,7 @@ from ptq.model.skeleton import build_skeleton
 from ptq.model.source import open_source
 from ptq.model.stream import Stream, hidden_of
 from ptq.model.structure import Surveyor
-from ptq.plan import block_linears
-from ptq.solve import NO_RESIDUAL
+from ptq.planning.layers import block_linears
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
@@ -54,7 +54,8 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
     original = logits(stock(folder))
     assert 0 < ((ours - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.04
     assert not [what for what in result["fallbacks"] if "differentiated" in what]
-    assert any("Only ptq" in note for note in result["notes"]) == (family == "gpt2")
+    assert bool(result["runtimes"]["transformers"]) == (family in PTQ_ONLY)
+    assert ("cannot serve" in (tmp_path / "out" / "README.md").read_text()) == (family in PTQ_ONLY)
     if family not in PTQ_ONLY:
         pytest.importorskip("compressed_tensors")
         assert gap(logits(stock(tmp_path / "out")), ours) < 1e-4

@@ -84,6 +84,9 @@ INLINE void mma_halves(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
 #ifdef MANTISSA_BITS
 // The nearest code of a type with EXPONENT_BITS (0 for integers) and MANTISSA_BITS, ties to even.
 INLINE float nearest_code(float value, float lowest, float highest) {
+#if !EXPONENT_BITS && !MANTISSA_BITS
+  return copysignf(1.f, value);
+#endif
   value = fminf(fmaxf(value, lowest), highest);
   // Adding a number whose last place is one step rounds to that step.
 #if EXPONENT_BITS

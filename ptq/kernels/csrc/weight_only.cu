@@ -60,6 +60,8 @@ INLINE u32 levels(u32 fields, u32 zero) {
   constexpr int mantissa = BITS - 1 - EXPONENT_BITS, bias = (1 << (EXPONENT_BITS - 1)) - 1;
   const u32 magnitude = (fields & both((1 << (BITS - 1)) - 1)) << (MANTISSA - mantissa);
   return fma_halves(mask_or(fields << (16 - BITS), SIGNS, magnitude), power_of_two(BIAS - bias), SIGNS);
+#elif BITS == 1
+  return mask_or(~fields << 15, SIGNS, ONE);
 #else
   // Codes are stored with 2^(BITS-1) added.
   if constexpr (BITS > MANTISSA) {

@@ -54,7 +54,7 @@ def rescale(
     moments: Mapping[Group, Moments],
     histograms: Mapping[str, Histogram],
     plan: Plan,
-    target: Target,
+    targets: Mapping[str, Target],
 ) -> dict[Fold, Tensor]:
     """Returns the scales of each fold that gains from any. Without moments, histograms are used."""
     applied, dtype = {}, plan.skeleton.stored_dtype
@@ -67,6 +67,7 @@ def rescale(
             continue
         weight, bound = _sample_rows(block, groups), _bound(fold, dtype)
         if moments:
+            target = min((targets[name] for g in groups for name in g.layers), key=lambda t: t.grid.element.bits)
             scales = _from_moments(weight, [moments[group] for group in groups], fold, plan, target, bound)
         else:
             pooled = Histogram.pooled([histograms[group.layers[0]] for group in groups])

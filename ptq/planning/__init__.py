@@ -1,0 +1,1 @@
+"""What can be decided before any weight is read."""
