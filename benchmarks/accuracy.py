@@ -3,6 +3,7 @@
 usage: python benchmarks/accuracy.py CALIBRATION TEXT [--model ID] [--runs RUN ...]
 
 A run is a peer's name or one of ptq's methods, then any settings: auto-round,bits=3 or gptq,track=false.
+config=FILE adds a recipe.
 Each is calibrated on 64 rows of 512 tokens of CALIBRATION, saved, and scored in float32 on the first 16
 windows of 1,024 tokens of TEXT. With --judge SCRIPT, that script scores instead of `ptq eval perplexity`.
 """
@@ -38,7 +39,8 @@ def quantize(run: str, arguments: argparse.Namespace, output: Path) -> None:
         settings = {"group_size": 64} | settings
     if tool not in PEERS:
         data = {"dataset": arguments.calibration, "samples": arguments.samples, "seq_len": SEQ_LEN}
-        ptq.quantize(arguments.model, output, method=tool, validate=False, **data | settings)
+        recipe = ptq.Recipe.from_yaml(settings.pop("config")) if "config" in settings else None
+        ptq.quantize(arguments.model, output, recipe, method=tool, validate=False, **data | settings)
         return
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     ids = torch.stack(sample_rows(arguments.calibration, tokenizer, arguments.samples, 0, SEQ_LEN, seed=0)[0])

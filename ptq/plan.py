@@ -42,6 +42,11 @@ class Plan:
     trust_remote_code: bool
     notes: tuple[str, ...]
 
+    @property
+    def head(self) -> str | None:
+        """The head's name, if it is to be quantized."""
+        return self.skeleton.head_name if self.skeleton.head_name in self.shapes else None
+
     def layers_of(self, block: int) -> list[str]:
         return layers_under(self.skeleton.prefix(block), self.shapes)
 

@@ -11,11 +11,7 @@ import ptq
 from ptq import pipeline
 from ptq.methods.rounding import NO_HESSIAN
 from ptq.model.output import working_in
-from tests.tiny import gap, logits, save_tiny, stock, tensors_in, tiny_model
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.tiny import contents, gap, logits, save_tiny, some_tokens, stock, tensors_in, tiny_model
 
 
 def test_better_methods_lose_less(llama, tmp_path, quick):
@@ -135,6 +131,32 @@ def test_dead_channels_stay_finite_and_an_empty_hessian_is_reported(tmp_path, qu
     assert result["fallbacks"][NO_HESSIAN] == [f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")]
 
 
+def test_one_repeated_token_without_damping_is_damped_by_name(llama, tmp_path, quick):
+    (tmp_path / "same.jsonl").write_text(str([7] * 8))
+    result = ptq.quantize(
+        llama, tmp_path / "out", method="gptq", damp=0, **quick | {"dataset": tmp_path / "same.jsonl"}
+    )
+    assert sum(len(names) for what, names in result["fallbacks"].items() if "singular" in what) == 14
+    assert logits(ptq.load(tmp_path / "out", device="cpu")).isfinite().all()
+
+
+def test_static_ranges_are_those_of_a_plain_forward_pass(tmp_path, quick):
+    model, tokens, peaks = tiny_model(num_hidden_layers=4, use_cache=True), some_tokens(4, 32), []
+    (tmp_path / "ids.jsonl").write_text("\n".join(map(str, tokens.tolist())))
+    settings = {"method": "gptq", "activations": "int8", "static": True, "calibrator": "minmax"}
+    ptq.quantize(
+        save_tiny(tmp_path / "in", model=model),
+        tmp_path / "out",
+        **settings,
+        **quick | {"dataset": tmp_path / "ids.jsonl"},
+    )
+    for block in model.model.layers:
+        block.self_attn.o_proj.register_forward_pre_hook(lambda _, args: peaks.append(args[0].abs().max().item()))
+    model(tokens)
+    scales = [tensors_in(tmp_path / "out")[f"model.layers.{i}.self_attn.o_proj.input_scale"].item() for i in range(4)]
+    assert [127.5 * scale for scale in scales] == pytest.approx(peaks, rel=0.03)
+
+
 @pytest.mark.parametrize("settings", [{}, {"method": "awq"}, {"method": "fp8", "static": True}], ids=str)
 def test_values_that_are_not_finite_stop_the_run_by_name(settings, tmp_path, quick):
     model = tiny_model()
@@ -156,7 +178,9 @@ def test_a_model_that_overflows_float16_works_in_its_own_dtype(tmp_path, quick):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"method": "awq"}, {"method": "int8"}, {"method": "fp8", "static": True}], ids=str
+    "settings",
+    [{}, {"method": "gptq", "track": False}, {"method": "awq"}, {"method": "int8"}, {"method": "fp8", "static": True}],
+    ids=str,
 )
 def test_experts_without_tokens(settings, tmp_path, quick):
     source = save_tiny(tmp_path / "in", "qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)

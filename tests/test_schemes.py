@@ -6,10 +6,16 @@ import pytest
 import torch
 
 import ptq
-from tests.tiny import gap, logits, save_tiny, stock, tensors_in
+from ptq.formats.scheme import ELEMENTS, Grid
+from ptq.kernels.reference import cast
+from tests.tiny import gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 WEIGHT_ONLY = [
-    *({"method": "awq", "bits": b, "symmetric": s, "group_size": 32} for b in (2, 3, 4, 8) for s in (True, False)),
+    *(
+        {"method": "awq", "bits": b, "symmetric": s, "group_size": 32}
+        for b in (2, 3, 4, 5, 6, 8)
+        for s in (True, False)
+    ),
     {"method": "rtn", "granularity": "channel"},
     {"method": "rtn", "granularity": "channel", "bits": 3, "symmetric": False, "calibrator": "percentile"},
     {"method": "gptq", "track": False, "act_order": False, "calibrator": "minmax"},
@@ -17,6 +23,8 @@ WEIGHT_ONLY = [
     {"method": "int8", "activations": "none"},
     {"method": "fp8", "activations": "none"},
     {"method": "rtn", "kv_cache": "fp8"},
+    {"bits": 4, "activations": "int8"},
+    {"bits": 4, "method": "fp8"},
 ]
 EIGHT_BIT = [
     {"method": "int8"},
@@ -30,6 +38,12 @@ EIGHT_BIT = [
     {"method": "fp8", "granularity": "tensor", "static": True, "kv_cache": "fp8"},
     {"method": "gptq", "activations": "fp8", "granularity": "block"},
     {"activations": "fp8", "granularity": "channel"},
+]
+
+FP4 = [
+    *({"weights": name, "method": method} for name in ("nvfp4", "mxfp4") for method in ("auto", "awq")),
+    {"weights": "mxfp4", "method": "rtn", "calibrator": "minmax"},
+    {"activations": "nvfp4", "method": "gptq"},
 ]
 
 
@@ -48,12 +62,69 @@ def test_stock_transformers_gives_our_logits(settings, llama, tmp_path, quick):
     ptq.quantize(llama, tmp_path, **settings, **quick)
     ours = logits(ptq.load(tmp_path, device="cpu"))
     assert typical_gap(logits(stock(tmp_path)), ours) < 1e-4
-    bound = {2: 0.9, 3: 0.6, 4: 0.4, 8: 0.2}[settings.get("bits", 8 if settings in EIGHT_BIT else 4)]
+    bound = {2: 0.9, 3: 0.6, 4: 0.4, 5: 0.2, 6: 0.1, 8: 0.2}[settings.get("bits", 8 if settings in EIGHT_BIT else 4)]
     assert 1e-3 < gap(ours, logits(stock(llama))) < bound
 
 
+@pytest.mark.parametrize("settings", FP4, ids=label)
+def test_stock_transformers_reads_fp4(settings, tmp_path, quick):
+    pytest.importorskip("compressed_tensors")
+    source = save_tiny(tmp_path / "in", dtype=torch.bfloat16)
+    ptq.quantize(source, tmp_path / "out", **settings, **quick)
+    ours = logits(ptq.load(tmp_path / "out", device="cpu", dtype="bfloat16"))
+    lost = gap(ours, logits(stock(source)))
+    assert 0.05 < lost < 0.5
+    # It rounds activations in bfloat16, where values near a tie fall the other way.
+    assert gap(logits(stock(tmp_path / "out", torch.bfloat16)), ours) <= (lost if "activations" in settings else 0)
+    if settings.get("weights") != "mxfp4":
+        tensors = tensors_in(tmp_path / "out")
+        assert len({tensors[f"model.layers.0.self_attn.{x}_proj.weight_global_scale"].item() for x in "qkv"}) == 1
+
+
+def test_nvfp4_activations_are_rounded_as_compressed_tensors_does():
+    library = pytest.importorskip("compressed_tensors.quantization")
+    x, holder = torch.randn(1, 50, 64) * torch.randn(64).exp(), torch.nn.Module()
+    holder.input_global_scale, holder.quantization_status = (
+        2688 / x.abs().max()[None],
+        library.QuantizationStatus.FROZEN,
+    )
+    arguments = library.preset_name_to_scheme("NVFP4", []).input_activations
+    expected = library.lifecycle.forward.forward_quantize(holder, x, "input", arguments)[0]
+    torch.testing.assert_close(
+        cast(x[0], Grid(ELEMENTS["nvfp4"], "group", 16), holder.input_global_scale).dense(), expected
+    )
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_groups_of_one_sign_do_not_wrap(bits, symmetric, tmp_path, quick):
+    pytest.importorskip("compressed_tensors")
+    model = tiny_model(num_hidden_layers=1)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight[:, :32], weight[:, 32:64] = weight[:, :32].abs() + 0.05, -weight[:, 32:64].abs() - 0.05
+    settings = {"method": "rtn", "bits": bits, "group_size": 32, "symmetric": symmetric}
+    ptq.quantize(save_tiny(tmp_path / "in", model=model), tmp_path / "out", **settings, **quick)
+    loaded = stock(tmp_path / "out")
+    assert gap(logits(loaded), logits(ptq.load(tmp_path / "out", device="cpu"))) < 1e-4
+    assert gap(loaded.model.layers[0].mlp.up_proj.weight, weight) < 2 / 2**bits
+
+
+@pytest.mark.parametrize("method", ["auto", "rtn"])
+@pytest.mark.parametrize(("weights", "levels"), [("ternary", [-1, 0, 1]), ("binary", [-1, 1])])
+def test_weights_that_are_on_the_grid_pack_without_loss(weights, levels, method, tmp_path, quick):
+    model = tiny_model(dtype=torch.bfloat16)
+    for weight in (p for name, p in model.named_parameters() if name.endswith("proj.weight")):
+        weight.copy_(torch.tensor(levels)[torch.randint(len(levels), weight.shape)] * (0.03 + 0.03 * torch.rand(())))
+    source = save_tiny(tmp_path / "in", model=model)
+    result = ptq.quantize(source, tmp_path / "out", method=method, weights=weights, **quick)
+    assert result["bits_per_weight"] == len(levels) - 1 + 16 / 128
+    assert any("ruin a model" in note for note in result["notes"])
+    assert bool(result["runtimes"]["transformers"]) == (weights == "binary")
+    assert gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(stock(source))) < 1e-5
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, *WEIGHT_ONLY[3::3], *EIGHT_BIT], ids=label)
+@pytest.mark.parametrize("settings", [{}, *WEIGHT_ONLY[3::3], *EIGHT_BIT, *FP4, {"weights": "binary"}], ids=label)
 def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text):
     source = save_tiny(tmp_path / "in", dtype=torch.bfloat16)
     result = ptq.quantize(source, tmp_path / "out", **settings, **quick | {"device": "cuda", "validate": True})
@@ -74,6 +145,8 @@ def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text
         ({"method": "rtn", "ignore": ["experts"]}, True),
         ({"method": "fp8"}, True),
         ({"method": "int8"}, True),
+        ({"method": "rtn", "weights": "nvfp4"}, True),
+        ({"method": "rtn", "layers": {"layers.0.mlp": {"bits": 8}}}, True),
     ],
     ids=str,
 )

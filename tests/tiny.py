@@ -130,3 +130,7 @@ def gap(found, expected):
 
 def tensors_in(folder):
     return {key: value for path in sorted(folder.glob("*.safetensors")) for key, value in load_file(path).items()}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -234,7 +234,7 @@ def solve_block(
     sensitivity = _sensitivity(block, stream, groups, solved) if stream and method.weigh else Sensitivity()
 
     for number, stage in enumerate(structure.stages):
-        if stream and original and method.track:
+        if stream and original:
             moments.clear()
             settled = structure.settled(number)
             moments = observe(block, stream, stage, original, scales, settled=settled, sensitivities=sensitivity.tokens)

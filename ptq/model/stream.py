@@ -6,6 +6,7 @@ answering at once from the saved output. The model thus builds each mask and rot
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -126,6 +127,12 @@ class Stream:
         for place, mapping in call.mappings().items():
             mapping.update(mappings.get(place, {}))
         return call
+
+    def first(self, count: int) -> "Stream":
+        """A view of some batches, good until the stream advances."""
+        view = copy(self)
+        view.batches = self.batches[:count]
+        return view
 
     def calls(self, every: int = 1) -> Iterator[Call]:
         return map(self.enter, self.batches[::every])

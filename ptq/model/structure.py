@@ -6,6 +6,7 @@ Random weights exercise every channel, and float32 tells an exact identity from 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +76,10 @@ def _scrambled(block: nn.Module, call: Call) -> tuple[nn.Module, Call]:
             parameter.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
-    args, kwargs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (call.args, call.kwargs))
+    widen = partial(tree_map_only, Tensor, lambda x: x.float() if x.is_floating_point() else x)
+    args, kwargs = widen((call.args, call.kwargs))
+    for mapping in Call(args, kwargs).mappings().values():  # these need not be plain dicts
+        mapping.update(widen(dict(mapping)))
     hidden = torch.randn(call.hidden.shape, generator=generator, device=device)
     return probe, Call(args, kwargs).with_hidden(hidden)
 

@@ -18,7 +18,8 @@ from ptq.words import memory
 
 OVERHEAD = {"cpu": 600 * 2**20, "cuda": 768 * 2**20}  # Python and its libraries; CUDA's context and workspaces
 SLACK = 1.1  # allocators cannot pack tensors perfectly
-MOST_WEIGHTS, FEWEST_WEIGHTS = 2**28, 2**16
+MOST_WEIGHTS = 2**28
+MOST_SLABS = 32  # of a layer's rows; each factorizes H anew
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,13 @@ def _block_needs(
     factors = 8 * widest**2 if has_text else 0  # two more matrices like H
     routed = getattr(skeleton.text_config, "num_experts_per_tok", None) or 0
     width = max([hidden * (1 + routed), *(max(shape) for name, shape in shapes.items() if name.startswith(prefix))])
+    trials = 320 * 128 // hidden  # a group of every row, swept under each candidate range
     return _Needs(
         floor=max(count * item * 2 + dense_count * 4 + 4 * max(weights), held + 18 * count * bool(method.tune)),
         observing=held + statistics + max(grams) + 16 * hidden**2 * method.weigh,
         per_token=has_text * ((10 if method.weigh or method.tune else 6) * item * width + 8 * item * hidden),
         solving=held + statistics + factors + max(grams) * bool(owners) + 16 * hidden**2 * method.weigh,
-        per_weight=(56 if method.gptq else 28) + 400 // group_size + 32 * bool(owners and has_text),
+        per_weight=28 + 400 // group_size + (28 + trials) * method.gptq + 32 * bool(owners and has_text),
         most_weights=max(weights),
     )
 
@@ -115,7 +117,8 @@ def choose_budget(
     tokens, weights = tokens_per_batch(device), MOST_WEIGHTS
     while tokens > seq_len and max(each.while_observing(tokens) for each in needs) > room:
         tokens //= 2
-    while weights > FEWEST_WEIGHTS and max(each.while_solving(weights) for each in needs) > room:
+    fewest = max(each.most_weights for each in needs) / MOST_SLABS
+    while weights > fewest and max(each.while_solving(weights) for each in needs) > room:
         weights //= 2
     batch = min(max(tokens, seq_len), samples * seq_len)
     peak = outside * item + max(max(n.floor, n.while_observing(batch), n.while_solving(weights)) for n in needs)

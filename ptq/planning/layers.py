@@ -133,7 +133,10 @@ def choose_schemes(
         if skeleton.head_name in claimed and own["activations"] != "none":
             raise PtqError("The head's activations cannot be quantized. Take that setting out.")
         static = recipe.static and own.get("activations") != "none"
-        schemes |= dict.fromkeys(claimed, choose_scheme(replace(recipe, static=static, **own), claimed, notes))
+        schemes |= dict.fromkeys(
+            claimed,
+            choose_scheme(replace(recipe, static=static, target_bits=None, target_size=None, **own), claimed, notes),
+        )
     usual = choose_scheme(recipe, free, notes) if free else next(iter(schemes.values()))
     schemes = {name: schemes.get(name, usual) for name in shapes}
     _check_fused(skeleton, schemes)

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from ptq.errors import PtqError
-from ptq.formats.compressed import Layer, read_layer, stored_bits, write_layer
+from ptq.formats.compressed import Layer, read_layer, stored_bits, stored_bytes, write_layer
 from ptq.formats.config import read_scheme, write_config
-from ptq.formats.grid import code_dtype, cover, nearest_, round_to_grid, storable, tiles
+from ptq.formats.grid import code_dtype, cover, nearest_, round_to_grid, scale_dtype, storable, tiles
+from ptq.formats.packing import from_fields, to_fields
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 
 
@@ -20,6 +23,26 @@ def test_floats_round_as_torch_does(name):
     values = torch.cat([levels, (levels[1:] + levels[:-1]) / 2, torch.randn(9999) * torch.randn(9999).mul(5).exp()])
     expected = values.clamp(element.lowest, element.highest).to(dtype).float()
     assert torch.equal(nearest_(values, element), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("nvfp4", [0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+        ("fp6", [n / 8 for n in (*range(16), *range(16, 32, 2), *range(32, 64, 4))]),
+        ("ternary", [0, 1]),
+        ("binary", [1]),
+    ],
+)
+def test_small_grids_round_to_the_nearest_level_and_keep_it_as_a_field(name, sizes):
+    element, levels, values = ELEMENTS[name], torch.tensor([*sizes, *(-size for size in sizes)]), torch.randn(9999) * 3
+    codes = nearest_(values.clone(), element)
+    assert torch.equal(codes, levels[(values[:, None] - levels).abs().argmin(1)].float())
+    fields = to_fields(codes, element)
+    assert fields.max() < 2**element.bits
+    assert torch.equal(from_fields(fields, element).float(), codes)
+    if element.is_float:
+        assert to_fields(torch.tensor(sizes), element).tolist() == list(range(len(sizes)))
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -45,22 +68,28 @@ def test_scales_survive_storage(dtype):
 
 
 GRIDS = [
-    *(Grid(ELEMENTS[f"int{b}"], "group", 32, symmetric) for b in (2, 3, 4, 8) for symmetric in (True, False)),
+    *(Grid(ELEMENTS[f"int{b}"], "group", 32, symmetric) for b in (2, 3, 4, 5, 6, 8) for symmetric in (True, False)),
     Grid(ELEMENTS["int3"], "channel", None, False),
     Grid(ELEMENTS["fp8"], "block", 64),
     Grid(ELEMENTS["fp8_e5m2"], "tensor"),
+    *(Grid(ELEMENTS[name], "group", 32) for name in ("fp6", "binary", "mxfp4")),
+    Grid(ELEMENTS["nvfp4"], "group", 16),
 ]
 
 
 @pytest.mark.parametrize("scheme", map(Scheme, GRIDS), ids=str)
 def test_layers_and_configs_round_trip(scheme):
-    weight = minmax(torch.randn(77, 96) + torch.randn(77, 1) * 3, scheme.weights)
+    element = scheme.weights.element
+    weight = minmax(torch.randn(77, 96) + torch.randn(77, 1) * 3, scheme.weights, scale_dtype(element, torch.bfloat16))
+    if element.has_global_scale:
+        weight = replace(weight, scales=weight.scales / 3, global_scale=torch.tensor(3.0))
     tensors = write_layer(Layer(scheme, weight), torch.bfloat16)
     config = write_config({scheme: ["Linear"]}, ["lm_head"], kv_cache=False)
     assert (read_scheme(config, ["a.b"]), read_scheme(config, ["lm_head"])) == (scheme, None)
     assert torch.equal(read_layer("a.b", tensors, scheme, 77, 96).weight.dense(), weight.dense())
     size = 8 * sum(tensor.nbytes for key, tensor in tensors.items() if key != "weight_shape")
     assert 0 <= size - stored_bits(scheme, 77, 96, torch.bfloat16) < 3 * 32  # zero points fill up their last words
+    assert stored_bytes(scheme, 77, 96, torch.bfloat16) == sum(tensor.nbytes for tensor in tensors.values())
 
 
 @pytest.mark.parametrize("key", ["weight_packed", "weight_scale", "weight_zero_point"])

@@ -20,11 +20,14 @@ VARIANTS = {
         WEIGHT | FUSED,
         WEIGHT | FUSED | {"BF16": 0, "BITS": 3, "GROUP": 32, "ZEROS": 1},
         WEIGHT | {"WIDEN": 1, "WARPS": 8, "BITS": 8, "GROUP": 0},
+        WEIGHT | FUSED | {"BITS": 1},
+        WEIGHT | FUSED | {"EXPONENT_BITS": 2, "GROUP": 16},
+        WEIGHT | FUSED | {"BITS": 6, "EXPONENT_BITS": 2},
         WEIGHT | {"WIDEN": 1, "WARPS": 8, "BITS": 8, "EXPONENT_BITS": 4},
     ],
     "eight_bit": [INT8 | eight_bit.choose_tiling(999), FP8 | eight_bit.choose_tiling(1)],
     "eight_bit_hopper": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
-    "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}],
+    "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [{"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "TRIAL": trial} for trial in (0, 1)],
 }
 

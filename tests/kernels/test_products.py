@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ptq.formats.compressed import Layer
-from ptq.formats.grid import Quantized, code_dtype
+from ptq.formats.grid import Quantized, code_dtype, nearest_
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from ptq.kernels import eight_bit, reference
 from ptq.kernels.linear import QuantizedLinear
@@ -21,7 +21,8 @@ def random_layer(scheme, rows, columns, dtype):
     def integers(shape):
         return torch.randint(element.lowest, element.highest + 1, shape).float()
 
-    codes = (torch.randn(rows, columns) * 90).clamp(-448, 448) if element.is_float else integers((rows, columns))
+    codes = torch.randn(rows, columns) * min(90, element.highest) if element.is_float else integers((rows, columns))
+    codes = nearest_(codes, element)
     scales = (torch.rand(grid.scale_shape(rows, columns)) + 0.5) / codes.std() / columns**0.5
     if not scheme.activations:
         scales *= torch.randn_like(scales).sign()
@@ -69,6 +70,9 @@ def test_four_bits(group, symmetric, dtype):
     [
         Grid(ELEMENTS["int2"], "group", 32, False),
         Grid(ELEMENTS["int3"], "group", 64),
+        Grid(ELEMENTS["int5"], "group", 32, False),
+        *(Grid(ELEMENTS[name], "group", 32) for name in ("int6", "fp6", "mxfp4", "ternary", "binary")),
+        Grid(ELEMENTS["nvfp4"], "group", 16),
         Grid(ELEMENTS["int3"], "group", 16, False),
         Grid(INT8, "channel"),
         Grid(INT8, "group", 96, False),

@@ -14,6 +14,7 @@ GRIDS = [
     Grid(ELEMENTS["int4"], "group", 128),
     Grid(ELEMENTS["int2"], "group", 24, False),
     Grid(ELEMENTS["fp8"], "group", 64),
+    *(Grid(ELEMENTS[name], "group", 32) for name in ("mxfp4", "binary")),
 ]
 
 

@@ -61,6 +61,15 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
         assert gap(logits(stock(tmp_path / "out")), ours) < 1e-4
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bfloat16_model_is_probed_as_a_float32_one_is(family, tmp_path):
+    def found(dtype):
+        blocks = walk(save_tiny(tmp_path, family, dtype=dtype))
+        return [(each.stages, [fold.producer for fold in each.folds]) for _, each, _ in blocks]
+
+    assert found(torch.bfloat16) == found(torch.float32)
+
+
 @pytest.mark.parametrize(("family", "text_family"), [("gemma3", "gemma3_text"), ("llava", "llama")])
 def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quick):
     pytest.importorskip("compressed_tensors")
