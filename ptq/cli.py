@@ -20,6 +20,10 @@ from ptq.recipe import CHOICES, Recipe, expand_bits
 Command = Callable[..., None]
 SOURCE_HELP = "A file, a folder or a Hub dataset, with any of ,config=C ,split=S ,column=K"
 
+BACKEND = click.option(
+    "--backend", type=click.Choice(["auto", "cuda", "reference"]), help="ptq's kernels, or plain torch."
+)
+
 
 class Main(click.Group):
     """Turns what a user can mend into a short message."""
@@ -190,6 +194,39 @@ def inspect(model: str, trust_remote_code: bool, as_json: bool) -> None:
         raise PtqError(f"{model} has {len(result['damage'])} faults. Copy it again, or quantize its original again.")
 
 
+@main.command()
+@click.argument("model")
+@click.option("--prompt", required=True, metavar="TEXT", help="A user's turn, if the model has a chat template.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the template.")
+@click.option("--tokens", type=click.IntRange(1), metavar="N", help="The most to write.  [default: 128]")
+@BACKEND
+@common_options
+def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
+    """Stream MODEL's most likely answer, and say how fast it came."""
+    from ptq.evaluate import generation
+
+    result = generation.generate(
+        model, prompt, lambda text: click.echo("" if as_json else text, nl=False), **given(options)
+    )
+    show(result, as_json, lambda _: "")
+    click.echo(display.generation(result), err=True)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--reference", metavar="MODEL", help="Also measure this model, such as the original.")
+@click.option("--prompt-tokens", type=click.IntRange(1), metavar="N", help="To read.  [default: 512]")
+@click.option("--tokens", type=click.IntRange(1), metavar="N", help="To decode.  [default: 64]")
+@click.option("--compile", "compiled", is_flag=True, help="Decode under torch.compile, with CUDA graphs on a card.")
+@BACKEND
+@common_options
+def bench(model: str, as_json: bool, **options: Any) -> None:
+    """Measure prefill and decoding speed at batch 1, and memory."""
+    from ptq.evaluate.bench import bench
+
+    show(bench(model, **given(options)), as_json, display.bench)
+
+
 @main.group(name="eval")
 def evaluate() -> None:
     """Score a model, quantized or not."""
@@ -201,7 +238,7 @@ def evaluate() -> None:
 @click.option("--seq-len", type=int, metavar="N", help="Tokens in a window.  [default: 2048, or the model's limit]")
 @click.option("--windows", type=int, metavar="N", help="Score only the first N.  [default: all]")
 @click.option("--reference", metavar="MODEL", help="Also score this model, and the KL divergence from it.")
-@click.option("--backend", type=click.Choice(["auto", "cuda", "reference"]), help="ptq's kernels, or plain torch.")
+@BACKEND
 @common_options
 def perplexity(model: str, as_json: bool, **options: Any) -> None:
     """Perplexity as the papers measure it: the text tokenized whole, in windows that do not overlap."""

@@ -1,6 +1,6 @@
 """Results as text for a person. No torch here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ptq.words import duration, examples, memory, size
@@ -179,3 +179,26 @@ def calibration(result: dict[str, Any], most: int | None) -> str:
         f"Wrote {result['output']}: {result['method']} thresholds for {result['type']}, on {result['tokens']:,} tokens"
     )
     return "\n".join([table(rows), *rest, "", closing])
+
+
+def generation(result: dict[str, Any]) -> str:
+    rate = f", then {result['tokens_per_second']:.1f} a second" if result["tokens_per_second"] else ""
+    return f"{result['tokens']} tokens: the first in {result['first_token_seconds']:.2f} s{rate}."
+
+
+def bench(result: dict[str, Any]) -> str:
+    models = result["models"]
+    shown: list[tuple[str, str, Callable[[Any], str]]] = [
+        ("", "model", str),
+        ("Back end", "backend", str),
+        ("Decoding, tokens/s", "decode_tokens_per_second", "{:,.1f}".format),
+        ("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format),
+        ("Weights in memory", "weight_bytes", memory),
+        ("Peak on the card", "peak_bytes", memory),
+    ]
+    rows = [[label, *(form(each[key]) for each in models)] for label, key, form in shown if models[0][key]]
+    how = (
+        f"{result['prompt_tokens']} tokens read and {result['tokens']} decoded at batch 1"
+        + ", compiled" * result["compiled"]
+    )
+    return f"{table(rows)}\n\n{how}, on {models[0]['device']} in {models[0]['dtype']}"

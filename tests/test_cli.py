@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from ptq import Recipe
 from ptq.cli import main
 from ptq.recipe import bundled
+from tests.tiny import stock, tiny_tokenizer
 
 
 def run(*arguments):
@@ -65,6 +67,25 @@ def test_calibrate_prints_the_worst_layers(llama, data):
     lines = run("calibrate", llama, "--method", "kl", "--top", 3, *data).stdout.splitlines()
     assert "outlier ratio" in lines[0]
     assert lines[4].startswith("... and 5 more")
+
+
+def test_generate_streams_what_stock_transformers_would_write(llama):
+    tokenizer = tiny_tokenizer()
+    tokens = stock(llama).generate(torch.tensor([tokenizer("w1 w2").input_ids]), max_new_tokens=6)[0, 3:]
+    result = run("generate", llama, "--prompt", "w1 w2", "--tokens", 6, "--device", "cpu")
+    assert result.stdout.split() == tokenizer.decode(tokens, skip_special_tokens=True).split()
+    assert f"{len(tokens)} tokens: the first in" in result.stderr
+    assert "limit of 256" in run("generate", llama, "--prompt", "w1", "--tokens", 999).stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_sets_two_models_side_by_side(device, llama):
+    run("quantize", llama, "-o", "out", "--method", "rtn", "--no-validate")
+    flags = ["bench", "out", "--reference", llama, "--prompt-tokens", 8, "--tokens", 3, "--device", device]
+    packed, dense = json.loads(run(*flags, "--json", *["--compile"] * (device == "cuda")).stdout)["models"]
+    assert packed["weight_bytes"] < 0.6 * dense["weight_bytes"]
+    assert (packed["backend"], dense["backend"]) == ("cuda" if device == "cuda" else "reference", "dense")
+    assert "Decoding, tokens/s" in run(*flags).stdout
 
 
 @pytest.mark.parametrize("name", bundled())
