@@ -4,14 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ptq.calibrate.readers import READERS, passages
+from ptq.calibrate.json_files import json_values
 from ptq.calibrate.records import Record, to_record
+from ptq.calibrate.table_files import columnar, table
+from ptq.calibrate.text_files import passages
 from ptq.errors import PtqError, first_line
 from ptq.model.output import visible_files
 from ptq.model.source import read_json
 from ptq.progress import note
 from ptq.words import examples
 
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_values),
+    **dict.fromkeys((".csv", ".tsv"), table),
+    **dict.fromkeys((".parquet", ".arrow"), columnar),
+}
 TEXT = (".txt", ".md", ".raw", ".text", "")
 ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state")
 

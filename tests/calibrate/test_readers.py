@@ -9,7 +9,7 @@ import random
 import pytest
 
 from ptq import PtqError
-from ptq.calibrate import readers
+from ptq.calibrate import json_files, table_files, text_files
 from ptq.calibrate.data import sample_rows, set_chat_options
 from ptq.calibrate.records import Chat
 from ptq.calibrate.sources import locate, read_records
@@ -35,6 +35,8 @@ FORMS = {
     "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
     "lines.json": "\n".join(map(json.dumps, ROWS)),
     "list.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "list.jsonl": json.dumps(ROWS),
+    "tagged.json": "\n".join(json.dumps({"body": text, "tags": ["a" * 99]}) for text in TEXTS),
     "texts.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": "1", "data": ROWS}),
     "columns.json": json.dumps({"text": TEXTS}),
@@ -53,6 +55,16 @@ def test_every_form_gives_the_same_records(name, tmp_path):
         (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress((tmp_path / name).read_bytes()))
         assert records(tmp_path / name) == records(tmp_path / f"{name}.gz") == TEXTS
+
+
+def test_commas_in_a_text_are_not_taken_for_the_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text("id;body\n1;\n2;one, two, three, four\n3;five\n")
+    assert records(tmp_path / "a.csv") == ["", "one, two, three, four", "five"]
+
+
+def test_a_list_of_turns_is_one_conversation(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(CHAT, sort_keys=True) + json.dumps([CHAT, CHAT]))
+    assert records(tmp_path / "a.json") == [Chat(CHAT)] * 3
 
 
 def test_parquet_and_saved_datasets(tmp_path):
@@ -80,7 +92,7 @@ def test_a_folder_says_what_it_skips(tmp_path, capsys):
 @pytest.mark.parametrize("seed", range(5))
 def test_values_survive_any_cut_between_reads(seed, tmp_path, monkeypatch):
     generator = random.Random(seed)
-    monkeypatch.setattr(readers, "CHUNK", generator.randint(1, 9))
+    monkeypatch.setattr(json_files, "CHUNK", generator.randint(1, 9))
     texts = ["".join(generator.choices('ab \n"\\,;[]{}é😀', k=generator.randint(1, 600))) + "x" for _ in range(30)]
     rows = [{"n": [1.5e-7, None, False], "text": text} for text in texts]
     files = {"a.json": json.dumps(rows), "a.jsonl": "\n".join(map(json.dumps, rows)), "a.txt": "".join(texts)}
@@ -108,7 +120,7 @@ def test_a_file_is_streamed(name, tmp_path):
         ("a.jsonl", b"[" * 50_000, "nested too deeply"),
         ("a.jsonl", b'[{"role": "user", "content": ' + b"[" * 99 + b"]" * 99 + b"}]", "nested more than 64"),
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"}', "Line 3 of .* cut short"),
-        ("a.jsonl", b'{"messages": [{"content": "a"}]}', "without `role`"),
+        ("a.jsonl", b'{"messages": [{"content": "a"}]}\n' * 2, "without `role`"),
         ("a.jsonl", b"[1, 99999999999999999999]", "too large"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "w1"}\n' * 999)[:-20], "damaged gzip"),
         ("a.jsonl", '{"text": "w1"}'.encode("utf-16-le"), "without a byte-order mark"),
@@ -120,7 +132,8 @@ def test_a_file_is_streamed(name, tmp_path):
     ids=lambda value: str(value)[:24],
 )
 def test_a_bad_file_is_named(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "LONGEST", 100_000)
+    for module in (json_files, table_files, text_files):
+        monkeypatch.setattr(module, "LONGEST", 100_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(PtqError, match=message):
         records(tmp_path / name)
