@@ -132,7 +132,7 @@ def forecast(plan: Plan) -> dict[str, Any]:
     cuts = {count: parallel_obstacle(skeleton, plan.schemes, plan.shapes, count) for count in sizes}
     notes = [*plan.notes, *runtime_warnings(found)]
     if wanted and cuts[wanted]:
-        notes.append(f"The result cannot be served on {wanted} GPUs: {cuts[wanted]}. Try smaller groups, or channels.")
+        notes.append(f"The result cannot be served on {wanted} GPUs: {cuts[wanted]}.")
     copied, left_out = other_files(skeleton.source)
     if left_out:
         notes.append(f"Not copied, as they seem to be other weights or checkpoints: {examples(left_out)}.")

@@ -116,5 +116,6 @@ def parallel_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes, coun
             side, unit = rows, grid.tile(rows, columns)[0] if grid.granularity == "block" else 1
         is_whole = name == skeleton.head_name or (name not in cut_by_columns and rows in low_ranks)
         if ways > 1 and not is_whole and side % (ways * unit):
-            return f"each GPU would get {side / ways:g} of {name}'s {side} channels, not a multiple of {unit}"
+            cause = f"each GPU would get {side / ways:g} of {name}'s {side} channels"
+            return cause if side % ways else f"{cause}, not a multiple of {unit}. Try smaller groups, or channels"
     return None
