@@ -17,7 +17,6 @@ from torch import Tensor
 from ptq import ranks, resume
 from ptq.block.head import solve_head
 from ptq.block.solve import Solved, solve_block
-from ptq.block.tune import tune_block
 from ptq.calibrate.file import check_calibration
 from ptq.calibrate.rows import gather_rows
 from ptq.errors import PtqError
@@ -37,44 +36,34 @@ from ptq.planning.forecast import activation_room, expected_seconds, forecast
 from ptq.planning.layers import config_targets
 from ptq.progress import note, progress, speaks
 from ptq.recipe import Recipe, expand_bits
+from ptq.tuning import TUNED, tune
 from ptq.widths import with_widths
-
-HELD_OUT_OF_TUNING = 16  # one row in so many
-
-
-def _batches(plan: Plan, rows: Sequence[Tensor]) -> tuple[list[Tensor], int]:
-    """This rank's batches, and how many of them are solved on. Tuning holds the others back, to judge itself by."""
-    rows = rows[ranks.my_share(len(rows))]
-    split = len(rows) - (-(-len(rows) // HELD_OUT_OF_TUNING) if plan.method.tune else 0)
-    seen = batched(rows[:split], plan.budget.batch_tokens)
-    return seen + batched(rows[split:], plan.budget.batch_tokens), len(seen)
 
 
 def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Path | None) -> Stream | None:
     """Every rank runs this on its share of the rows. The one that has the `work` folder writes."""
     skeleton, device, depth = plan.skeleton, plan.device, len(plan.skeleton.blocks)
-    done, (batches, seen) = ranks.gather(work and resume.finished_blocks(work, plan), device)[0], _batches(plan, rows)
+    done = ranks.gather(work and resume.finished_blocks(work, plan), device)[0]
+    batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
     remembers = store.room["device"] >= 2 * plan.budget.activations / ranks.count()
     stream = Stream(skeleton, batches, device, store, remembers)  # through the model as quantized so far
-    original_stream = Stream(skeleton, batches if plan.method.needs_original else [], device, store, remembers)
+    original_stream = Stream(skeleton, batches if plan.method.track else [], device, store, remembers)
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
     blocks = read_ahead(skeleton, device) if done < depth or plan.head else ()
     with writing_behind() as write:
         for index, block in enumerate(progress(blocks, "Quantizing", depth)):
             structure, goes_on = surveyor.next_block(block, plan.layers_of(index)), index + 1 < depth
-            original, solved = clone(block) if plan.method.needs_original else block, None
+            original, solved = clone(block) if plan.method.track else block, None
             if index < done:
                 shard = ranks.gather(work and load_file(shard_paths(work, skeleton)[index]), device)[0]
                 resume.restore(plan, index, block, shard)
             else:
-                tracked = (original, original_stream.first(seen)) if plan.method.track else None
-                solved = solve_block(plan, index, block, structure, stream.first(seen) if seen else None, tracked)
+                tracked = (original, original_stream) if plan.method.track else None
+                solved = solve_block(plan, index, block, structure, stream if rows else None, tracked)
                 del tracked
-            if goes_on or plan.method.tune:
+            if goes_on:
                 original_stream.advance(original)
             del original
-            if solved and solved.layers and plan.method.tune:
-                tune_block(plan, block, solved, stream, original_stream, seen)
             if solved and work:
                 write_json(findings_path(work, index), asdict(Findings.of(skeleton.prefix(index), solved)))
                 write(
@@ -84,7 +73,7 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Pat
             if goes_on or plan.head:
                 stream.advance(block)
             block.to("meta")  # frees it before the next is loaded
-    return stream if seen else None
+    return stream if rows else None
 
 
 def _finish(plan: Plan, stream: Stream | None, work: Path | None) -> None:
@@ -107,14 +96,17 @@ def _store(plan: Plan, work: Path | None) -> Iterator[Store]:
 
 def _run(plan: Plan, rows: Sequence[Tensor], work: Path | None) -> Plan:
     """Returns the plan with any widths that a target has chosen."""
-    if 0 < len(rows) < (fewest := ranks.count() * (2 if plan.method.tune else 1)):
+    if 0 < len(rows) < (fewest := max(ranks.count(), 2 * bool(plan.method.tune))):
         raise PtqError(f"This run needs at least {fewest} rows of text, and has {len(rows)}. Raise --samples.")
     if rows:
         note(f"Calibrating on {sum(map(len, rows)):,} tokens in {len(rows)} rows from {plan.recipe.dataset}.")
     with _store(plan, work) as store, float32_products("tf32"):
         load_outside(plan.skeleton, plan.device)
         plan = with_widths(plan, rows, store) if plan.recipe.has_target else plan
-        _finish(plan, _quantize_blocks(plan, rows, store, work), work)
+        if not ranks.gather(work and (work / TUNED).exists(), plan.device)[0]:
+            _finish(plan, _quantize_blocks(plan, rows, store, work), work)
+        if work and plan.method.tune:
+            plan = tune(plan, work, rows, store)
     plan.skeleton.model.to("meta")  # leaves validation the memory
     return plan
 

@@ -6,7 +6,6 @@ loss on words that the model itself draws. One pass forward and one back, a bloc
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +15,11 @@ from ptq.block.solve import target_for
 from ptq.calibrate.moments import Accumulator
 from ptq.calibrate.sensitivity import layer_gradients, repeatable_gradients
 from ptq.errors import PtqError, first_line
-from ptq.methods.hessian import DAMP, activity_order, factorize
+from ptq.methods.hessian import column_pivots
 from ptq.methods.ranges import search_ranges
 from ptq.model.loader import load_block
 from ptq.model.store import Store
-from ptq.model.stream import Batch, Stream, batched, hidden_of
+from ptq.model.stream import Batch, Mark, Stream, batched, hidden_of
 from ptq.model.structure import Group, Surveyor
 from ptq.plan import Plan
 from ptq.planning.layers import fused_sets
@@ -47,10 +46,7 @@ def _last_gradient(stream: Stream, batch: Batch, generator: torch.Generator) -> 
 
 def _group_costs(plan: Plan, weights: Mapping[str, Tensor], gram: Tensor, shares: Mapping[str, Tensor]) -> Costs:
     """`gram` has each token weighted by |g|², and `shares` say how g is spread over the layers' rows."""
-    importance = gram.diagonal()
-    if plan.method.gptq:
-        factors = factorize(gram[None], activity_order(gram[None]), DAMP)
-        importance = factors.pivots[0, factors.order[0].argsort()] * factors.units
+    importance = column_pivots(gram) * gram.diagonal().mean() if plan.method.gptq else gram.diagonal()
     total, costs = sum(share.sum() for share in shares.values()), {}
     for name, weight in weights.items():
         # Rounding errs in proportion to a row's size, so the sample is scaled to the weighted size of all rows.
@@ -89,13 +85,13 @@ def measure_costs(plan: Plan, rows: Sequence[Tensor], store: Store) -> Costs:
     rows = rows[: max(ranks.count(), -(-wanted // plan.seq_len))]
     batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
     stream, surveyor = Stream(skeleton, batches, device, store), Surveyor(skeleton, device, with_folds=False)
-    entrances: list[tuple[list[Group], list[Any]]] = []
+    entrances: list[tuple[list[Group], Mark]] = []
     costs: Costs = {}
     with progress(None, "Measuring sensitivity", 4 * depth) as bar:
         for index in range(depth):
             block = load_block(skeleton, index, device)
             groups = surveyor.next_block(block, plan.layers_of(index)).groups
-            entrances.append((groups, [batch.fetch for batch in stream.batches]))
+            entrances.append((groups, stream.mark()))
             stream.advance(block)
             bar.update()
         if not stream.is_finite():
@@ -103,10 +99,8 @@ def measure_costs(plan: Plan, rows: Sequence[Tensor], store: Store) -> Costs:
         generator = torch.Generator(device).manual_seed(ranks.mine())
         carried = [_last_gradient(stream, batch, generator) for batch in stream.batches]
         for index in reversed(range(depth)):
-            groups, fetches = entrances.pop()
-            stream.position = index
-            for batch, fetch in zip(stream.batches, fetches, strict=True):
-                batch.fetch = fetch
+            groups, mark = entrances.pop()
+            stream.go_back(mark)
             block = load_block(skeleton, index, device)
             costs |= _block_costs(plan, skeleton.prefix(index), block, stream, groups, carried)
             bar.update(3)

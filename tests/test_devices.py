@@ -21,7 +21,7 @@ def test_the_pretend_card_refuses_mixed_devices():
         ("llama", {"method": "int8", "static": True, "kv_cache": "fp8"}),
         ("llama", {"method": "rtn", "target_bits": 6, "layers": {"lm_head": {"bits": 8}}}),
         ("llama", {"method": "awq", "weights": "nvfp4", "activations": "nvfp4"}),
-        ("llama", {"method": "rtn", "weights": "mxfp4", "tune": 2}),
+        ("llama", {"method": "rtn", "bits": 2, "symmetric": False, "tune": 2}),
         ("mixtral", {"method": "gptq"}),
     ],
     ids=str,

@@ -53,12 +53,17 @@ class QuantizedLinear(nn.Module):
         """Holds no values. Some models ask a layer's weight for its dtype or device."""
         return torch.empty(0, dtype=self.dtype, device=next(self.buffers()).device)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, f"raw_{name}").view(dtype) for name, dtype in self.dtypes.items()}
+
+    def layer(self) -> Layer:
+        """On the reference back end only."""
+        return read_layer("", self._tensors(), self.scheme, self.out_features, self.in_features)
+
     def forward(self, x: Tensor) -> Tensor:
-        tensors = {name: getattr(self, f"raw_{name}").view(dtype) for name, dtype in self.dtypes.items()}
-        rows = x.reshape(-1, self.in_features)
+        tensors, rows = self._tensors(), x.reshape(-1, self.in_features)
         if self.backend == "reference":
-            layer = read_layer("", tensors, self.scheme, self.out_features, self.in_features)
-            out = reference.linear(rows, layer, self.bias)
+            out = reference.linear(rows, self.layer(), self.bias)
         elif self.scheme.is_eight_bit:
             out = eight_bit.linear(rows, tensors, self.scheme, self.bias)
         else:

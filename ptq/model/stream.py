@@ -6,7 +6,6 @@ answering at once from the saved output. The model thus builds each mask and rot
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -18,6 +17,8 @@ from torch import Tensor, nn
 from ptq.errors import PtqError
 from ptq.model.skeleton import Skeleton
 from ptq.model.store import Store
+
+Mark = tuple[int, list[Callable[[], Any]]]
 
 
 class Stop(Exception):
@@ -128,11 +129,14 @@ class Stream:
             mapping.update(mappings.get(place, {}))
         return call
 
-    def first(self, count: int) -> "Stream":
-        """A view of some batches, good until the stream advances."""
-        view = copy(self)
-        view.batches = self.batches[:count]
-        return view
+    def mark(self) -> Mark:
+        """The batches as they are now. They take room in the store until the mark is dropped."""
+        return self.position, [batch.fetch for batch in self.batches]
+
+    def go_back(self, mark: Mark) -> None:
+        self.position, fetches = mark
+        for batch, fetch in zip(self.batches, fetches, strict=True):
+            batch.fetch = fetch
 
     def calls(self, every: int = 1) -> Iterator[Call]:
         return map(self.enter, self.batches[::every])

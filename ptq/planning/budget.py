@@ -27,8 +27,8 @@ class Budget:
     limit: int | None  # --max-memory
     batch_tokens: int
     weights_at_once: int  # in the solver
-    working: int  # the peak in bytes, without the activations that wait between blocks
-    activations: int
+    working: int  # the peak in bytes, without what waits in the store
+    activations: int  # what waits there: hidden states and, in tuning, every code
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _block_needs(
     for name, shape in inputs.items():
         stages.setdefault((owners[name], shape) if name in owners else name, []).append(shape)
     dense_count = count - sum(rows * columns for stage in stages.values() for rows, columns in stage[1:])
-    held = count * (item * (1 + method.needs_original) + 2)  # the block, its original, its codes, the last shard
+    held = count * (item * (1 + method.track) + 2)  # the block, its original, its codes, the last shard
     grams = [4 * len(stage) * stage[0][1] ** 2 if has_text else 0 for stage in stages.values()] or [0]
     weights = [len(stage) * stage[0][0] * stage[0][1] for stage in stages.values()] or [0]
     statistics = max(g + 8 * w * method.track for g, w in zip(grams, weights, strict=True))
@@ -79,9 +79,9 @@ def _block_needs(
     width = max([hidden * (1 + routed), *(max(shape) for name, shape in shapes.items() if name.startswith(prefix))])
     trials = 320 * 128 // hidden  # a group of every row, swept under each candidate range
     return _Needs(
-        floor=max(count * item * 2 + dense_count * 4 + 4 * max(weights), held + 18 * count * bool(method.tune)),
+        floor=count * item * 2 + dense_count * 4 + 4 * max(weights),
         observing=held + statistics + max(grams) + 16 * hidden**2 * method.weigh,
-        per_token=has_text * ((10 if method.weigh or method.tune else 6) * item * width + 8 * item * hidden),
+        per_token=has_text * ((10 if method.weigh else 6) * item * width + 8 * item * hidden),
         solving=held + statistics + factors + max(grams) * bool(owners) + 16 * hidden**2 * method.weigh,
         per_weight=28 + 400 // group_size + (28 + trials) * method.gptq + 32 * bool(owners and has_text),
         most_weights=max(weights),
@@ -93,6 +93,13 @@ def _validation_bytes(skeleton: Skeleton, outside: int, seq_len: int, device: to
     block = max(sum(p.numel() for p in block.parameters()) for block in skeleton.blocks)
     logits = seq_len * skeleton.text_config.vocab_size
     return (2 * outside + 2 * block + 4 * logits) * item + 20 * min(logits, 2**26 if device.type == "cuda" else 2**21)
+
+
+def _tuning_bytes(skeleton: Skeleton, outside: int, seq_len: int, scales: int) -> int:
+    """Both models' heads, a block widened with its gradients, a row's logits, and Adam's state for every scale."""
+    item, config = skeleton.model.config.dtype.itemsize, skeleton.text_config
+    block = max(sum(p.numel() for p in block.parameters()) for block in skeleton.blocks)
+    return 2 * outside * item + max(block * (14 + 2 * item), 28 * seq_len * config.vocab_size) + 16 * scales
 
 
 def choose_budget(
@@ -122,6 +129,9 @@ def choose_budget(
         weights //= 2
     batch = min(max(tokens, seq_len), samples * seq_len)
     peak = outside * item + max(max(n.floor, n.while_observing(batch), n.while_solving(weights)) for n in needs)
+    count = sum(rows * columns for rows, columns in shapes.values())
+    if method.tune:
+        peak = max(peak, _tuning_bytes(skeleton, outside, seq_len, count // group_size))
     validating = _validation_bytes(skeleton, outside, seq_len, device) if recipe.validate else 0
     working = overhead + int(SLACK * max(peak, validating))
     if limit and working > limit:
@@ -129,8 +139,9 @@ def choose_budget(
         raise PtqError(f"This run needs at least {memory(working + 2**23)}. Raise --max-memory, or {remedy}.")
     if working > total_memory(device):
         notes.append(f"This run may need {memory(working)}, and {device} has {memory(total_memory(device))}.")
-    hidden_states = samples * seq_len * skeleton.text_config.hidden_size * item
-    return Budget(limit, tokens, weights, working, hidden_states * (1 + method.needs_original))
+    row = seq_len * skeleton.text_config.hidden_size * item
+    tuning = (samples + len(skeleton.blocks)) * row + count + 5 * count // group_size if method.tune else 0
+    return Budget(limit, tokens, weights, working, max(samples * row * (1 + method.track), tuning))
 
 
 def _untied_copies(skeleton: Skeleton) -> list[str]:

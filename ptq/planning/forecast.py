@@ -107,7 +107,9 @@ def expected_seconds(plan: Plan, written: int) -> float:
     tokens = plan.samples * plan.seq_len
     forwards = 4 + 6 * method.track + 4 * method.weigh + (on_card or 2) * 8 * (plan.recipe.dataset == "self")
     products = active * (
-        tokens * forwards + 3 * method.tune * plan.budget.batch_tokens + 60000 * plan.recipe.has_target
+        tokens * forwards
+        + (5 * method.tune * plan.seq_len + tokens) * bool(method.tune)
+        + 60000 * plan.recipe.has_target
     )
     passes = 60 + 40 * bool(method.scaling) + 150 * method.gptq + (900 if on_card else 300) * method.refine
     reading = (skeleton.source.size * (1 + plan.recipe.validate) + 2 * written) / DISK_BYTES_PER_SECOND

@@ -26,15 +26,10 @@ class Method:
     track: bool
     weigh: bool  # errors by their effect on the block's output
     refine: bool
-    tune: int  # steps for each block
+    tune: int  # steps
     weight_calibrator: str
     activation_calibrator: str
     percentile: float
-
-    @property
-    def needs_original(self) -> bool:
-        """Whether the original model's activations are carried along."""
-        return self.track or bool(self.tune)
 
     def __str__(self) -> str:
         stages = {
@@ -152,8 +147,10 @@ def choose_method(recipe: Recipe, scheme: Scheme, stored: tuple[str, float] | No
     calibrator = recipe.calibrator or (usual_calibrator if scheme.static else "mse")
     if recipe.percentile is not None and calibrator != "percentile":
         raise PtqError("--percentile needs --calibrator percentile.")
-    if recipe.tune and (scheme.activations or scheme.weights.granularity not in ("group", "channel")):
-        raise PtqError("--tune works on weight-only schemes with scales per group or channel.")
+    if recipe.tune and (scheme.activations or recipe.kv_cache or element.scale_type):
+        raise PtqError(
+            "--tune needs finely stored scales and unrounded activations: no FP4, --activations or --kv-cache."
+        )
     if recipe.calibration:
         if recipe.tune or recipe.has_target or (scaling == "awq" and name == "int8"):
             raise PtqError("Tuning, a target and AWQ scaling need text, not a calibration file.")

@@ -1,0 +1,4 @@
+# FP4 weights and activations, for throughput on Blackwell cards. Others emulate it.
+version: 1
+weights: nvfp4
+activations: nvfp4
