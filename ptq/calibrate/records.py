@@ -65,9 +65,11 @@ def _chat(turns: list[Any], row: Mapping[str, Any], place: str) -> Chat:
     _check_depth([turns, tools := _decoded(row.get("tools"), place) or None], place)
     turns = [{plain_name(key): value for key, value in turn.items()} for turn in _without_nulls(turns)]
     if all({"from", "value"} <= turn.keys() for turn in turns):
-        turns = [{"role": SHAREGPT_ROLES.get(str(t["from"]), t["from"]), "content": t["value"]} for t in turns]
+        turns = [{"role": SHAREGPT_ROLES.get(str(t["from"]).lower(), t["from"]), "content": t["value"]} for t in turns]
     if not all("role" in turn for turn in turns):
         raise PtqError(f"{place} has a turn without `role` and `content`, or `from` and `value`.")
+    # A template that tests for "user" would drop a turn by "User".
+    turns = [turn | {"role": str(turn["role"]).strip().lower()} for turn in turns]
     if row.get("system") and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": row["system"]})
     return Chat(turns, _without_nulls(tools))

@@ -15,7 +15,7 @@ HEADER_WITHIN = 20  # lines
 
 def _header_under(lines: list[str], delimiter: str, column: str | None) -> tuple[tuple[bool, float], int]:
     """How well the delimiter suits a table's first lines, and how many lines stand above the header."""
-    reader, rows, line = csv.reader(lines, delimiter=delimiter), {}, 0
+    reader, rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), {}, 0
     for cells in reader:
         if any(map(str.strip, cells)):
             rows[line] = cells
@@ -42,7 +42,10 @@ def table(path: Path, column: str | None) -> Rows:
             skipped = fits[delimiter][1]
             if any(line.strip(f"{delimiter} \n") for line in start[:skipped]):
                 note(f"The header of {path} is taken to be line {skipped + 1}. What stands above it is not used.")
-            reader = csv.reader(chain(start[skipped:], lines), delimiter=delimiter, strict=True)
+            spaced = any(line.count(delimiter) == line.count(f"{delimiter} ") > 0 for line in start[skipped:][:1])
+            reader = csv.reader(
+                chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+            )
             rows = ((cells, skipped + reader.line_num) for cells in reader if any(map(str.strip, cells)))
             if len(first := list(islice(rows, HEADER_WITHIN))) < 2:
                 return

@@ -62,6 +62,14 @@ def test_commas_in_a_text_are_not_taken_for_the_delimiter(tmp_path):
     assert records(tmp_path / "a.csv") == ["", "one, two, three, four", "five"]
 
 
+def test_spaces_after_delimiters_and_capitals_in_roles(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "one, two"\n2, three\n')
+    assert records(tmp_path / "a.csv") == ["one, two", "three"]
+    turns = [{"role": "User ", "content": "Hi"}], [{"from": "Human", "value": "Hi"}]
+    (tmp_path / "a.json").write_text(json.dumps(turns))
+    assert records(tmp_path / "a.json") == [Chat([{"role": "user", "content": "Hi"}])] * 2
+
+
 def test_a_list_of_turns_is_one_conversation(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(CHAT, sort_keys=True) + json.dumps([CHAT, CHAT]))
     assert records(tmp_path / "a.json") == [Chat(CHAT)] * 3
