@@ -27,7 +27,7 @@ from ptq.model.store import Store
 from ptq.model.stream import Mark, Stream, hidden_of
 from ptq.model.writer import shard_paths, write_shard
 from ptq.plan import Plan
-from ptq.progress import progress
+from ptq.progress import note, progress
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
 HELD_OUT = 16  # one row in so many
@@ -144,10 +144,10 @@ def _tuned_scales(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) 
         raise
     except RuntimeError as error:
         return {}, f"Nothing is tuned, as the model cannot be differentiated ({first_line(error)[:80]})."
-    change = f"the KL on rows held out from it from {before:.4g} to {after:.4g}"
     if not after < before:
-        return {}, f"Tuning was dropped, as it took {change}."
-    return {key: value for block in blocks for key, value in block.scales().items()}, f"Tuning lowered {change}."
+        return {}, "Tuning was dropped, as it did not lower the KL on its held-out rows."
+    scales = {key: value for block in blocks for key, value in block.scales().items()}
+    return scales, f"Tuning lowered the KL on its held-out rows by {1 - after / before:.1%}."
 
 
 def tune(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) -> Plan:
@@ -160,4 +160,5 @@ def tune(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) -> Plan:
             shard = load_file(path)
             if keys := shard.keys() & tuned.keys():
                 write_shard(path, shard | {key: tuned.get_tensor(key) for key in keys})
-        return replace(plan, notes=(*plan.notes, tuned.metadata()["outcome"]))
+        note(outcome := tuned.metadata()["outcome"])
+    return replace(plan, notes=(*plan.notes, outcome))
