@@ -87,7 +87,7 @@ def _warnings(skeleton: Skeleton, schemes: set[Scheme], shapes: Shapes) -> list[
     if any(element.scale_type for element in elements) and skeleton.stored_dtype != torch.bfloat16:
         notes.append("Stock transformers runs FP4 only if it is loaded with dtype=torch.bfloat16.")
     if any(element.lowest == -1 for element in elements):
-        notes.append("Ternary and binary weights ruin a model that was not trained for them. Expect a KL above 3.")
+        notes.append("Ternary and binary weights ruin a model that was not trained for them.")
     inside = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
     linears = block_linears(skeleton)
     large = max(rows * columns for name, (rows, columns) in shapes.items() if name in linears) / 2
