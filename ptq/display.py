@@ -10,6 +10,7 @@ VERDICT_ADVICE = {
     "heavy loss": " Try more bits or smaller groups.",
     "ruined": " Do not serve this model. Try more bits.",
 }
+RUNTIME_NAMES = {"transformers": "Stock transformers", "vllm": "vLLM", "ptq": "ptq"}
 RUNTIMES = {
     "transformers": ("transformers", "loads it with compressed-tensors installed, but widens the weights"),
     "vllm": ("vLLM", "takes this scheme, if it knows the architecture"),
@@ -37,6 +38,20 @@ def runtime_lines(result: Mapping[str, Any]) -> list[str]:
         for key, (name, works) in RUNTIMES.items()
     ]
     return [*lines, f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel']))}."]
+
+
+def runtime_warnings(found: Mapping[str, str | None]) -> list[str]:
+    return [f"{RUNTIME_NAMES[name]} cannot serve the result: {why}." for name, why in found.items() if why]
+
+
+def other_notes(result: Mapping[str, Any]) -> list[str]:
+    """The notes but for the runtimes' warnings, for pages that show those apart."""
+    warnings = runtime_warnings(result["runtimes"])
+    return [note for note in result["notes"] if note not in warnings]
+
+
+def fallback_lines(result: Mapping[str, Any]) -> list[str]:
+    return [f"{len(names)} layers {what}: {examples(names)}" for what, names in result["fallbacks"].items()]
 
 
 def figures(result: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -105,7 +120,7 @@ def quantization(result: dict[str, Any]) -> str:
     lines.append("Largest errors: " + ", ".join(f"{name} {error**0.5:.1%}" for name, error in worst))
     if counts := [count for block in result["expert_tokens"].values() for count in block]:
         lines.append(f"Tokens per expert: from {min(counts):,} to {max(counts):,}")
-    lines += [f"{len(names)} layers {what}: {examples(names)}" for what, names in result["fallbacks"].items()]
+    lines += fallback_lines(result)
     warnings = [line for line in runtime_lines(result) if "cannot serve" in line]
     return "\n".join([*lines, "", *warnings, f"{verdict_line(result)} See {result['output']}/report.html"])
 
@@ -134,7 +149,7 @@ def plan(result: dict[str, Any]) -> str:
         f"Needs about {memory(result['memory_bytes'])} on {result['device']}, {size(result['disk_bytes'])} of disk "
         f"and {duration(result['seconds'])}, computing in {result['dtype']}.",
         *runtime_lines(result),
-        *(note for note in result["notes"] if "cannot serve" not in note),
+        *other_notes(result),
         result["advice"],
     ]
     return "\n".join(lines)

@@ -5,7 +5,6 @@ import torch
 from ptq.block.share import pose, round_stage
 from ptq.block.solve import Solved, settings_for, target_for
 from ptq.calibrate.moments import Accumulator, Moments, inverse_sizes
-from ptq.formats.compressed import Layer
 from ptq.model.stream import Stream
 from ptq.plan import Plan
 
@@ -23,7 +22,5 @@ def solve_head(plan: Plan, name: str, stream: Stream | None) -> Solved:
     target = target_for(plan, scheme)
     problem = pose([weight], known, [], [0], target)
     (result,) = round_stage([problem], target, settings_for(plan), plan.budget.weights_at_once)
-    solved.layers[name], solved.errors[name] = Layer(scheme, result.weight), result.error
-    for what in result.fallbacks:
-        solved.fell_back(what, [name])
+    solved.add(name, scheme, result)
     return solved

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ptq import ranks
 from ptq.block.rescale import rescale
-from ptq.block.share import pose, round_stage
+from ptq.block.share import Result, pose, round_stage
 from ptq.calibrate.calibrators import scale_for, threshold
 from ptq.calibrate.histogram import Histogram
 from ptq.calibrate.moments import Moments
@@ -41,6 +41,11 @@ class Solved:
 
     def fell_back(self, what: str, layers: Sequence[str]) -> None:
         self.fallbacks.setdefault(what, []).extend(layers)
+
+    def add(self, name: str, scheme: Scheme, result: Result, *input_range: Tensor | None) -> None:
+        self.layers[name], self.errors[name] = Layer(scheme, result.weight, *input_range), result.error
+        for what in result.fallbacks:
+            self.fell_back(what, [name])
 
 
 def target_for(plan: Plan, scheme: Scheme) -> Target:
@@ -199,9 +204,7 @@ def _solve_stage(
         input_range = _input_range(plan, scheme, stage, histograms)
         for name, result in zip((group.layers[i] for group in stage for i in members), results, strict=True):
             block.get_parameter(f"{name}.weight").copy_(result.weight.dense())
-            solved.layers[name], solved.errors[name] = Layer(scheme, result.weight, *input_range), result.error
-            for what in result.fallbacks:
-                solved.fell_back(what, [name])
+            solved.add(name, scheme, result, *input_range)
 
 
 def solve_block(

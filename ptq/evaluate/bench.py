@@ -3,8 +3,6 @@
 import gc
 import inspect
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +11,10 @@ from torch import Tensor
 from transformers import StaticCache
 
 from ptq.evaluate.generation import check_length, placement_of
+from ptq.model.placement import seconds_for
 from ptq.model.runtime import load
 
 REPEATS = 3
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    started = now()
-    work()
-    return now() - started
 
 
 @torch.no_grad()
@@ -52,8 +40,8 @@ def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dic
     prefills, decodes = [], []
     for _ in range(1 + REPEATS):
         cache.reset()
-        prefills.append(_seconds(lambda: next_token(prompt, positions[:, :prompt_tokens]), device))
-        decodes.append(_seconds(decode, device))
+        prefills.append(seconds_for(lambda: next_token(prompt, positions[:, :prompt_tokens]), device))
+        decodes.append(seconds_for(decode, device))
     weights = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
     return {
         # The first round compiles.

@@ -12,7 +12,7 @@ from ptq.formats.compressed import SUFFIXES, read_layer
 from ptq.formats.config import OWN_METHOD, check_config, read_scheme
 from ptq.formats.scheme import Scheme
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.model.source import Source, open_source, read_json
+from ptq.model.source import Source, leaves_folder, open_source, read_json
 from ptq.model.writer import RECORD
 from ptq.progress import progress
 
@@ -23,9 +23,7 @@ def _file_damage(source: Source, record: dict[str, Any]) -> Iterator[str]:
             if source.files.get(key) != source.folder / shard:
                 yield f"{key} is not in {shard}, where the index puts it."
     expected = record.get("files", {})
-    present = [
-        n for n in expected if not Path(n).is_absolute() and ".." not in Path(n).parts and (source.folder / n).is_file()
-    ]
+    present = [name for name in expected if not leaves_folder(name) and (source.folder / name).is_file()]
     found = checksums(source.folder, present)
     for name, checksum in expected.items():
         if found.get(name) != checksum:

@@ -13,14 +13,13 @@ import transformers
 import yaml
 
 import ptq
-from ptq.display import figures, runtime_lines, verdict_line
+from ptq.display import fallback_lines, figures, other_notes, runtime_lines, runtime_warnings, verdict_line
 from ptq.evaluate.report import render_report
 from ptq.model.output import visible_files
 from ptq.model.placement import dtype_name
 from ptq.model.source import Source
 from ptq.model.writer import CARD, RECORD, REPORT, copied_name, other_files, replacing, tied_copies, write_json
 from ptq.plan import Plan
-from ptq.words import examples
 
 VERSION = 1
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -51,9 +50,8 @@ def _front_matter(source: Source) -> dict[str, Any]:
 
 def _card(source: Source, name: str, result: Mapping[str, Any]) -> str:
     rows = [f"| {label} | {value} |" for label, value in figures(result)]
-    fallbacks = [f"{len(names)} layers {what}: {examples(names)}" for what, names in result["fallbacks"].items()]
-    warnings = [f"> **Warning.** {note}\n" for note in result["notes"] if "cannot serve" in note]
-    remarks = [f"- {line}" for line in (*(n for n in result["notes"] if "cannot serve" not in n), *fallbacks)]
+    warnings = [f"> **Warning.** {note}\n" for note in runtime_warnings(result["runtimes"])]
+    remarks = [f"- {line}" for line in (*other_notes(result), *fallback_lines(result))]
     original = f" The original's card is [{copied_name(source, CARD)}]({copied_name(source, CARD)})."
     lines = [
         f"---\n{yaml.safe_dump(_front_matter(source), sort_keys=False)}---\n",

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ptq.block.solve import Solved
+from ptq.display import runtime_warnings
 from ptq.model.source import open_source, read_json
 from ptq.plan import Plan
-from ptq.planning.forecast import runtime_warnings
 from ptq.planning.runtimes import obstacles
 from ptq.planning.sizes import bits_per_weight
 

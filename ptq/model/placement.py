@@ -1,7 +1,8 @@
 """Where, in which dtype and on which back end a model runs."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -83,6 +84,17 @@ def float32_products(precision: str) -> Iterator[None]:
 def tokens_per_batch(device: torch.device) -> int:
     """Enough to fill a card; on a CPU, few enough to stay near the cache."""
     return 16384 if device.type == "cuda" else 2048
+
+
+def seconds_for(work: Callable[[], object], device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    started = now()
+    work()
+    return now() - started
 
 
 def total_memory(device: torch.device) -> int:

@@ -114,6 +114,10 @@ def _headers(path: Path) -> dict[str, Tensor]:
         raise PtqError(f"{path} is truncated or damaged ({error}). Download it again.") from error
 
 
+def leaves_folder(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts
+
+
 def _shard_names(folder: Path, weight_file: str) -> list[str]:
     index = folder / f"{weight_file}.index.json"
     if not index.exists():
@@ -122,7 +126,7 @@ def _shard_names(folder: Path, weight_file: str) -> list[str]:
         raise PtqError(f"{index} lists no tensors. Download it again.")
     names = sorted(set(map(str, weight_map.values())))
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if leaves_folder(name):
             raise PtqError(f"{index} points outside its folder, to {name}. Do not trust this checkpoint.")
     return names
 

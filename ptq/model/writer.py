@@ -20,6 +20,7 @@ from ptq.formats.config import write_config
 from ptq.formats.scheme import Scheme
 from ptq.model.folds import is_matrix
 from ptq.model.loader import stored_parents
+from ptq.model.placement import dtype_name
 from ptq.model.skeleton import Skeleton
 from ptq.model.source import WEIGHT_FILES, WEIGHT_SUFFIXES, WORK, Source
 
@@ -181,5 +182,5 @@ def finish(
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
     config = {key: value for key, value in source.config.items() if key != "torch_dtype"}
     quantization = write_config(targets, ignore_list(skeleton, quantized), kv_cache)
-    dtype = str(skeleton.stored_dtype).removeprefix("torch.")
+    dtype = dtype_name(skeleton.stored_dtype)
     write_json(folder / "config.json", config | {"dtype": dtype, "quantization_config": quantization})

@@ -1,13 +1,12 @@
 """What a run will do and cost, from the config and the tensors' headers alone. `--dry-run` prints it."""
 
 import re
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ptq.model.placement import dtype_name, free_memory, total_memory
+from ptq.display import runtime_warnings
+from ptq.model.placement import dtype_name, free_memory, seconds_for, total_memory
 from ptq.model.writer import other_files
 from ptq.plan import Plan
 from ptq.planning.layers import expert_owners, routers
@@ -15,7 +14,6 @@ from ptq.planning.runtimes import PARALLEL_SIZES, obstacles, parallel_obstacle
 from ptq.planning.sizes import bits_per_weight, kept_tensors, layer_bytes, with_even_widths
 from ptq.words import examples, size
 
-RUNTIME_NAMES = {"transformers": "Stock transformers", "vllm": "vLLM", "ptq": "ptq"}
 WEIGHTS_SHARE = 0.8  # of a card that weights may take; the rest is for the KV cache and activations
 DISK_BYTES_PER_SECOND = 1e9
 
@@ -23,10 +21,6 @@ DISK_BYTES_PER_SECOND = 1e9
 def kind_of(name: str) -> str:
     """A layer's name without the numbers of its block and expert."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
-
-
-def runtime_warnings(found: dict[str, str | None]) -> list[str]:
-    return [f"{RUNTIME_NAMES[name]} cannot serve the result: {why}." for name, why in found.items() if why]
 
 
 def _kinds(plan: Plan) -> list[dict[str, Any]]:
@@ -82,25 +76,14 @@ def advise(card: str, memory: int, capability: tuple[int, int], weights: int, ot
     return f"Even in 4 bits the model leaves {card} no room for a cache. Use several cards, or try --target-size."
 
 
-def _seconds_each(work: Callable[[], object], device: torch.device) -> float:
-    def timed() -> float:
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - started
-
-    return min(timed() for _ in range(4))
-
-
 def expected_seconds(plan: Plan, written: int) -> float:
     """Counts products and passes over the weights, and times a sample of each here. Good to a factor of about two."""
     device, method, skeleton = plan.device, plan.method, plan.skeleton
     side, on_card = (4096, True) if device.type == "cuda" else (1024, False)
     x = torch.ones(side, side, dtype=skeleton.model.config.dtype, device=device)
-    per_product = _seconds_each(lambda: x @ x, device) / side**3
+    per_product = min(seconds_for(lambda: x @ x, device) for _ in range(4)) / side**3
     y = x.float()
-    per_pass = _seconds_each(lambda: (y * y).round_(), device) / side**2
+    per_pass = min(seconds_for(lambda: (y * y).round_(), device) for _ in range(4)) / side**2
     counts, experts = {name: rows * columns for name, (rows, columns) in plan.shapes.items()}, expert_owners(skeleton)
     routed = (getattr(skeleton.text_config, "num_experts_per_tok", None) or 1) * 3 * len(set(experts.values()))
     active = sum(count * (routed / len(experts) if name in experts else 1) for name, count in counts.items())
