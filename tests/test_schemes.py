@@ -156,7 +156,8 @@ def test_experts_load_in_stock_transformers_unless_announced(settings, announced
     assert bool(result["runtimes"]["transformers"]) == announced
     if not announced:
         pytest.importorskip("compressed_tensors")
-        assert gap(logits(stock(tmp_path)), ours) < 5e-3  # transformers 5.17 widens FP8 experts to bfloat16
+        bound = 5e-3 if settings["method"] == "fp8" else 1e-4  # transformers 5.17 widens FP8 experts to bfloat16
+        assert gap(logits(stock(tmp_path)), ours) < bound
 
 
 def test_e5m2_is_announced_and_not_mistaken_for_e4m3(llama, tmp_path, quick):
