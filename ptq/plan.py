@@ -9,7 +9,7 @@ from ptq.calibrate.file import Calibration, read_calibration
 from ptq.calibrate.sources import locate
 from ptq.errors import PtqError
 from ptq.formats.scheme import Scheme
-from ptq.kernels.linear import is_emulated
+from ptq.kernels.layout import is_emulated
 from ptq.model.attention import intercept_attention
 from ptq.model.fp8_source import widened
 from ptq.model.placement import choose_device, fastest_dtype, requested_dtype

@@ -18,7 +18,7 @@ from torch.func import functional_call
 from ptq.calibrate.sensitivity import repeatable_gradients
 from ptq.errors import first_line
 from ptq.formats.grid import Quantized, storable
-from ptq.kernels.linear import QuantizedLinear
+from ptq.kernels.linear import ReferenceLinear
 from ptq.model.loader import load_block, load_outside, read_ahead
 from ptq.model.runtime import prepare
 from ptq.model.skeleton import Skeleton
@@ -41,7 +41,7 @@ class _Block(nn.Module):
     def __init__(self, skeleton: Skeleton, index: int, device: torch.device, store: Store) -> None:
         super().__init__()
         self.block, self.skeleton = load_block(skeleton, index, device), skeleton
-        packed = {name: module for name, module in self.block.named_modules() if isinstance(module, QuantizedLinear)}
+        packed = {name: module for name, module in self.block.named_modules() if isinstance(module, ReferenceLinear)}
         # FP4's scales are too coarse to learn.
         found = {name: m.layer().weight for name, m in packed.items() if not m.scheme.weights.element.scale_type}
         for name, weight in found.items():

@@ -57,6 +57,10 @@ class Accumulator:
         self.tracked, self.applied = tracked, True
         self.drift: Tensor | None = None
 
+    def rounded(self, token_scales: Tensor, x: Tensor) -> Tensor:
+        """Token weights need no precision, and a product within one dtype is twice as fast."""
+        return token_scales.to(self.dtype) if x.dtype == self.dtype else token_scales
+
     def add(self, x: Tensor, token_scales: Tensor, with_peaks: bool = False) -> Tensor:
         """Returns the weighted tokens."""
         weighted = torch.mul(x, token_scales, out=torch.empty_like(x, dtype=self.dtype))

@@ -82,6 +82,7 @@ def observe(
                 token_scales = inverse_sizes(x0 if residual0 is None else residual0)
                 if sensitivities and group in sensitivities:
                     token_scales = (token_scales * sensitivities[group][index]).sqrt()  # either alone does worse
+                token_scales = sums[group].rounded(token_scales, x)
                 weighted = sums[group].add(x, token_scales, with_peaks)
                 if original:
                     scales = (input_scales or {}).get(group.layers[0])

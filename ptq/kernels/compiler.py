@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -32,13 +33,15 @@ def _nvrtc() -> Any:
 
 
 def _program_text(name: str, constants: dict[str, int]) -> str:
+    """One text with the headers pasted in, so that its hash covers them."""
     definitions = "".join(f"#define {key} {int(value)}\n" for key, value in sorted(constants.items()))
-    parts = (f'#line 1 "{file}"\n{(SOURCES / file).read_text()}' for file in ("common.cuh", f"{name}.cu"))
-    return definitions + "".join(parts)
+    include = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+    files = ("common.cuh", *include.findall((SOURCES / f"{name}.cu").read_text()), f"{name}.cu")
+    return definitions + "".join(f'#line 1 "{file}"\n{include.sub("", (SOURCES / file).read_text())}' for file in files)
 
 
 def compile_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
-    """Machine code for csrc/<name>.cu. The sources include no header, so no toolkit is needed."""
+    """Machine code for csrc/<name>.cu. The sources include none of CUDA's headers, so no toolkit is needed."""
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(_program_text(name, constants).encode(), f"{name}.cu".encode(), 0, [], [])
     try:

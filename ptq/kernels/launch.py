@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ def is_hopper(device: torch.device) -> bool:
     return bool(card(device).major == 9)
 
 
+def lacks_fp8(device: torch.device) -> bool:
+    return (card(device).major, card(device).minor) < (8, 9)
+
+
 def aligned(x: Tensor, multiple: int) -> Tensor:
     """x with each row on a 16-byte boundary, as vector loads need; zeros fill the rows up."""
     if x.shape[1] % multiple:
@@ -41,7 +46,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device) -> Any:
+def _function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device, early_start: bool) -> Any:
     if not has_kernels(device):
         raise PtqError(f"The CUDA kernels need an NVIDIA card of compute capability 8.0 or later, not {device}.")
     major, minor = card(device).major, card(device).minor
@@ -56,15 +61,36 @@ def _function(name: str, constants: tuple[tuple[str, int], ...], device: torch.d
     fixed = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     room = card(device).shared_memory_per_block_optin - fixed
     checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+    if early_start:  # kernels can overlap only if they divide a multiprocessor's memory alike
+        checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
     return function
 
 
 def _argument(value: Any) -> Any:
-    if value is None or isinstance(value, Tensor):
-        return ctypes.c_void_p(None if value is None else value.data_ptr())
+    if type(value) in (ctypes.c_void_p, ctypes.c_int):  # first, as asking for a Tensor is slow
+        return value
     if isinstance(value, int):
         return ctypes.c_int(value)
+    if value is None or isinstance(value, Tensor):
+        return ctypes.c_void_p(None if value is None else value.data_ptr())
     return ctypes.c_float(value) if isinstance(value, float) else value
+
+
+def prepared(*arguments: Any) -> list[Any]:
+    """Arguments converted once, for a loop of launches. The caller keeps the tensors alive."""
+    return [_argument(value) for value in arguments]
+
+
+@functools.cache
+def _attributes(early_start: bool, cluster: int) -> list[Any]:
+    from cuda.bindings import driver
+
+    early, together = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
+    return [early] * early_start + [together] * (cluster > 1)
 
 
 def launch(
@@ -76,41 +102,44 @@ def launch(
     arguments: tuple[Any, ...],
     shared_bytes: int = 0,
     early_start: bool = False,
+    cluster: int = 1,
 ) -> None:
     """Run the kernel `name` of csrc/<name>.cu, compiled with `constants`.
 
     With `early_start`, a kernel may begin before the one ahead of it has finished, on cards that
     can. It must call `wait_for_inputs` before it touches anything but its weights.
+    A `cluster` of blocks along the first dimension runs together, and can reach each other's shared memory.
     """
-    with torch.cuda.device(device):
-        function = _function(name, tuple(constants.items()), device)
+    with nullcontext() if torch.cuda.current_device() == device.index else torch.cuda.device(device):
+        function = _function(name, tuple(constants.items()), device, early_start)
         from cuda.bindings import driver
 
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        if early_start and card(device).major >= 9:
-            attribute = driver.CUlaunchAttribute()
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        values = [_argument(value) for value in arguments]
+        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
+        if attributes := _attributes(early_start and card(device).major >= 9, cluster):
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        values = prepared(*arguments)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
-    """Describes a matrix of bytes to Hopper's copy engine, in swizzled tiles 128 bytes wide."""
+    """Describes a matrix to Hopper's copy engine, in swizzled tiles 128 bytes wide."""
+    return _tensor_map(matrix.data_ptr(), len(matrix), matrix.shape[1] * matrix.itemsize, tile_rows)
+
+
+@functools.lru_cache(1024)
+def _tensor_map(address: int, rows: int, columns: int, tile_rows: int) -> Any:
     from cuda.bindings import driver
 
-    rows, columns = matrix.shape
     description = checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             2,
-            matrix.data_ptr(),
+            address,
             [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
             [driver.cuuint64_t(columns)],
             [driver.cuuint32_t(128), driver.cuuint32_t(tile_rows)],

@@ -1,47 +1,28 @@
-"""A Linear whose weight stays quantized."""
+"""Linears whose weights stay quantized."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.formats.compressed import Layer, read_layer, write_layer
-from ptq.formats.scheme import Scheme
-from ptq.kernels import eight_bit, reference, weight_only
-
-
-def kernel_obstacle(scheme: Scheme) -> str | None:
-    """Why no kernel runs the scheme, if none does."""
-    if scheme.is_eight_bit:
-        return eight_bit.obstacle(scheme)
-    return "they need a group size that is a multiple of 8" if (scheme.weights.group_size or 8) % 8 else None
-
-
-def is_emulated(scheme: Scheme) -> bool:
-    """Whether a card rounds the activations but then multiplies in 16 bits, for want of a kernel."""
-    return scheme.activations is not None and not scheme.is_eight_bit
-
-
-def _repack(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
-    if layer.scheme.is_eight_bit:
-        return eight_bit.repack(layer)
-    stored = {"input_scale": layer.input_scale, "input_zero": layer.input_zero}
-    return weight_only.repack(layer.weight, dtype) | {name: x for name, x in stored.items() if x is not None}
+from ptq.kernels import reference
+from ptq.kernels.cast import cast
+from ptq.kernels.layout import SIDE, kernel_obstacle, layout_of, repack
+from ptq.kernels.product import product
 
 
 class QuantizedLinear(nn.Module):
-    def __init__(self, layer: Layer, bias: nn.Parameter | None, dtype: torch.dtype, backend: str) -> None:
+    backend: str
+
+    def __init__(
+        self, layers: Sequence[Layer], tensors: Mapping[str, Tensor], bias: nn.Parameter | None, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.scheme, self.backend, self.bias, self.dtype = layer.scheme, backend, bias, dtype
-        self.out_features, self.in_features = layer.weight.codes.shape
-        if backend == "reference":
-            tensors = write_layer(layer, layer.weight.scales.dtype)
-            tensors.pop("weight_shape", None)
-        elif obstacle := kernel_obstacle(layer.scheme):
-            raise PtqError(f"The CUDA kernels cannot run {layer.scheme}: {obstacle}. Use --backend reference.")
-        else:
-            tensors = _repack(layer, dtype)
-            # The kernels fetch weights without waiting for earlier work on the stream.
-            torch.cuda.current_stream(layer.weight.codes.device).synchronize()
+        self.scheme, self.bias, self.dtype = layers[0].scheme, bias, dtype
+        self.out_features = sum(len(layer.weight.codes) for layer in layers)
+        self.in_features = layers[0].weight.codes.shape[1]
         # Held as integers, which Module.to(dtype) leaves alone.
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
@@ -54,24 +35,62 @@ class QuantizedLinear(nn.Module):
         return torch.empty(0, dtype=self.dtype, device=next(self.buffers()).device)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, f"raw_{name}").view(dtype) for name, dtype in self.dtypes.items()}
+        raw = {name: getattr(self, f"raw_{name}") for name in self.dtypes}
+        return {name: x if x.dtype == self.dtypes[name] else x.view(self.dtypes[name]) for name, x in raw.items()}
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, {self.scheme}"
+
+
+class ReferenceLinear(QuantizedLinear):
+    backend = "reference"
+
+    def __init__(self, layer: Layer, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        tensors = write_layer(layer, layer.weight.scales.dtype)
+        tensors.pop("weight_shape", None)
+        super().__init__([layer], tensors, bias, dtype)
 
     def layer(self) -> Layer:
-        """On the reference back end only."""
         return read_layer("", self._tensors(), self.scheme, self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        tensors, rows = self._tensors(), x.reshape(-1, self.in_features)
-        if self.backend == "reference":
-            out = reference.linear(rows, self.layer(), self.bias)
-        elif self.scheme.is_eight_bit:
-            out = eight_bit.linear(rows, tensors, self.scheme, self.bias)
-        else:
-            if self.scheme.activations and len(rows):
-                stored = tensors.get("input_scale"), tensors.get("input_zero")
-                rows = reference.cast(rows, self.scheme.activations, *stored).dense().to(x.dtype)
-            out = weight_only.linear(rows, tensors, self.scheme.weights, self.bias, self.out_features)
+        out = reference.linear(x.reshape(-1, self.in_features), self.layer(), self.bias)
         return out.view(*x.shape[:-1], self.out_features)
 
-    def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, {self.scheme}, backend={self.backend}"
+
+class KernelLinear(QuantizedLinear):
+    backend = "cuda"
+
+    def __init__(
+        self, stacks: Sequence[Sequence[Layer]], bias: nn.Parameter | None, dtype: torch.dtype, gated: bool = False
+    ) -> None:
+        """A stack is layers that round their input alike, with their outputs side by side. Each expert has one.
+
+        With `gated`, a stack is a gate and its value, and gives silu(gate) * value.
+        """
+        layers, scheme = stacks[0], stacks[0][0].scheme
+        if obstacle := kernel_obstacle(scheme):
+            raise PtqError(f"The CUDA kernels cannot run {scheme}: {obstacle}. Use --backend reference.")
+        each = [repack(stack, dtype, alternate=gated) for stack in stacks]
+        tensors = {name: x if "input" in name else torch.cat([e[name] for e in each]) for name, x in each[0].items()}
+        super().__init__(layers, tensors, bias, dtype)
+        self.layout, self.gated = list(layout_of(scheme)), gated
+        self.is_eight_bit = layout_of(scheme).x_bits == 8
+        whole = all(len(layer.weight.codes) % SIDE == 0 for layer in layers[:-1])
+        self.in_blocks = whole and scheme.weights.tile(1, 1) == (SIDE, SIDE)
+        if tensors["pieces"].is_cuda:  # the kernels fetch weights without waiting for earlier work on the stream
+            torch.cuda.current_stream(tensors["pieces"].device).synchronize()
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """For experts, x is sorted by them, and `ends` (int32) says where each one's tokens end."""
+        tensors, rows, grid = self._tensors(), x.reshape(-1, self.in_features), self.scheme.activations
+        stored = tensors.get("input_scale"), tensors.get("input_zero")
+        inputs: tuple[Tensor | None, ...] = (rows, None, None)
+        if grid and self.is_eight_bit:
+            inputs = cast(rows, *stored, grid.element.is_float, grid.group_size or 0, grid.symmetric)
+        elif grid and len(rows):
+            inputs = (reference.cast(rows, grid, *stored).dense().to(x.dtype), None, None)
+        weights = tensors["pieces"], tensors.get("row_scales"), tensors.get("row_sums"), self.bias, ends
+        dtype = x.dtype if self.is_eight_bit else self.dtype
+        out = product(*inputs, *weights, self.layout, self.out_features, self.in_blocks, self.gated, dtype)
+        return out.view(*x.shape[:-1], out.shape[1])

@@ -1,14 +1,17 @@
 """The solvers' inner loops. Each has a plain-torch form, which is the CPU path and the kernel's oracle."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ptq.formats.grid import nearest_
-from ptq.formats.scheme import Element
-from ptq.kernels.launch import has_kernels, launch
+from ptq.formats.scheme import Element, Grid
+from ptq.kernels.launch import has_kernels, launch, prepared
 
 WIDEST_SWEEP = 128
+SWEEP_BYTES = 72192  # sweep.cu's shared memory
 PANEL = 16
 CACHED_VALUES = 2**17  # what a CPU works on at a time, so that twenty passes stay in its cache
 
@@ -55,7 +58,10 @@ def range_errors(
 def plain_sweep(
     weight: Tensor, feedback: Tensor, upper: Tensor, scales: Tensor, zeros: Tensor | None, element: Element
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, errors and misses, [batch, width, candidates, out], from ranges [batch, 1 or width, candidates, out]."""
+    """Round columns in turn, each from weight + feedback + the earlier errors times `upper`.
+
+    Returns codes, errors and misses, [batch, width, candidates, out], from ranges [batch, 1 or width, candidates, out].
+    """
     batch, rows, width = weight.shape
     shape = (batch, width, scales.shape[2], rows)
     weight, start = weight.mT[:, :, None].contiguous(), (weight + feedback).mT[:, :, None].contiguous()
@@ -83,57 +89,53 @@ def plain_sweep(
     return codes, errors, values
 
 
-def _launch_sweep(
+def _range_constants(grid: Grid, dtype: torch.dtype, signed: bool) -> dict[str, int]:
+    stored = torch.finfo(dtype)
+    return _element_constants(grid.element) | {
+        "ZEROS": not grid.symmetric,
+        "SIGNED": signed,
+        "SCALE_MANTISSA": -round(math.log2(stored.eps)),
+        "SCALE_EXPONENT": round(math.log2(stored.tiny)),
+    }
+
+
+def sweep_on_card(
     weight: Tensor,
     feedback: Tensor,
     upper: Tensor,
-    pivots: Tensor | None,
-    scales: Tensor,
-    zeros: Tensor | None,
-    element: Element,
-    outputs: tuple[Tensor | None, ...],
-) -> None:
-    trial = pivots is not None
-    batch, rows, width = weight.shape
-    upper = pad(upper, (0, WIDEST_SWEEP - width, 0, WIDEST_SWEEP - width)) if width < WIDEST_SWEEP else upper
-    tensors = [None if x is None else x.contiguous() for x in (weight, feedback, upper, pivots, scales, zeros)]
-    sizes = (rows, width, scales.shape[-1], float(element.lowest), float(element.highest))
-    blocks = (-(-rows * (scales.shape[-1] if trial else 1) // 64), batch)
-    constants = _element_constants(element) | {"TRIAL": trial}
-    launch("sweep", constants, weight.device, blocks, 64, (*tensors, *outputs, *sizes))
-
-
-def sweep(
-    weight: Tensor, feedback: Tensor, upper: Tensor, scales: Tensor, zeros: Tensor | None, element: Element
-) -> tuple[Tensor, Tensor]:
-    """Round columns in turn, each from weight + feedback + the earlier errors times `upper`.
-
-    weight and feedback are [batch, out, width]; the ranges likewise, or one to a row. Returns the codes,
-    and the errors weight - rounded.
-    """
-    if not has_kernels(weight.device):
-        zeros = None if zeros is None else zeros.mT[:, :, None]
-        codes, errors, _ = plain_sweep(weight, feedback, upper, scales.mT[:, :, None], zeros, element)
-        return codes[:, :, 0].mT, errors[:, :, 0].mT
-    codes, errors = (torch.empty(weight.shape, device=weight.device) for _ in range(2))
-    _launch_sweep(weight, feedback, upper, None, scales, zeros, element, (codes, errors, None))
-    return codes, errors
-
-
-def sweep_costs(
-    weight: Tensor,
-    feedback: Tensor,
-    upper: Tensor,
-    pivots: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    element: Element,
+    ranges: tuple[Tensor, Tensor | None],
+    choice: Tensor | tuple[Tensor, Tensor],
+    width: int,
+    form: tuple[Grid, torch.dtype, bool],
 ) -> Tensor:
-    """The output error that a sweep would leave under each candidate range. All three are [batch, out, candidates]."""
-    if not has_kernels(weight.device):
-        zeros = None if zeros is None else zeros.mT[:, None]
-        misses = plain_sweep(weight, feedback, upper, scales.mT[:, None], zeros, element)[2]
-        return (pivots[:, None] @ misses.square_().flatten(2)).view(len(weight), -1, weight.shape[1]).mT
-    costs = torch.empty(scales.shape, device=weight.device)
-    _launch_sweep(weight, feedback, upper, pivots, scales, zeros, element, (None, None, costs))
-    return costs
+    """The codes of all columns, `width` at a time. `form` is the grid, the scales' dtype, and if they are signed.
+
+    `choice` is each column's place among the ranges; or the pivots and ratios of a search, which fills them in.
+    """
+    (batch, rows, columns), (grid, dtype, _) = weight.shape, form
+    pivots, ratios, groups = (None, None, choice) if isinstance(choice, Tensor) else (*choice, None)
+    candidates = 0 if ratios is None else ratios.shape[1]
+    constants = _range_constants(*form) | {"CANDIDATES": candidates}
+    blocks = (-(-rows // (128 // max(4, candidates))), batch)
+    given = [None if x is None else x.contiguous() for x in (weight, feedback, upper, pivots, ratios, groups, *ranges)]
+    codes, errors = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
+    limits = (float(grid.element.lowest), float(grid.element.highest), torch.finfo(dtype).max)
+    fixed = prepared(*given, codes, errors, rows, columns, ranges[0].shape[2], *limits)
+    for start in range(0, columns, width):
+        carried = errors.narrow(2, 0, start).bmm(upper[:, :start, start : start + width]) if start else None
+        arguments = (*fixed, carried, start, min(width, columns - start))
+        launch("sweep", constants, weight.device, blocks, 128, arguments, SWEEP_BYTES)
+    return codes
+
+
+def fit_scales_on_card(
+    terms: tuple[Tensor, ...], scales: Tensor, errors: Tensor, ratios: Tensor, form: tuple[Grid, torch.dtype, bool]
+) -> None:
+    """refine.py's loop over the groups. `terms` are the levels, weighted levels, slopes and curvatures."""
+    (batch, rows, columns), constants = errors.shape, _range_constants(*form)
+    width, terms = columns // scales.shape[2], tuple(term.contiguous() for term in terms)
+    fixed = prepared(*terms, scales, errors, batch * rows, columns, width, torch.finfo(form[1]).max)
+    for group, part in enumerate(ratios.split(width, 2)):
+        launch(
+            "fit_scale", constants, errors.device, (-(-batch * rows // 4), 1), 128, (*fixed, errors.bmm(part), group)
+        )

@@ -7,9 +7,10 @@ All tensors here have their columns in the order of rounding.
 import torch
 from torch import Tensor
 
-from ptq.kernels.solver import WIDEST_SWEEP, sweep, sweep_costs
+from ptq.kernels.launch import has_kernels
+from ptq.kernels.solver import WIDEST_SWEEP, plain_sweep, sweep_on_card
 from ptq.methods.hessian import Factors
-from ptq.methods.ranges import Ranges, Rounded, Target, candidate_ranges
+from ptq.methods.ranges import CANDIDATES, Ranges, Rounded, Target, candidate_ranges, range_ratios
 
 
 def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
@@ -29,14 +30,19 @@ def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
     return whole.mul_(share[:, None, None]).div_(factors.pivots[:, None]), share
 
 
-def _carried(errors: Tensor, feedback: Tensor | None, upper: Tensor, columns: slice) -> Tensor:
-    carried = errors[..., : columns.start] @ upper[:, : columns.start, columns]
-    return carried if feedback is None else carried.add_(feedback[..., columns])
+def _carried(errors: Tensor, feedback: Tensor, upper: Tensor, columns: slice) -> Tensor:
+    return (errors[..., : columns.start] @ upper[:, : columns.start, columns]).add_(feedback[..., columns])
+
+
+def _sweep(weight: Tensor, carried: Tensor, upper: Tensor, ranges: Ranges, target: Target) -> tuple[Tensor, Tensor]:
+    """Codes and errors, under one range to a row or to a column."""
+    codes, errors, _ = plain_sweep(weight, carried, upper, *ranges.map(lambda x: x.mT[:, :, None]), target.grid.element)
+    return codes[:, :, 0].mT, errors[:, :, 0].mT
 
 
 def sweep_fixed(
     weight: Tensor,
-    feedback: Tensor | None,
+    feedback: Tensor,
     upper: Tensor,
     ranges: Ranges,
     groups: Tensor,
@@ -44,13 +50,15 @@ def sweep_fixed(
     block_size: int = WIDEST_SWEEP,
 ) -> Tensor:
     """The codes under given ranges. `groups` [batch, in] says which range each column has."""
+    if has_kernels(weight.device):
+        return sweep_on_card(weight, feedback, upper, ranges, groups, block_size, target.form)
     codes, errors = torch.empty_like(weight), torch.empty_like(weight)
     for start in range(0, weight.shape[-1], block_size):
         columns = slice(start, start + block_size)
         here = ranges.pick(groups[:, None, columns])
         carried = _carried(errors, feedback, upper, columns)
-        codes[..., columns], errors[..., columns] = sweep(
-            weight[..., columns], carried, upper[:, columns, columns], *here, target.grid.element
+        codes[..., columns], errors[..., columns] = _sweep(
+            weight[..., columns], carried, upper[:, columns, columns], here, target
         )
     return codes
 
@@ -60,20 +68,26 @@ def can_search(target: Target) -> bool:
     return target.calibrator == "mse" and grid.granularity == "group" and (grid.group_size or 0) <= WIDEST_SWEEP
 
 
-def sweep_searching(weight: Tensor, feedback: Tensor | None, factors: Factors, target: Target) -> Rounded:
+def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, target: Target) -> Rounded:
     """Sweep each group under every candidate range, and keep the range that really errs least.
 
     A range chosen beforehand cannot know where the earlier errors will have pushed the weights.
     """
     width, element = target.width(weight.shape[-1]), target.grid.element
+    if has_kernels(weight.device):
+        table = weight.new_empty(*weight.shape[:2], weight.shape[2] // width)
+        ranges = Ranges(table, None if target.grid.symmetric else torch.empty_like(table))
+        search = factors.pivots, torch.stack(range_ratios(target.grid, CANDIDATES, weight.device))
+        return Rounded(sweep_on_card(weight, feedback, factors.upper, ranges, search, width, target.form), ranges)
     codes, errors, chosen = torch.empty_like(weight), torch.empty_like(weight), []
     for start in range(0, weight.shape[-1], width):
         columns = slice(start, start + width)
         part, upper = weight[..., columns].contiguous(), factors.upper[:, columns, columns].contiguous()
         carried = _carried(errors, feedback, factors.upper, columns)
         candidates = candidate_ranges(*(part + carried).aminmax(dim=-1), target)
-        best = sweep_costs(part, carried, upper, factors.pivots[:, columns], *candidates, element).argmin(-1, True)
-        chosen.append(candidates.pick(best))
-        codes[..., columns], errors[..., columns] = sweep(part, carried, upper, *chosen[-1], element)
+        misses = plain_sweep(part, carried, upper, *candidates.map(lambda x: x.mT[:, None]), element)[2]
+        costs = (factors.pivots[:, None, columns] @ misses.square_().flatten(2)).view(len(part), -1, part.shape[1])
+        chosen.append(candidates.pick(costs.mT.argmin(-1, True)))
+        codes[..., columns], errors[..., columns] = _sweep(part, carried, upper, chosen[-1], target)
     scales, zeros = zip(*chosen, strict=True)
     return Rounded(codes, Ranges(torch.cat(scales, -1), None if target.grid.symmetric else torch.cat(zeros, -1)))

@@ -68,6 +68,7 @@ def factorize(gram: Tensor, order: Tensor, damp: float) -> Factors:
         sound = ((status == 0) & (roots.square().amin(1) > SMALLEST_PIVOT)).tolist()
         if all(sound):
             del hessian, diagonal
+            lower = lower.contiguous()
             return Factors(order, lower.div_(roots[:, None]).flip(1, 2), roots.flip(1).square(), units, damping)
         damping = [d if ok else max(10 * d, 0.01) if d < 1 else torch.inf for d, ok in zip(damping, sound, strict=True)]
 

@@ -38,6 +38,10 @@ class Target:
         """Whether a row's scales can change without touching any other row."""
         return self.grid.granularity in ("group", "channel")
 
+    @property
+    def form(self) -> tuple[Grid, torch.dtype, bool]:
+        return self.grid, self.dtype, self.signed
+
     def width(self, columns: int) -> int:
         return min(columns, self.grid.tile(1, columns)[1])
 
@@ -85,7 +89,7 @@ def extremes(weight: Tensor, target: Target) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _ratios(grid: Grid, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def range_ratios(grid: Grid, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Candidate ranges, as multiples of the lowest and of the highest weight."""
     bits = grid.element.bits
     if grid.element.is_float:
@@ -108,7 +112,7 @@ def _ratios(grid: Grid, count: int, device: torch.device) -> tuple[Tensor, Tenso
 
 def candidate_ranges(low: Tensor, high: Tensor, target: Target, count: int = CANDIDATES) -> Ranges:
     """Ranges around low..high, along a new last dimension."""
-    low_ratios, high_ratios = _ratios(target.grid, count, low.device)
+    low_ratios, high_ratios = range_ratios(target.grid, count, low.device)
     low, high = low[..., None] * low_ratios, high[..., None] * high_ratios
     return Ranges(*cover(low, high, target.grid, target.dtype, target.signed))
 

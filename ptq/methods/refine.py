@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ptq.formats.grid import storable
+from ptq.kernels.launch import has_kernels
+from ptq.kernels.solver import fit_scales_on_card
 from ptq.methods.gptq import sweep_fixed
 from ptq.methods.ranges import Ranges, Rounded, Target
 
@@ -17,18 +19,24 @@ def _fit_scales(
     weight: Tensor, rounded: Rounded, ratios: Tensor, diagonal: Tensor, pull: Tensor, target: Target
 ) -> Ranges:
     """Least squares for one group's scales at a time, the codes being fixed."""
-    width, error = target.width(weight.shape[-1]), weight - rounded.dense(target)
-    scales, zeros = rounded.ranges.scales.clone(), rounded.ranges.zeros
-    for group in range(scales.shape[-1]):
-        columns, scale = slice(group * width, (group + 1) * width), scales[..., group, None]
-        levels = rounded.codes[..., columns] if zeros is None else rounded.codes[..., columns] - zeros[..., group, None]
-        weighted = levels * diagonal[..., columns]
-        slope = (torch.baddbmm(pull[..., columns], error, ratios[..., columns]) * weighted).sum(-1, True)
-        curvature = (levels @ ratios[:, columns, columns] * weighted).sum(-1, True)
+    width, zeros = target.width(weight.shape[-1]), rounded.ranges.zeros
+    errors, scales = (weight - rounded.dense(target)).contiguous(), rounded.ranges.scales.contiguous().clone()
+    levels = rounded.codes.unflatten(2, (-1, width))
+    levels = levels if zeros is None else levels - zeros[..., None]
+    weighted = levels * diagonal.unflatten(2, (-1, width))
+    slopes = (pull.unflatten(2, (-1, width)) * weighted).sum(-1)
+    own_ratios = ratios.unflatten(2, (-1, width)).unflatten(1, (-1, width)).diagonal(dim1=1, dim2=3)
+    curvatures = (torch.einsum("brgi,bijg->brgj", levels, own_ratios) * weighted).sum(-1)
+    if has_kernels(weight.device):
+        fit_scales_on_card((levels, weighted, slopes, curvatures), scales, errors, ratios, target.form)
+        return Ranges(scales, zeros)
+    for group, (part, error) in enumerate(zip(ratios.split(width, 2), errors.split(width, 2), strict=True)):
+        scale, curvature = scales[..., group], curvatures[..., group]
+        slope = slopes[..., group] + (errors @ part * weighted[:, :, group]).sum(-1)
         fitted = storable(scale + slope / curvature.clamp(min=1e-20), target.dtype)
         step = fitted - scale
         helps = (step * (step * curvature - 2 * slope) < 0) & (fitted.sign() == scale.sign())
-        error[..., columns].addcmul_(levels, step * helps, value=-1)
+        error.addcmul_(levels[:, :, group], (step * helps)[..., None], value=-1)
         scale.copy_(torch.where(helps, fitted, scale))
     return Ranges(scales, zeros)
 

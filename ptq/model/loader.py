@@ -16,8 +16,9 @@ from transformers.modeling_utils import LoadStateDictConfig
 from ptq.errors import PtqError
 from ptq.formats.compressed import SUFFIXES, read_layer
 from ptq.formats.config import check_config, read_scheme
-from ptq.kernels.linear import QuantizedLinear
+from ptq.kernels.linear import KernelLinear, ReferenceLinear
 from ptq.model.attention import SCALES, intercept_attention
+from ptq.model.norms import fuse_norms
 from ptq.model.skeleton import Skeleton
 
 
@@ -86,7 +87,10 @@ def _load_quantized(skeleton: Skeleton, names: Iterable[str], device: torch.devi
         found = source.read(keys.values())
         tensors = {suffix: found[key].to(device, copy=True) for suffix, key in keys.items()}
         layer = read_layer(stored, tensors, scheme, dense.out_features, dense.in_features)
-        model.set_submodule(name, QuantizedLinear(layer, dense.bias, dense.weight.dtype, backend))
+        rest = dense.bias, dense.weight.dtype
+        model.set_submodule(
+            name, KernelLinear([[layer]], *rest) if backend == "cuda" else ReferenceLinear(layer, *rest)
+        )
         replaced.add(f"{name}.weight")
     return replaced
 
@@ -158,20 +162,25 @@ def read_ahead(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
     if device == host:
         yield from (load_block(skeleton, index, host) for index in indices)
         return
+
+    def read(index: int) -> nn.Module:
+        with torch.cuda.device(device):
+            return load_block(skeleton, index, host)._apply(Tensor.pin_memory)
+
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(load_block, skeleton, 0, host)
+        coming = reader.submit(read, 0)
         for index in indices:
             block = coming.result()
             if index + 1 in indices:
-                coming = reader.submit(load_block, skeleton, index + 1, host)
-            yield block.to(device)
+                coming = reader.submit(read, index + 1)
+            yield fuse_norms(block.to(device, non_blocking=True))
 
 
-def load_whole(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> Any:
+def load_whole(skeleton: Skeleton, device: torch.device) -> Any:
     """The skeleton's model with all of its weights. The skeleton cannot stream afterwards."""
-    load_outside(skeleton, device, backend)
+    load_outside(skeleton, device)
     for index in range(len(skeleton.blocks)):
-        skeleton.blocks[index] = load_block(skeleton, index, device, backend)
+        skeleton.blocks[index] = load_block(skeleton, index, device)
     return skeleton.model
 
 

@@ -7,6 +7,7 @@ import torch
 
 from ptq.errors import PtqError
 from ptq.model.fp8_source import widened
+from ptq.model.fusion import move_to_kernels
 from ptq.model.loader import load_generation_config, load_whole
 from ptq.model.placement import choose_backend, choose_device, dtype_name, inference_dtype, requested_dtype
 from ptq.model.skeleton import Skeleton, build_skeleton, load_config, stored_dtype
@@ -46,7 +47,9 @@ def load(
     """A transformers model whose quantized layers run on ptq's kernels, or on their reference without a GPU."""
     place = choose_device(device)
     skeleton, backend = prepare(open_source(model), place, dtype, backend, trust_remote_code)
-    loaded = load_whole(skeleton, place, backend)
+    loaded = load_whole(skeleton, place)
+    if backend == "cuda":
+        move_to_kernels(loaded)
     load_generation_config(skeleton)
     loaded.save_pretrained = _refuse_to_save
     note(f"Loaded {model} on {place} in {dtype_name(loaded.config.dtype)}, with the {backend} back end.")

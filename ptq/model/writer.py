@@ -113,7 +113,11 @@ def block_tensors(
         module, _, leaf = name.rpartition(".")
         tensors[f"{parents[module]}.{leaf}"] = scale.to(skeleton.stored_dtype).reshape(1)
     untouched = source.read(key for key in skeleton.keys_under(prefix) if key not in replaced)
-    return {key: tensor.contiguous().to("cpu", copy=True) for key, tensor in (tensors | untouched).items()}
+    # Without blocking, a card copies to pinned memory, which is many times faster.
+    copies = {key: x.contiguous().to("cpu", non_blocking=True, copy=True) for key, x in (tensors | untouched).items()}
+    if (device := next(block.parameters()).device).type == "cuda":
+        torch.cuda.synchronize(device)
+    return copies
 
 
 def tied_copies(skeleton: Skeleton) -> list[str]:

@@ -121,7 +121,9 @@ def choose_budget(
     needs = [_block_needs(skeleton, index, shapes, method, bool(samples), group_size) for index in kinds.values()]
     room = (min(limit or 2**62, total_memory(device)) - overhead) / SLACK - outside * item
 
-    tokens, weights = tokens_per_batch(device), MOST_WEIGHTS
+    # Each expert gets only a share of a batch, and that too should fill a card.
+    tokens = tokens_per_batch(device) * (4 if device.type == "cuda" and expert_owners(skeleton) else 1)
+    weights = MOST_WEIGHTS
     while tokens > seq_len and max(each.while_observing(tokens) for each in needs) > room:
         tokens //= 2
     fewest = max(each.most_weights for each in needs) / MOST_SLABS

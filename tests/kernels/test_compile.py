@@ -5,45 +5,48 @@ import multiprocessing
 import pytest
 
 from ptq.errors import PtqError
-from ptq.kernels import compiler, eight_bit
+from ptq.kernels import compiler
 
 pytest.importorskip("cuda.bindings", reason="needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc")
 
 CAST = {"BF16": 1, "FLOAT": 0, "GROUP": 0, "STATIC": 0, "ZEROS": 0, "THREADS": 128, "CHUNKS": 2}
-WEIGHT = {"BF16": 1, "BITS": 4, "EXPONENT_BITS": 0, "GROUP": 128, "ZEROS": 0}
-FUSED = {"WIDEN": 0, "ROW_TILES": 2, "TOKEN_TILES": 1, "WARPS": 8, "STAGES": 2}
-INT8 = {"BF16": 1, "EXPONENT_BITS": 0, "GROUP": 0, "X_GROUPS": 0, "ZEROS": 1}
-FP8 = {"BF16": 0, "EXPONENT_BITS": 4, "GROUP": 128, "X_GROUPS": 1, "ZEROS": 0}
+W4A16 = {"BF16": 1, "BITS": 4, "EXPONENT_BITS": 0, "RUN": 128, "ZEROS": 0, "X_BITS": 16, "X_FLOAT": 0, "X_GROUP": 0}
+INT8 = W4A16 | {"BITS": 8, "RUN": 0, "ZEROS": 1, "X_BITS": 8}
+FP8 = W4A16 | {"BF16": 0, "BITS": 8, "EXPONENT_BITS": 4, "X_BITS": 8, "X_FLOAT": 1, "X_GROUP": 128}
+FEW = {"TOKENS": 8, "PRODUCERS": 128, "RESIDENT": 1, "GATED": 0, "ROUTED": 0, "SPLIT": 1, "OWN_INBOX": 1, "FINISH": 0}
+MANY = FEW | {"TOKENS": 128, "SPLIT": 0}
+GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_MANTISSA": 7, "SCALE_EXPONENT": -126}
 VARIANTS = {
     "cast": [CAST | {"ZEROS": 1}, CAST | {"FLOAT": 1, "GROUP": 128, "BF16": 0}, CAST | {"FLOAT": 1, "STATIC": 1}],
-    "weight_only": [
-        WEIGHT | FUSED,
-        WEIGHT | FUSED | {"BF16": 0, "BITS": 3, "GROUP": 32, "ZEROS": 1},
-        WEIGHT | {"WIDEN": 1, "WARPS": 8, "BITS": 8, "GROUP": 0},
-        WEIGHT | FUSED | {"BITS": 1},
-        WEIGHT | FUSED | {"EXPONENT_BITS": 2, "GROUP": 16},
-        WEIGHT | FUSED | {"BITS": 6, "EXPONENT_BITS": 2},
-        WEIGHT | {"WIDEN": 1, "WARPS": 8, "BITS": 8, "EXPONENT_BITS": 4},
+    "product": [
+        W4A16 | FEW | {"GATED": 1},
+        W4A16 | FEW | {"BF16": 0, "BITS": 3, "RUN": 32, "ZEROS": 1, "FINISH": 1},
+        W4A16 | FEW | {"X_BITS": 8, "X_FLOAT": 1},
+        W4A16 | MANY | {"EXPONENT_BITS": 2, "RUN": 16},
+        INT8 | MANY | {"ROUTED": 1},
+        FP8 | FEW,
     ],
-    "eight_bit": [INT8 | eight_bit.choose_tiling(999), FP8 | eight_bit.choose_tiling(1)],
-    "eight_bit_hopper": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
+    "widen": [W4A16 | {"BITS": 1}, W4A16 | {"BITS": 8}, W4A16 | {"BITS": 8, "EXPONENT_BITS": 4}],
+    "long_product": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
+    "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
-    "sweep": [{"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "TRIAL": trial} for trial in (0, 1)],
+    "sweep": [GRID | {"CANDIDATES": 20}],
 }
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
 def test_every_source_compiles(arch):
     for name in (path.stem for path in compiler.SOURCES.glob("*.cu")):
-        for constants in VARIANTS[name] if arch == "sm_90a" or "hopper" not in name else ():
-            image = compiler.compile_kernel(name, constants | {"EMULATE_FP8": arch == "sm_80"}, arch)
+        for constants in VARIANTS[name] if arch == "sm_90a" or name != "long_product" else ():
+            card = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a"}
+            image = compiler.compile_kernel(name, constants | card, arch)
             assert image.startswith(b"\x7fELF")
             assert f".text.{name}".encode() in image
 
 
 def test_a_failure_quotes_the_compiler():
-    with pytest.raises(PtqError, match="nearest_code"):
-        compiler.compile_kernel("range_errors", {}, "sm_80")
+    with pytest.raises(PtqError, match="SCALE_EXPONENT"):
+        compiler.compile_kernel("fit_scale", {"SCALE_MANTISSA": 7}, "sm_80")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

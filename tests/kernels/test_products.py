@@ -6,12 +6,12 @@ import torch
 from ptq.formats.compressed import Layer
 from ptq.formats.grid import Quantized, code_dtype, nearest_
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
-from ptq.kernels import eight_bit, reference
-from ptq.kernels.linear import QuantizedLinear
+from ptq.kernels import cast, product, reference
+from ptq.kernels.linear import KernelLinear
 from tests.tiny import gap
 
 pytestmark = pytest.mark.gpu
-INT8, FP8, E5M2 = ELEMENTS["int8"], ELEMENTS["fp8"], ELEMENTS["fp8_e5m2"]
+INT4, INT8, FP8, E5M2 = (ELEMENTS[name] for name in ("int4", "int8", "fp8", "fp8_e5m2"))
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4}  # about twice the rounding of the output
 
 
@@ -34,24 +34,39 @@ def random_layer(scheme, rows, columns, dtype):
     return Layer(scheme, weight, torch.tensor([3 / scheme.activations.element.highest]).to(dtype).cuda(), zero)
 
 
-def check(scheme, dtype, shapes, token_counts, slack=1):
+def dense_product(x, layer):
+    inputs, rounded = layer.scheme.activations, x
+    if inputs and len(x):
+        stored = (None if t is None else t.cpu() for t in (layer.input_scale, layer.input_zero))
+        rounded = reference.cast(x.cpu(), inputs, *stored).dense().cuda()
+    return rounded.double() @ layer.weight.dense(torch.float32 if inputs else x.dtype).double().T
+
+
+def compare(module, arguments, expected, slack):
+    tolerance, place = slack * TOLERANCE[module.dtype], (module, arguments[0].shape)
+    torch.full(expected.shape, torch.nan, dtype=module.dtype, device="cuda")  # poisons what the output will reuse
+    found = module(*arguments)
+    assert gap(found, expected) < tolerance, place
+    assert (found - expected).abs().max() < 10 * tolerance * expected.abs().max(), place
+    assert torch.equal(found, module(*arguments)), place
+
+
+def check(scheme, dtype, shapes, token_counts):
     for index, (rows, columns) in enumerate(shapes):
         layer = random_layer(scheme, rows, columns, dtype)
         bias = torch.nn.Parameter(torch.randn(rows, dtype=dtype, device="cuda")) if index % 2 == 0 else None
-        module = QuantizedLinear(layer, bias, dtype, "cuda")
-        weight = layer.weight.dense(torch.float32 if scheme.activations else dtype).double()
+        module = KernelLinear([[layer]], bias, dtype)
         for tokens in token_counts:
             x = torch.randn(tokens, columns, device="cuda").add(0.3).to(dtype)
-            rounded = x
-            if scheme.activations:
-                stored = (None if t is None else t.cpu() for t in (layer.input_scale, layer.input_zero))
-                rounded = reference.cast(x.cpu(), scheme.activations, *stored).dense().cuda()
-            expected = rounded.double() @ weight.T + (0 if bias is None else bias.double())
-            torch.full((tokens, rows), torch.nan, dtype=dtype, device="cuda")  # poisons what the output will reuse
-            found = module(x)
-            assert gap(found, expected) < slack * TOLERANCE[dtype], (rows, columns, tokens)
-            assert (found - expected).abs().max() < 10 * slack * TOLERANCE[dtype] * expected.abs().max()
-            assert torch.equal(found, module(x))
+            expected = dense_product(x, layer) + (0 if bias is None else bias.double())
+            compare(module, [x], expected, 2 if scheme.activations and scheme.activations.element.is_float else 1)
+
+
+@pytest.fixture(params=["this card", "older cards"])
+def paths(request, monkeypatch):
+    if request.param == "older cards":
+        monkeypatch.setattr(product, "lacks_fp8", lambda _: True)
+        monkeypatch.setattr(product, "is_hopper", lambda _: False)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -60,8 +75,8 @@ def check(scheme, dtype, shapes, token_counts, slack=1):
 def test_four_bits(group, symmetric, dtype):
     shapes = [(192, 576), (576, 192), (1, 64), (77, 1536)] if group != 128 else [(192, 640), (1, 128), (77, 1536)]
     shapes += [] if group else [(33, 100), (16, 72)]
-    grid = Grid(ELEMENTS["int4"], "group" if group else "channel", group, symmetric)
-    check(Scheme(grid), dtype, shapes, [1, 8, 9, 17, 33, 128, 129])
+    grid = Grid(INT4, "group" if group else "channel", group, symmetric)
+    check(Scheme(grid), dtype, shapes, [1, 8, 33, 129, 2100])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -82,12 +97,7 @@ def test_four_bits(group, symmetric, dtype):
     ids=lambda grid: str(Scheme(grid)),
 )
 def test_other_widths(grid, dtype):
-    check(Scheme(grid), dtype, [(200, 576), (48, 96)], [1, 33, 129])
-
-
-@pytest.mark.parametrize("shape", [(4100, 4224), (9000, 2176), (20000, 256)])
-def test_tilings_of_large_layers(shape):
-    check(Scheme(Grid(ELEMENTS["int4"], "group", 128)), torch.bfloat16, [shape], [1, 16, 40])
+    check(Scheme(grid), dtype, [(200, 576), (48, 96)], [3, 2100])
 
 
 EIGHT_BIT = [
@@ -101,43 +111,64 @@ EIGHT_BIT = [
     Scheme(Grid(FP8, "block", 128), Grid(FP8, "channel")),
     Scheme(Grid(FP8, "block", 64), Grid(FP8, "group", 64)),
     Scheme(Grid(E5M2, "channel"), Grid(FP8, "channel")),
+    Scheme(Grid(INT4, "group", 128), Grid(INT8, "channel")),
+    Scheme(Grid(INT4, "group", 64), Grid(FP8, "channel")),
+    Scheme(Grid(INT4, "channel"), Grid(INT8, "channel", None, False)),
 ]
+W4A16 = Scheme(Grid(INT4, "group", 128))
+SOME = [W4A16, EIGHT_BIT[1], EIGHT_BIT[6], EIGHT_BIT[10]]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("scheme", EIGHT_BIT, ids=str)
 def test_eight_bits(scheme, dtype):
     shapes = [(192, 576), (264, 1280), (7, 96)] + ([] if scheme.weights.group_size else [(40, 100)])
-    check(scheme, dtype, shapes, [1, 9, 64, 65, 257], slack=2 if scheme.weights.element.is_float else 1)
+    check(scheme, dtype, shapes, [1, 257])
 
 
-@pytest.mark.parametrize("scheme", [EIGHT_BIT[1], EIGHT_BIT[4], EIGHT_BIT[6]], ids=str)
-def test_more_tiles_than_multiprocessors(scheme):
-    check(scheme, torch.bfloat16, [(2440, 640)], [2200])
+@pytest.mark.parametrize("scheme", [*SOME, EIGHT_BIT[4], EIGHT_BIT[9], EIGHT_BIT[11]], ids=str)
+def test_every_tiling(scheme, paths):
+    check(scheme, torch.bfloat16, [(4100, 4224), (40000, 256)], [1, 16, 20, 64, 100])
+    check(scheme, torch.bfloat16, [(2440, 640)], [600, 2000])
 
 
-@pytest.mark.parametrize("scheme", [EIGHT_BIT[1], EIGHT_BIT[5], EIGHT_BIT[6], EIGHT_BIT[9]], ids=str)
-def test_the_paths_of_older_cards(scheme, monkeypatch):
-    monkeypatch.setattr(eight_bit, "lacks_fp8", lambda _: True)
-    monkeypatch.setattr(eight_bit, "is_hopper", lambda _: False)
-    check(scheme, torch.float16, [(200, 640)], [3, 100, 257])
+@pytest.mark.parametrize("scheme", SOME, ids=str)
+def test_experts(scheme, paths):
+    stacks = [[random_layer(scheme, 72, 384, torch.half) for _ in range(2)] for _ in range(37)]
+    module = KernelLinear(stacks, None, torch.half)
+    for counts in (torch.eye(37)[35], torch.rand(37) * 1.5, torch.rand(37) ** 4 * 400):
+        counts = counts.int()
+        x = torch.randn(counts.sum(), 384, device="cuda").half()
+        parts = zip(x.split(counts.tolist()), stacks, strict=True)
+        expected = torch.cat([torch.cat([dense_product(part, each) for each in stack], 1) for part, stack in parts])
+        compare(module, [x, counts.cumsum(0).int().cuda()], expected, 2)
+
+
+def test_a_gate_in_the_epilogue(paths):
+    gate, value = (random_layer(W4A16, 201, 1152, torch.half) for _ in range(2))
+    bias = torch.nn.Parameter(torch.randn(402, device="cuda").half())
+    module = KernelLinear([[gate, value]], bias, torch.half, gated=True)
+    for tokens in (1, 100, 2000, 2100):
+        x = torch.randn(tokens, 1152, device="cuda").half()
+        opening = torch.nn.functional.silu(dense_product(x, gate) + bias[::2])
+        compare(module, [x], opening * (dense_product(x, value) + bias[1::2]), 2)
 
 
 @pytest.mark.parametrize("emulated", [False, True])
 @pytest.mark.parametrize("grid", [Grid(INT8, "channel"), Grid(FP8, "channel"), Grid(FP8, "group", 128)])
 def test_cast_gives_the_reference_codes(grid, emulated, monkeypatch):
-    monkeypatch.setattr(eight_bit, "lacks_fp8", lambda _: emulated)
+    monkeypatch.setattr(cast, "lacks_fp8", lambda _: emulated)
     x = (torch.randn(9, 14336) * torch.randn(9, 14336).mul(3).exp()).bfloat16()
     x[3] = 0
-    codes, scales, _ = eight_bit.cast(x.cuda(), None, grid.element.is_float, grid.group_size or 0, True)
+    codes, scales, _ = cast.cast(x.cuda(), None, None, grid.element.is_float, grid.group_size or 0, True)
     expected = reference.cast(x, grid)
     assert torch.equal(scales.T.cpu(), expected.scales)
     assert torch.equal(codes.cpu().view(expected.codes.dtype).float(), expected.codes.float())
 
 
-@pytest.mark.parametrize("scheme", [Scheme(Grid(ELEMENTS["int4"], "group", 32)), EIGHT_BIT[0]], ids=str)
+@pytest.mark.parametrize("scheme", [Scheme(Grid(INT4, "group", 32)), EIGHT_BIT[0]], ids=str)
 def test_awkward_inputs(scheme):
-    module = QuantizedLinear(random_layer(scheme, 64, 128, torch.float16), None, torch.float16, "cuda")
+    module = KernelLinear([[random_layer(scheme, 64, 128, torch.float16)]], None, torch.float16)
     x = torch.randn(2, 3, 260, device="cuda").half()
     for view in (x[..., 1:129], x[..., :256:2], x.flatten()[1:129]):
         assert torch.equal(module(view), module(view.clone(memory_format=torch.contiguous_format)))
@@ -146,10 +177,10 @@ def test_awkward_inputs(scheme):
         module(x[..., :128].float())
 
 
-@pytest.mark.parametrize("scheme", [Scheme(Grid(ELEMENTS["int4"], "group", 32)), EIGHT_BIT[6]], ids=str)
+@pytest.mark.parametrize("scheme", [Scheme(Grid(INT4, "group", 32)), EIGHT_BIT[6]], ids=str)
 def test_chained_in_a_graph_and_compiled(scheme):
-    layers = (QuantizedLinear(random_layer(scheme, 256, 256, torch.half), None, torch.half, "cuda") for _ in range(4))
-    chain, x = torch.nn.Sequential(*layers), torch.randn(2, 256, device="cuda").half()
+    layers = (KernelLinear([[random_layer(scheme, 1024, 1024, torch.half)]], None, torch.half) for _ in range(4))
+    chain, x = torch.nn.Sequential(*layers), torch.randn(2, 1024, device="cuda").half()
     chain(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = chain(x)

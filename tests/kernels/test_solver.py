@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ptq.calibrate.moments import Accumulator
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.kernels.solver import range_errors, sweep, sweep_costs
-from ptq.methods.ranges import Target, candidate_ranges, extremes
+from ptq.kernels.solver import range_errors
+from ptq.methods.gptq import sweep_fixed, sweep_searching
+from ptq.methods.hessian import Factors
+from ptq.methods.ranges import Target, candidate_ranges, choose_ranges, extremes, round_to_nearest
+from ptq.methods.refine import _fit_scales
 from tests.tiny import gap
 
 pytestmark = pytest.mark.gpu
@@ -18,9 +22,24 @@ GRIDS = [
 ]
 
 
+TARGETS = [
+    Target(GRIDS[0], torch.bfloat16, signed=True),
+    Target(GRIDS[1], torch.float16),
+    Target(GRIDS[2], torch.float32),
+    Target(GRIDS[3], torch.float8_e8m0fnu),
+    Target(GRIDS[4], torch.bfloat16),
+    Target(Grid(ELEMENTS["nvfp4"], "group", 16), torch.float8_e4m3fn),
+]
+
+
 def on_both(function, *arguments):
-    moved = (x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments)
-    return function(*moved), function(*arguments)
+    found = function(*tree_map_only(torch.Tensor, torch.Tensor.cuda, arguments))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, found), function(*arguments)
+
+
+def agree(found, expected):
+    """A sum in another order can flip a near tie, and the rest of that row with it."""
+    return torch.isclose(found, expected, rtol=1e-4).all(-1).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("grid", GRIDS)
@@ -31,20 +50,29 @@ def test_range_errors(grid):
     assert gap(found.cpu(), expected) < 1e-4
 
 
-@pytest.mark.parametrize("grid", GRIDS)
-def test_sweeps(grid):
-    width, target = grid.group_size, Target(grid, torch.bfloat16)
-    weight, feedback = torch.randn(2, 3, 70, width).unbind()
-    problem = (weight, feedback * 0.1, torch.randn(3, width, width) * 0.05)
-    candidates = candidate_ranges(*weight.aminmax(dim=-1), target)
-    # A sum in another order can flip a near tie, and the rest of that row with it.
-    found, expected = on_both(sweep_costs, *problem, torch.rand(3, width), *candidates, grid.element)
-    assert torch.isclose(found.cpu(), expected, rtol=1e-3).float().mean() > 0.99
-    for choice in (torch.tensor([3]), torch.randint(20, (width,))):
-        ranges = candidates.map(lambda table, choice=choice: table[..., choice])
-        found, expected = on_both(sweep, *problem, *ranges, grid.element)
-        assert (found[0].cpu() == expected[0]).all(-1).float().mean() > 0.98
-        assert torch.isclose(found[1].cpu(), expected[1], atol=1e-5).all(-1).float().mean() > 0.98
+@pytest.mark.parametrize("target", TARGETS)
+def test_sweeps(target):
+    columns = 3 * target.grid.group_size
+    weight, feedback, upper = *torch.randn(2, 3, 70, columns), torch.randn(3, columns, columns).mul(0.02).mT
+
+    def search(weight, feedback, upper, pivots):
+        return sweep_searching(weight, feedback, Factors(None, upper, pivots, None, []), target)
+
+    found, expected = on_both(search, weight, feedback * 0.1, upper, torch.rand(3, columns))
+    assert agree(found.dense(target), expected.dense(target))
+    assert agree(found.ranges.scales, expected.ranges.scales)
+    groups = torch.randint(3, (3, columns))
+    assert agree(*on_both(sweep_fixed, weight, feedback * 0.1, upper, expected.ranges, groups, target))
+
+
+@pytest.mark.parametrize("target", [*TARGETS[:3], Target(Grid(ELEMENTS["int8"], "channel"), torch.bfloat16)])
+def test_fitting_scales(target):
+    weight, x = torch.randn(2, 37, 384), torch.randn(2, 900, 384)
+    gram, rounded = x.mT @ x, round_to_nearest(weight, choose_ranges(weight, torch.ones(2, 384), target), target)
+    diagonal = gram.diagonal(dim1=1, dim2=2)[:, None]
+    found, expected = on_both(_fit_scales, weight * 1.05, rounded, gram / diagonal, diagonal, weight * 0.01, target)
+    assert agree(found.scales, expected.scales)
+    assert not agree(found.scales, rounded.ranges.scales)
 
 
 def test_float16_inputs_cannot_overflow_the_gram_matrix():

@@ -41,7 +41,9 @@ def test_the_codes_are_the_papers(act_order, symmetric):
     order = activity_order(gram) if act_order else torch.arange(256)[None]
     upper = factorize(gram, order, 0.01).upper
     for block_size in (1, 32, 48, 128):
-        codes = sweep_fixed(pick_columns(weight, order), None, upper, ranges, order // 32, aim, block_size)
+        codes = sweep_fixed(
+            pick_columns(weight, order), torch.zeros_like(weight), upper, ranges, order // 32, aim, block_size
+        )
         assert torch.equal(codes[0], expected[:, order[0]])
 
 

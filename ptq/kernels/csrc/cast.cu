@@ -61,7 +61,8 @@ INLINE void unpack(const uint4& chunk, float (&values)[8]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    cast(const uint4* x, const float* stored, uint2* codes, float* scales, float* zeros, int M, int K) {
+    cast(const uint4* x, const float* stored_scale, const float* stored_zero, uint2* codes, float* scales, float* zeros,
+         int M, int K) {
   const int token = blockIdx.x, count = K / 8;
   wait_for_inputs();
   uint4 chunks[CHUNKS];
@@ -76,8 +77,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (ZEROS) zero = rintf(fminf(LOWEST + reach.below / scale, HIGHEST));
   };
 #if STATIC
-  scale = stored[0];
-  if (ZEROS) zero = stored[1];
+  scale = *stored_scale;
+  if (ZEROS) zero = *stored_zero;
 #elif GROUP == 0
   __shared__ float2 by_warp[THREADS / 32];
   Reach reach;

@@ -45,26 +45,6 @@ INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
   return result;
 }
 
-INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
-// Starts a copy to shared memory. Unless `valid`, it reads nothing and writes zeros.
-template <int BYTES>
-INLINE void copy_async(void* to, const void* from, bool valid = true) {
-  const u32 address = shared_address(to), size = valid ? BYTES : 0;
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(BYTES)
-                 : "memory");
-}
-
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int STILL_PENDING>
-INLINE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
-}
-
 // Lets the next kernel start fetching its weights, then waits until the previous kernel is done.
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
@@ -72,30 +52,3 @@ INLINE void wait_for_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-
-// sums[16 x 8] += a[16 x 16] * b[16 x 8]
-INLINE void mma_halves(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-#ifdef MANTISSA_BITS
-// The nearest code of a type with EXPONENT_BITS (0 for integers) and MANTISSA_BITS, ties to even.
-INLINE float nearest_code(float value, float lowest, float highest) {
-#if !EXPONENT_BITS && !MANTISSA_BITS
-  return copysignf(1.f, value);
-#endif
-  value = fminf(fmaxf(value, lowest), highest);
-  // Adding a number whose last place is one step rounds to that step.
-#if EXPONENT_BITS
-  constexpr float SMALLEST_NORMAL = 4.f / (1 << (1 << (EXPONENT_BITS - 1)));
-  const float binade = fmaxf(__uint_as_float(__float_as_uint(value) & 0x7f800000), SMALLEST_NORMAL);
-  const float large = binade * (0x1.8p23f / (1 << MANTISSA_BITS));
-#else
-  constexpr float large = 0x1.8p23f;
-#endif
-  return __fsub_rn(__fadd_rn(value, large), large);
-}
-#endif

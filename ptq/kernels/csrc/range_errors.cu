@@ -3,6 +3,8 @@
 //
 // weight [batch, N, K]    importance [batch, K]    scales, zeros, errors [batch, N, groups, candidates]
 
+#include "grid.cuh"
+
 extern "C" __global__ void __launch_bounds__(256)
     range_errors(const float* __restrict__ weight, const float* __restrict__ importance,
                  const float* __restrict__ scales, const float* __restrict__ zeros, float* __restrict__ errors, int N,

@@ -1,0 +1,43 @@
+"""transformers writes an RMS norm as six passes over its input. PyTorch has it as one."""
+
+import copy
+import inspect
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+
+def _forward(norm: nn.Module, epsilon: float, x: Tensor) -> Tensor:
+    weight = norm.get_parameter("weight")
+    if x.dtype != weight.dtype or x.shape[-1:] != weight.shape:
+        return type(norm).forward(norm, x)
+    return rms_norm(x, weight.shape, weight, epsilon)
+
+
+def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
+    shapes = {name: value.shape for name, value in module.named_parameters()}
+    if (
+        list(shapes) != ["weight"]
+        or len(shapes["weight"]) != 1
+        or len(inspect.signature(module.forward).parameters) != 1
+    ):
+        return False
+    probe, generator = copy.deepcopy(module).to("cpu", torch.float32), torch.Generator().manual_seed(0)
+    probe.get_parameter("weight").data.uniform_(0.5, 1.5, generator=generator)
+    # Tiny inputs show where epsilon enters, and huge ones any clamp.
+    x = torch.randn(1, 3, *shapes["weight"], generator=generator).add(0.5) * torch.tensor([[1e-3], [1], [1e5]])
+    try:
+        return torch.allclose(probe.forward(x), _forward(probe, epsilon, x), rtol=1e-4, atol=0)
+    except RuntimeError:  # it wants another shape
+        return False
+
+
+def fuse_norms(block: nn.Module) -> nn.Module:
+    """Changes only those modules that are seen to compute the same function."""
+    for module in block.modules():
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        if isinstance(epsilon, float) and _is_rms_norm(module, epsilon):
+            vars(module)["forward"] = partial(_forward, module, epsilon)
+    return block
