@@ -31,7 +31,7 @@ from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
 from ptq.model.writer import block_tensors, finish, shard_paths, write_json, writing_behind
 from ptq.plan import Plan, make_plan
-from ptq.planning.budget import OVERHEAD
+from ptq.planning.budget import OVERHEAD, rows_to_draw
 from ptq.planning.forecast import activation_room, expected_seconds, forecast
 from ptq.planning.layers import config_targets
 from ptq.progress import note, progress, speaks
@@ -45,7 +45,7 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Pat
     skeleton, device, depth = plan.skeleton, plan.device, len(plan.skeleton.blocks)
     done = ranks.gather(work and resume.finished_blocks(work, plan), device)[0]
     batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
-    remembers = store.room["device"] >= 2 * plan.budget.activations / ranks.count()
+    remembers = store.room["device"] >= 2.5 * plan.budget.activations / ranks.count()
     stream = Stream(skeleton, batches, device, store, remembers)  # through the model as quantized so far
     original_stream = Stream(skeleton, batches if plan.method.track else [], device, store, remembers)
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
@@ -94,8 +94,9 @@ def _store(plan: Plan, work: Path | None) -> Iterator[Store]:
         yield Store(*activation_room(plan), Path(folder))
 
 
-def _run(plan: Plan, rows: Sequence[Tensor], work: Path | None) -> Plan:
+def _run(plan: Plan, drawn: Sequence[Tensor], work: Path | None) -> Plan:
     """Returns the plan with any widths that a target has chosen."""
+    rows = drawn[: plan.samples]  # the rest are for tuning
     if 0 < len(rows) < (fewest := max(ranks.count(), 2 * bool(plan.method.tune))):
         raise PtqError(f"This run needs at least {fewest} rows of text, and has {len(rows)}. Raise --samples.")
     if rows:
@@ -106,7 +107,7 @@ def _run(plan: Plan, rows: Sequence[Tensor], work: Path | None) -> Plan:
         if not ranks.gather(work and (work / TUNED).exists(), plan.device)[0]:
             _finish(plan, _quantize_blocks(plan, rows, store, work), work)
         if work and plan.method.tune:
-            plan = tune(plan, work, rows, store)
+            plan = tune(plan, work, drawn, store)
     plan.skeleton.model.to("meta")  # leaves validation the memory
     return plan
 
@@ -155,7 +156,8 @@ def quantize(
     if recipe.calibration and plan.calibration:
         check_calibration(recipe.calibration, plan.calibration, skeleton)
     room = plan.budget.limit and plan.budget.limit - OVERHEAD[plan.device.type]
-    gather = partial(gather_rows, skeleton, recipe, plan.samples, plan.seq_len, plan.device, trust_remote_code, room)
+    count = rows_to_draw(plan.samples, plan.seq_len, plan.method.tune)
+    gather = partial(gather_rows, skeleton, recipe, count, plan.seq_len, plan.device, trust_remote_code, room)
     with ExitStack() as stack:
         stack.enter_context(capped(plan.device, room))
         with ranks.joined(plan.device):
@@ -167,6 +169,6 @@ def quantize(
             plan = _run(plan, rows, work)
         validation = validate(plan, work, held_out) if held_out else None
         findings = Findings.read(work, len(skeleton.blocks))
-        result = summarize(plan, work, findings, sum(map(len, rows)), validation, expected)
+        result = summarize(plan, work, findings, sum(map(len, rows[: plan.samples])), validation, expected)
         write_record(work, plan, result, findings.errors, resume.tokens_digest(rows))
     return {"output": str(folder), **result, "seconds": round(time.monotonic() - started, 1)}

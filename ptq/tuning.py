@@ -1,10 +1,10 @@
-"""Tune a finished checkpoint's scales by gradient descent on its KL from the original, one block at a time.
+"""Tune a finished checkpoint's scales and norms by gradient descent on its KL from the original.
 
-A step carries one row forward through the blocks, and its gradient back. Only the block at work is widened.
-The codes stay as they were solved: given so little text, they learn it by heart.
+A step carries a few rows forward through the blocks, and their gradient back. Only the block at work is
+widened. The codes stay as they were solved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,24 +19,26 @@ from ptq.calibrate.sensitivity import repeatable_gradients
 from ptq.errors import first_line
 from ptq.formats.grid import Quantized, storable
 from ptq.kernels.linear import ReferenceLinear
+from ptq.model.folds import is_norm
 from ptq.model.loader import load_block, load_outside, read_ahead
 from ptq.model.runtime import prepare
 from ptq.model.skeleton import Skeleton
 from ptq.model.source import open_source
 from ptq.model.store import Store
-from ptq.model.stream import Mark, Stream, hidden_of
+from ptq.model.stream import Mark, Stream, batched, hidden_of
 from ptq.model.writer import shard_paths, write_shard
 from ptq.plan import Plan
+from ptq.planning.budget import rows_per_step
 from ptq.progress import note, progress
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
-HELD_OUT = 16  # one row in so many
+HELD_OUT = 32  # one row in so many
 RATE = 0.012  # of a scale's logarithm in a step, over the grid's number of levels; four times this does harm
 WARM_UP = 4  # steps
 
 
 class _Block(nn.Module):
-    """A quantized block whose tensors wait in the store, with a learned stretch on each scale."""
+    """A quantized block whose tensors wait in the store, with a learned stretch on each scale and norm weight."""
 
     def __init__(self, skeleton: Skeleton, index: int, device: torch.device, store: Store) -> None:
         super().__init__()
@@ -54,35 +56,47 @@ class _Block(nn.Module):
         self.fetch = store.keep((others | dict(self.block.named_buffers()), layers), device)
         self.block.to("meta")
         self.grids = {name: weight.grid for name, weight in found.items()}
-        self.keys = {name: f"{skeleton.stored_name(skeleton.prefix(index) + name)}.weight_scale" for name in found}
-        self.stretches = {name: torch.zeros_like(w.scales, dtype=torch.float32) for name, w in found.items()}
+        prefix, headers = skeleton.prefix(index), skeleton.source.headers
+        self.keys = {name: f"{skeleton.stored_name(prefix + name)}.weight_scale" for name in found}
+        norms = [f"{name}.weight" for name, module in self.block.named_modules() if is_norm(module)]
+        self.norms = [name for name in norms if skeleton.stored.get(prefix + name) in headers]
+        self.keys |= {name: skeleton.stored[prefix + name] for name in self.norms}
+        self.dtypes = {name: headers[key].dtype for name, key in self.keys.items()}
+        self.stretches = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in self._starts().items()}
 
-    def _stretched(self, name: str, scales: Tensor) -> Tensor:
-        """As they will be stored, with the gradient passed straight through the rounding."""
-        exact = scales * self.stretches[name].exp()
-        return storable(exact.detach(), scales.dtype) + (exact - exact.detach())
+    def _starts(self) -> dict[str, Tensor]:
+        others, layers = self.fetch()
+        return {name: scales for name, (_, scales, _) in layers.items()} | {name: others[name] for name in self.norms}
+
+    def _stretched(self, name: str, start: Tensor) -> Tensor:
+        """As it will be stored, with the gradient passed straight through the rounding."""
+        exact, dtype = start * self.stretches[name].exp(), self.dtypes[name]
+        stored = storable(exact.detach(), dtype) if name in self.grids else exact.detach().to(dtype)
+        return stored + (exact - exact.detach())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        (others, layers), weights = self.fetch(), {}
+        others, layers = self.fetch()
+        weights = {name: self._stretched(name, others[name]).to(others[name].dtype) for name in self.norms}
         for name, (codes, scales, zeros) in layers.items():
             weight = Quantized(self.grids[name], codes, self._stretched(name, scales), zeros)
             weights[f"{name}.weight"] = weight.dense().to(self.skeleton.model.config.dtype)
         return functional_call(self.block, others | weights, args, kwargs)
 
-    def scales(self) -> dict[str, Tensor]:
-        return {self.keys[n]: self._stretched(n, s).to(s.dtype).cpu() for n, (_, s, _) in self.fetch()[1].items()}
+    def tuned(self) -> dict[str, Tensor]:
+        return {self.keys[n]: self._stretched(n, x).to("cpu", self.dtypes[n]) for n, x in self._starts().items()}
 
 
-def _divergence(stream: Stream, hidden: Tensor, original: Stream, row: int) -> Tensor:
-    """Summed, not averaged, over a row's tokens, so that its gradients stay within float16."""
-    tokens, wanted = original.batches[row].tokens[0], original.batches[row].fetch()[0]
-    p = original.row_logits(tokens, hidden_of(wanted), wanted).float().log_softmax(-1)
-    q = stream.row_logits(tokens, hidden, stream.batches[0].fetch()[0]).float().log_softmax(-1)
-    return nn.functional.kl_div(q, p, reduction="sum", log_target=True)
+def _divergences(stream: Stream, hidden: Tensor, original: Stream, batch: int) -> Iterator[Tensor]:
+    """Each row's: summed, not averaged, over its tokens, so that the gradients stay within float16."""
+    wanted, found = original.batches[batch].fetch()[0], stream.batches[0].fetch()[0]
+    for row, tokens in enumerate(original.batches[batch].tokens):
+        p = original.row_logits(tokens, hidden_of(wanted)[row, None], wanted).float().log_softmax(-1)
+        q = stream.row_logits(tokens, hidden[row, None], found).float().log_softmax(-1)
+        yield nn.functional.kl_div(q, p, reduction="sum", log_target=True)
 
 
-def _forward(skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, row: int) -> tuple[Stream, list[Mark]]:
-    stream = Stream(skeleton, [original.batches[row].tokens], original.device, original.store, remembers=False)
+def _forward(skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, batch: int) -> tuple[Stream, list[Mark]]:
+    stream = Stream(skeleton, [original.batches[batch].tokens], original.device, original.store, remembers=False)
     marks = []
     for block in blocks:
         marks.append(stream.mark())
@@ -90,11 +104,12 @@ def _forward(skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, row
     return stream, marks
 
 
-def _add_gradients(skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, row: int) -> None:
-    stream, marks = _forward(skeleton, blocks, original, row)
+def _add_gradients(skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, batch: int) -> None:
+    stream, marks = _forward(skeleton, blocks, original, batch)
     with repeatable_gradients():
         hidden = hidden_of(stream.batches[0].fetch()[0]).detach().requires_grad_()
-        _divergence(stream, hidden, original, row).backward()
+        for divergence in _divergences(stream, hidden, original, batch):
+            divergence.backward()
         for block in reversed(blocks):
             stream.go_back(marks.pop())
             call, carried = stream.enter(stream.batches[0]), hidden.grad
@@ -102,24 +117,25 @@ def _add_gradients(skeleton: Skeleton, blocks: Sequence[_Block], original: Strea
             hidden_of(call.with_hidden(hidden).run(block)).backward(carried)
 
 
-def _descend(plan: Plan, skeleton: Skeleton, blocks: Sequence[_Block], original: Stream) -> tuple[float, float]:
-    """Returns the KL on the held-out rows, before and after."""
-    steps, rows = plan.method.tune, len(original.batches)
-    seen = rows - -(-rows // HELD_OUT)
+def _descend(
+    plan: Plan, skeleton: Skeleton, blocks: Sequence[_Block], original: Stream, seen: int
+) -> tuple[float, float]:
+    """Learns from the first `seen` batches. Returns the KL on the others, before and after."""
+    steps = plan.method.tune
 
     def held_out_kl() -> float:
         total = 0.0
-        for row in range(seen, rows):
-            stream, _ = _forward(skeleton, blocks, original, row)
-            total += _divergence(stream, hidden_of(stream.batches[0].fetch()[0]), original, row).item()
+        for batch in range(seen, len(original.batches)):
+            stream, _ = _forward(skeleton, blocks, original, batch)
+            total += float(sum(_divergences(stream, hidden_of(stream.batches[0].fetch()[0]), original, batch)))
         return total / sum(batch.tokens.numel() for batch in original.batches[seen:])
 
-    groups = [
-        {"params": [stretch.requires_grad_()], "lr": RATE / 2 ** block.grids[name].element.bits}
-        for block in blocks
-        for name, stretch in block.stretches.items()
-    ]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, foreach=False)
+    groups = []
+    for block in (block for block in blocks if block.grids):
+        bits = {name: grid.element.bits for name, grid in block.grids.items()}
+        for name, stretch in block.stretches.items():
+            groups.append({"params": [stretch.requires_grad_()], "lr": RATE / 2 ** bits.get(name, min(bits.values()))})
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
     before = held_out_kl()
     for step in progress(range(steps), "Tuning", steps):
@@ -132,26 +148,28 @@ def _descend(plan: Plan, skeleton: Skeleton, blocks: Sequence[_Block], original:
 
 def _tuned_scales(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) -> tuple[dict[str, Tensor], str]:
     device, dtype = plan.device, plan.skeleton.model.config.dtype
-    original = Stream(plan.skeleton, [row[None] for row in rows], device, store, remembers=False)
+    kept, tokens = len(rows) - -(-len(rows) // HELD_OUT), rows_per_step(plan.seq_len) * plan.seq_len
+    batches = batched(rows[:kept], tokens)
+    original = Stream(plan.skeleton, batches + batched(rows[kept:], tokens), device, store, remembers=False)
     for block in progress(read_ahead(plan.skeleton, device), "Running the original", len(plan.skeleton.blocks)):
         original.advance(block)
     skeleton, _ = prepare(open_source(work), device, dtype, "reference", plan.trust_remote_code)
     load_outside(skeleton, device)
     blocks = [_Block(skeleton, index, device, store) for index in range(len(skeleton.blocks))]
     try:
-        before, after = _descend(plan, skeleton, blocks, original)
+        before, after = _descend(plan, skeleton, blocks, original, len(batches))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         return {}, f"Nothing is tuned, as the model cannot be differentiated ({first_line(error)[:80]})."
     if not after < before:
         return {}, "Tuning was dropped, as it did not lower the KL on its held-out rows."
-    scales = {key: value for block in blocks for key, value in block.scales().items()}
+    scales = {key: value for block in blocks for key, value in block.tuned().items()}
     return scales, f"Tuning lowered the KL on its held-out rows by {1 - after / before:.1%}."
 
 
 def tune(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) -> Plan:
-    """Rewrites the scales of the checkpoint in `work`. Returns the plan with a note of what that gained."""
+    """Rewrites the scales and norms of the checkpoint in `work`. Returns the plan with a note of what that gained."""
     if not (work / TUNED).exists():
         scales, outcome = _tuned_scales(plan, work, rows, store)
         write_shard(work / TUNED, scales, {"outcome": outcome})

@@ -25,7 +25,7 @@ def divergence(source, model, rows):
     ],
     ids=str,
 )
-def test_only_scales_change_and_unseen_text_gains(family, settings, tmp_path, quick):
+def test_only_scales_and_norms_change_and_unseen_text_gains(family, settings, tmp_path, quick):
     source, settings = save_tiny(tmp_path / "in", family, dtype=torch.bfloat16), quick | COARSE | settings
     ptq.quantize(source, tmp_path / "plain", **settings)
     assert "Tuning lowered" in str(ptq.quantize(source, tmp_path / "tuned", tune=12, **settings)["notes"])
@@ -33,8 +33,9 @@ def test_only_scales_change_and_unseen_text_gains(family, settings, tmp_path, qu
     assert {key: (x.dtype, x.shape) for key, x in plain.items()} == {
         key: (x.dtype, x.shape) for key, x in tuned.items()
     }
-    assert {key.rpartition(".")[2] for key in plain if not plain[key].equal(tuned[key])} == {"weight_scale"}
-    rows = sample_rows(quick["dataset"], tiny_tokenizer(), 8, 16, 32, seed=0)[1]
+    changed = {(key.rpartition(".")[2], x.dim()) for key, x in plain.items() if not x.equal(tuned[key])}
+    assert changed == {("weight_scale", 2), ("weight", 1)}
+    rows = sample_rows(quick["dataset"], tiny_tokenizer(), 48, 16, 32, seed=0)[1]
     before, after = (divergence(source, ptq.load(tmp_path / name, device="cpu"), rows) for name in ("plain", "tuned"))
     assert after < before
 
@@ -50,8 +51,8 @@ def test_the_gradient_is_that_of_the_whole_model(llama, tmp_path, quick, monkeyp
     model(input_ids=rows[0][None])  # which widens its weights
     weights = [module.weight.requires_grad_() for name, module in model.named_modules() if name.endswith("_proj")]
     with torch.enable_grad():
-        gradients = torch.autograd.grad(divergence(llama, model, rows[:1]), weights)
-    for ours, weight, gradient in zip(found, weights, gradients, strict=True):
+        gradients = torch.autograd.grad(divergence(llama, model, rows[:4]), weights)
+    for ours, weight, gradient in zip([x for x in found if x.dim() == 2], weights, gradients, strict=True):
         torch.testing.assert_close(ours, (weight * gradient).unflatten(1, (-1, 32)).sum(2), atol=1e-4, rtol=1e-3)
 
 

@@ -239,7 +239,8 @@ def solve_block(
     for number, stage in enumerate(structure.stages):
         if stream and original:
             moments.clear()
-            settled = structure.settled(number)
+            # The original can finish this stage at once, unless its tokens follow the other's routing.
+            settled = structure.settled(number), structure.settled(number + (not stage[0].experts))
             moments = observe(block, stream, stage, original, scales, settled=settled, sensitivities=sensitivity.tokens)
             _check_moments(moments, prefix, plan)
             heights = [plan.shapes[prefix + name][0] for name in stage[0].layers]

@@ -62,20 +62,23 @@ def observe(
     input_scales: Mapping[str, Tensor] | None = None,
     with_peaks: bool = False,
     every: int = 1,
-    settled: Sequence[str] = (),
+    settled: tuple[Sequence[str], Sequence[str]] = ((), ()),
     sensitivities: Mapping[Group, Sequence[Tensor]] | None = None,
 ) -> dict[Group, Moments]:
     """With the `original` block and its stream, also measure the drift from them.
 
     `input_scales` are what folds have divided each layer's input by, in `block` but not in the original.
+    `settled` are the children of each whose outputs will not change again.
     """
     batches = len(stream.batches[::every])
     sums = {group: Accumulator(_stacked_weight(block, group.layers), batches, bool(original)) for group in groups}
     original_calls = original[1].calls(every) if original else None
     with _same_routing(block, original[0], groups) if original else ExitStack():
         for index, call in enumerate(stream.calls(every)):
-            seen = _read(block, call, groups, settled)
-            wanted = _read(original[0], next(original_calls), groups, settled) if original and original_calls else seen
+            seen = _read(block, call, groups, settled[0])
+            wanted = (
+                _read(original[0], next(original_calls), groups, settled[1]) if original and original_calls else seen
+            )
             for group, (x, residual) in seen.items():
                 x0, residual0 = wanted[group]
                 # So that a few huge tokens do not decide the outcome for all.

@@ -30,7 +30,7 @@ def _launch_long(x: Tensor, operands: tuple[Any, ...], out: Tensor, layout: Layo
     multiprocessors, token_tiles, rows = card(x.device).multi_processor_count, -(-len(x) // 128), out.shape[1]
     panels = 2 if token_tiles * -(-rows // 256) > multiprocessors // 2 else 1
     blocks = min(multiprocessors, token_tiles * -(-rows // (SIDE * panels)))
-    constants = _constants(layout, out) | {"HOPPER": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
+    constants = _constants(layout, out) | {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
     arguments = (tensor_map(x, 128), *operands, out, *out.shape, x.shape[1])
     shared_bytes = card(x.device).shared_memory_per_block_optin
     launch("long_product", constants, x.device, (blocks, 1), 384, arguments, shared_bytes, early_start=True)
@@ -49,10 +49,14 @@ def _launch_tiles(
     producers = 32 if hopper and tiling.tokens < 128 else 128
     constants = _constants(layout, out) | {
         "HOPPER": hopper,
+        "WARPGROUPS": hopper and tiling.warpgroups,
         "EMULATE_FP8": lacks_fp8(device),
         "TOKENS": tiling.tokens,
         "PRODUCERS": producers,
-        "RESIDENT": min(resident, 3 if hopper and tiling.tokens <= 16 else 2 if tiling.tokens <= 32 else 1),
+        "RESIDENT": min(
+            resident,
+            4 if not tiling.warpgroups else 3 if hopper and tiling.tokens <= 16 else 2 if tiling.tokens <= 64 else 1,
+        ),
         "GATED": out.shape[1] < rows,
         "ROUTED": ends is not None,
         "SPLIT": split,

@@ -6,13 +6,14 @@ from ptq.kernels.layout import SIDE, Layout
 
 MOST_STAGES = 32
 MOST_SHARES = 8  # the largest cluster that every Hopper card runs
-RESERVED = 3 * 1024  # shared memory for the driver, for alignment and for the barriers
+RESERVED = 2 * 1024  # shared memory for the driver and for the barriers
 
 
 class Tiling(NamedTuple):
     tokens: int  # in a tile
     shares: int  # blocks that split a tile's columns
     room: int  # shared memory that a block may take, in bytes
+    warpgroups: bool = True
 
 
 def tile_tokens(tokens: int, layout: Layout, hopper: bool) -> int:

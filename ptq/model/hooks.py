@@ -1,6 +1,6 @@
 """Watch a block as it runs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -37,21 +37,30 @@ def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Ten
 
 
 def capture(
-    block: nn.Module, call: Call, inputs: Iterable[str], outputs: Iterable[str] = (), settled: Iterable[str] = ()
+    block: nn.Module, call: Call, inputs: Iterable[str], outputs: Iterable[str] = (), settled: Collection[str] = ()
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The inputs and outputs of the named modules. The block stops once every input has been seen."""
-    wanted = set(inputs)
+    """The inputs and outputs of the named modules. The block stops once it has given them, and what is `settled`."""
+    wanted, awaited = set(inputs), set(settled if call.remembers else ())
     seen: dict[str, Tensor] = {}
     produced: dict[str, Tensor] = {}
 
+    def stop_if_done(*_: object) -> None:
+        if len(seen) == len(wanted) and awaited.issubset(call.known or ()):
+            raise Stop
+
     def keep(name: str, x: Tensor) -> None:
         seen[name] = x
-        if len(seen) == len(wanted):
-            raise Stop
+        stop_if_done()
 
     def keep_output(name: str, y: Tensor) -> None:
         produced[name] = y.clone()  # some blocks add to an output in place
 
-    with on_inputs(block, wanted, keep), on_outputs(block, outputs, keep_output), suppress(Stop):
+    children = [name for name, _ in block.named_children()]
+    with (
+        on_inputs(block, wanted, keep),
+        on_inputs(block, children, stop_if_done),
+        on_outputs(block, outputs, keep_output),
+        suppress(Stop),
+    ):
         call.run(block, settled)
     return seen, produced

@@ -38,11 +38,15 @@ class Call:
             for name, (output, version) in (self.known or {}).items():
                 if hidden_of(output)._version == version:  # unless the block has since added to it in place
                     stack.enter_context(_answering([block.get_submodule(name)], lambda *_, kept=output, **__: kept))
-            if self.known is not None and not self.mappings():  # a child that fills a mapping must really run
+            if self.known is not None and self.remembers:
                 for name in settled:
                     remember = partial(_remember, self.known, name)
                     stack.enter_context(block.get_submodule(name).register_forward_hook(remember))
             return block(*self.args, **self.kwargs)
+
+    @property
+    def remembers(self) -> bool:
+        return self.known is not None and not self.mappings()  # a child that fills a mapping must really run
 
     @property
     def hidden(self) -> Tensor:

@@ -19,6 +19,7 @@ from ptq.words import memory
 OVERHEAD = {"cpu": 600 * 2**20, "cuda": 768 * 2**20}  # Python and its libraries; CUDA's context and workspaces
 SLACK = 1.1  # allocators cannot pack tensors perfectly
 MOST_WEIGHTS = 2**28
+MOST_TUNING_TOKENS = 2**20
 MOST_SLABS = 32  # of a layer's rows; each factorizes H anew
 
 
@@ -95,6 +96,16 @@ def _validation_bytes(skeleton: Skeleton, outside: int, seq_len: int, device: to
     return (2 * outside + 2 * block + 4 * logits) * item + 20 * min(logits, 2**26 if device.type == "cuda" else 2**21)
 
 
+def rows_per_step(seq_len: int) -> int:
+    """Of tuning."""
+    return max(1, min(4, 2048 // seq_len))
+
+
+def rows_to_draw(samples: int, seq_len: int, steps: int) -> int:
+    """Tuning learns the solver's few rows by heart, so it reads new ones at every step if there are enough."""
+    return max(samples, min(MOST_TUNING_TOKENS // seq_len, steps * rows_per_step(seq_len)))
+
+
 def _tuning_bytes(skeleton: Skeleton, outside: int, seq_len: int, scales: int) -> int:
     """Both models' heads, a block widened with its gradients, a row's logits, and Adam's state for every scale."""
     item, config = skeleton.model.config.dtype.itemsize, skeleton.text_config
@@ -133,7 +144,8 @@ def choose_budget(
     peak = outside * item + max(max(n.floor, n.while_observing(batch), n.while_solving(weights)) for n in needs)
     count = sum(rows * columns for rows, columns in shapes.values())
     if method.tune:
-        peak = max(peak, _tuning_bytes(skeleton, outside, seq_len, count // group_size))
+        step = rows_per_step(seq_len) * seq_len * max(each.per_token for each in needs)
+        peak = max(peak, _tuning_bytes(skeleton, outside, seq_len, count // group_size) + step)
     validating = _validation_bytes(skeleton, outside, seq_len, device) if recipe.validate else 0
     working = overhead + int(SLACK * max(peak, validating))
     if limit and working > limit:
@@ -142,7 +154,8 @@ def choose_budget(
     if working > total_memory(device):
         notes.append(f"This run may need {memory(working)}, and {device} has {memory(total_memory(device))}.")
     row = seq_len * skeleton.text_config.hidden_size * item
-    tuning = (samples + len(skeleton.blocks)) * row + count + 5 * count // group_size if method.tune else 0
+    waiting = rows_to_draw(samples, seq_len, method.tune) + rows_per_step(seq_len) * len(skeleton.blocks)
+    tuning = waiting * row + count + 5 * count // group_size if method.tune else 0
     return Budget(limit, tokens, weights, working, max(samples * row * (1 + method.track), tuning))
 
 

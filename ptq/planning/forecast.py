@@ -9,6 +9,7 @@ from ptq.display import runtime_warnings
 from ptq.model.placement import dtype_name, free_memory, seconds_for, total_memory
 from ptq.model.writer import other_files
 from ptq.plan import Plan
+from ptq.planning.budget import rows_per_step
 from ptq.planning.layers import expert_owners, routers
 from ptq.planning.runtimes import PARALLEL_SIZES, obstacles, parallel_obstacle
 from ptq.planning.sizes import bits_per_weight, kept_tensors, layer_bytes, with_even_widths
@@ -91,7 +92,7 @@ def expected_seconds(plan: Plan, written: int) -> float:
     forwards = 4 + 6 * method.track + 4 * method.weigh + (on_card or 2) * 8 * (plan.recipe.dataset == "self")
     products = active * (
         tokens * forwards
-        + (5 * method.tune * plan.seq_len + tokens) * bool(method.tune)
+        + 6 * method.tune * rows_per_step(plan.seq_len) * plan.seq_len
         + 60000 * plan.recipe.has_target
     )
     passes = 60 + 40 * bool(method.scaling) + 150 * method.gptq + (900 if on_card else 300) * method.refine

@@ -38,7 +38,7 @@ VARIANTS = {
 def test_every_source_compiles(arch):
     for name in (path.stem for path in compiler.SOURCES.glob("*.cu")):
         for constants in VARIANTS[name] if arch == "sm_90a" or name != "long_product" else ():
-            card = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a"}
+            card = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a", "WARPGROUPS": arch == "sm_90a"}
             image = compiler.compile_kernel(name, constants | card, arch)
             assert image.startswith(b"\x7fELF")
             assert f".text.{name}".encode() in image

@@ -17,7 +17,7 @@
 constexpr int CONSUMERS = 32 * WARPS, MOST_STAGES = 32, OCTETS = TOKENS / 8, X_TILES = X_BITS / 8;
 // Sums move to float32 totals where scales change, and in FP8, whose tensor cores keep few bits of a long sum.
 #define PROMOTE (X_BITS == 8 && (RUN || X_FLOAT))
-constexpr int WIDEST = HOPPER ? 128 : 32, WIDTH = TOKENS < WIDEST ? TOKENS : WIDEST, PARTS = TOKENS / WIDTH;
+constexpr int WIDEST = WARPGROUPS ? 128 : 32, WIDTH = TOKENS < WIDEST ? TOKENS : WIDEST, PARTS = TOKENS / WIDTH;
 #if PROMOTE
 using Total = float;
 #else
@@ -103,9 +103,9 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
     product(const __grid_constant__ TensorMap x_map, const u8* x, const float* x_scales, const float* x_zeros,
             const Piece* pieces, const float2* row_scales, const int2* row_sums, const u16* bias, const int* ends,
             float4* scratch, u16* out, int M, int N, int K, int experts, int token_tiles, int stages) {
-  extern __shared__ u8 unaligned[];
-  __shared__ u64 full[MOST_STAGES], empty[MOST_STAGES], delivered;
-  Inputs* inputs = reinterpret_cast<Inputs*>(unaligned + (-shared_address(unaligned) & 1023));
+  extern __shared__ __align__(1024) u8 memory[];  // the copy engine's swizzle needs that alignment
+  u64 *full = reinterpret_cast<u64*>(memory), *empty = full + MOST_STAGES, &delivered = empty[MOST_STAGES];
+  Inputs* inputs = reinterpret_cast<Inputs*>(memory + 1024);
   Weights* weights = reinterpret_cast<Weights*>(inputs + stages);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int panels = (N + SIDE - 1) / SIDE, steps = (K + SIDE - 1) / SIDE, tiles = token_tiles * panels;
@@ -254,13 +254,13 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
             multiply<WIDTH>(totals[part], w[i], x_tiles + 128 * (i / 4 * TOKENS + part * WIDTH), i % 4, true);
           commit_products();
           wait_for_products<1>();
-          if (HOPPER && half == 0 && step > tile.first_step) release(empty[last_stage]);
+          if (WARPGROUPS && half == 0 && step > tile.first_step) release(empty[last_stage]);
         }
-        if (!HOPPER) release(empty[turn.stage]);
+        if (!WARPGROUPS) release(empty[turn.stage]);
         last_stage = turn.stage;
 #endif
       }
-#if HOPPER && !PROMOTE
+#if WARPGROUPS && !PROMOTE
       wait_for_products<0>();
       UNROLL for (int part = 0; part < PARTS; ++part) pin(totals[part]);
       release(empty[last_stage]);
@@ -279,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
         const int token = 8 * j + i % 2;
         Total total = totals[8 * j / WIDTH][4 * j % (WIDTH / 2) + i];
         if (X_BITS == 8 && ZEROS) total -= int(token < tokens_left ? token_zeros[token] : 0.f) * (i / 2 ? sums.y : sums.x);
-        const float scale = (X_BITS == 8 && !X_GROUP && token < tokens_left ? token_scales[token] : 1.f) * WIDENING;
+        const float scale = (X_BITS == 8 && !X_GROUP && token < tokens_left ? token_scales[token] : 1.f) * (WIDENING * SHRINKAGE);
         values[j][i] = float(total) * (i / 2 ? scales.y : scales.x) * scale + (i / 2 ? offsets.y : offsets.x);
       }
       auto four = [&](int j) { return float4{values[j][0], values[j][1], values[j][2], values[j][3]}; };

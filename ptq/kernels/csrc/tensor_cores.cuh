@@ -1,5 +1,5 @@
 // sums[16 rows of each warp x WIDTH tokens] += weights in registers * activations in shared memory.
-// With HOPPER, four warps do that together and in the background. EMULATE_FP8 is for cards without FP8.
+// With WARPGROUPS, four warps do that together and in the background. EMULATE_FP8 is for cards without FP8.
 
 #if X_BITS == 8 && !X_FLOAT
 using Sum = int;
@@ -45,7 +45,7 @@ using Sum = float;
 #define NAMES_64 \
   NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-#if HOPPER
+#if WARPGROUPS
 
 constexpr float WIDENING = 1.f;
 
@@ -86,10 +86,15 @@ INLINE u32 widen_fp8(u32 bytes, int odd, bool is_e5m2) {
 
 template <int WIDTH>
 INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (&w)[4], u32 tile, int slice, bool accumulate) {
+  const u32 line = tile + swizzled(threadIdx.x % 8 + (WIDTH > 8 ? threadIdx.x / 16 % 2 * 8 : 0), 2 * slice + threadIdx.x / 8 % 2);
+  u32 both_octets[4];
   UNROLL for (int i = 0; i < WIDTH / 2; i += 4) {
-    u32 x[2];
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1])
-                 : "r"(tile + 256 * i + swizzled(threadIdx.x % 8, 2 * slice + threadIdx.x / 8 % 2)) : "memory");
+    u32* x = both_octets + i / 2 % 4;
+    if (WIDTH == 8)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(line) : "memory");
+    else if (i % 8 == 0)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(line + 256 * i) : "memory");
     if (!accumulate) sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
 #define MMA(kind, W, X)                                                                      \
   asm("mma.sync.aligned.m16n8" kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \

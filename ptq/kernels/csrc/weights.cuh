@@ -12,6 +12,12 @@ constexpr int SIDE = 128, WARPS = 8, SLICES = SIDE * X_BITS / 256, RUNS = RUN ? 
 constexpr int VECTOR = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;  // words per load
 constexpr int LOADS = BITS / VECTOR;
 
+// Codes in a bfloat16's low bits are subnormal numbers, and one fma both scales and centres them. The
+// factor for that would overflow, so the weights come out SHRINKAGE times too small.
+#define ONE_FMA (X_BITS == 16 && BF16 && !ZEROS && BITS > 1)
+constexpr int SHRINK_EXPONENT = ONE_FMA ? 32 : 0;
+constexpr float SHRINKAGE = 1ull << SHRINK_EXPONENT;
+
 using Operand = u32[4];
 
 struct alignas(4 * VECTOR) Words {
@@ -51,6 +57,16 @@ __device__ constexpr u32 power_of_two(int exponent) { return both((BIAS + expone
 constexpr u32 SIGNS = both(0x8000), ONE = power_of_two(0);
 constexpr u32 UNITS = power_of_two(MANTISSA);  // from here up, the mantissa counts in ones
 
+INLINE u32 times(u32 pair, u32 factors) { return fma_halves(pair, factors, SIGNS); }
+
+// In this form the choice of a half costs no instruction.
+INLINE u32 twice(u32 pair, int which) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(which ? high : low));
+  return pair;
+}
+
 // A pair of codes in the low BITS of each half, with litter above them. The pairs' first members form a
 // bit stream through the low halves of the words, and the second members through the high halves.
 INLINE u32 fields(const Words (&codes)[LOADS], int pair) {
@@ -62,54 +78,51 @@ INLINE u32 fields(const Words (&codes)[LOADS], int pair) {
   return mask_or(first, mask, rest & ~mask);
 }
 
-// The pair's codes minus the zero point, exactly.
-INLINE u32 levels(const Words (&codes)[LOADS], int pair, u32 zero) {
+// The pair's weights, rounded just as a dense copy of them would be.
+INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
+  constexpr u32 mask = both((1 << BITS) - 1);
+  const int row = pair % 2;
 #if EXPONENT_BITS
-  constexpr int mantissa = BITS - 1 - EXPONENT_BITS, bias = (1 << (EXPONENT_BITS - 1)) - 1;
-  constexpr int place = MANTISSA - mantissa;
+  constexpr int place = MANTISSA - (BITS - 1 - EXPONENT_BITS), bias = (1 << (EXPONENT_BITS - 1)) - 1;
   constexpr u32 magnitudes = both((1 << (BITS - 1)) - 1) << place;
   u32 small;
   if constexpr (place + BITS <= 16 - BITS) {
     // One product makes two copies of a code: one lies right for the magnitude, and one for the sign.
-    const int offset = BITS == 4 ? pair % 2 * 4 : 0;
-    const u32 code = fields(codes, pair - offset / 4) & both((1 << BITS) - 1) << offset;
-    small = code * ((1 << place | 1 << (16 - BITS)) >> offset) & (SIGNS | magnitudes);
+    const int offset = BITS == 4 ? 4 * row : 0;
+    small = (fields(codes, pair - offset / 4) & mask << offset) * ((1 << place | 1 << (16 - BITS)) >> offset) & (SIGNS | magnitudes);
   } else {
-    const u32 code = fields(codes, pair);
-    small = mask_or(code << (16 - BITS), SIGNS, code << place & magnitudes);
+    small = mask_or(fields(codes, pair) << (16 - BITS), SIGNS, fields(codes, pair) << place & magnitudes);
   }
-  return fma_halves(small, power_of_two(BIAS - bias), SIGNS);
+  constexpr u32 factor = power_of_two(BIAS - bias - SHRINK_EXPONENT);
+  return ONE_FMA ? times(small, twice(times(range.scales, factor), row)) : times(times(small, factor), twice(range.scales, row));
 #elif BITS == 1
-  return mask_or(~fields(codes, pair) << 15, SIGNS, ONE);
+  return times(mask_or(~fields(codes, pair) << 15, SIGNS, ONE), twice(range.scales, row));
+#elif ONE_FMA
+  // Integers are stored with 2^(BITS-1) added. One that lies within a byte needs no shift of its own.
+  const int index = pair * BITS / 16, shift = pair * BITS % 16, offset = shift % 8 + BITS <= 8 ? shift % 8 : 0;
+  const u32 code = offset ? codes[index / VECTOR].word[index % VECTOR] >> (shift - offset) : fields(codes, pair);
+  return fma_halves(code & mask << offset, twice(times(range.scales, power_of_two(133 - SHRINK_EXPONENT - offset)), row),
+                    twice(times(range.scales, SIGNS | power_of_two(BITS - 1 - SHRINK_EXPONENT)), row));
 #else
-  // Codes are stored with 2^(BITS-1) added.
-  if constexpr (BITS > MANTISSA) {
-    // The top bit does not fit in bf16's mantissa: take 256 off where it is clear, else 128.
-    const u32 code = fields(codes, pair), offset = mask_or(~code, both(0x80), UNITS | SIGNS);
-    const u32 level = fma_halves(mask_or(code, both(0x7f), UNITS), ONE, offset);
-    return ZEROS ? fma_halves(zero, ONE | SIGNS, level) : level;
-  } else {
-    constexpr u32 offset = SIGNS | UNITS | both(1 << (BITS - 1));
-    const u32 shift = ZEROS ? fma_halves(zero, ONE | SIGNS, offset) : offset;
-    return fma_halves(mask_or(fields(codes, pair), both((1 << BITS) - 1), UNITS), ONE, shift);
-  }
+  const u32 code = fields(codes, pair);
+#if ZEROS
+  auto less_zero = [&](u32 value) { return fma_halves(twice(range.zeros, row), ONE | SIGNS, value); };
+#else
+  auto less_zero = [](u32 value) { return value; };
+#endif
+  // A top bit that does not fit in the mantissa takes 256 off where it is clear, else 128.
+  const u32 level = BITS > MANTISSA
+      ? less_zero(fma_halves(mask_or(code, both(0x7f), UNITS), ONE, mask_or(~code, both(0x80), UNITS | SIGNS)))
+      : fma_halves(mask_or(code, mask, UNITS), ONE, less_zero(SIGNS | UNITS | both(1 << (BITS - 1))));
+  return times(level, twice(range.scales, row));
 #endif
 }
 
-// The weights are rounded just as a dense copy of them would be.
 INLINE void decode(Operand* slices, const Piece& piece, int half) {
   Words codes[LOADS];
   UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = piece.codes[half][i][threadIdx.x];
-  UNROLL for (int pair = 0; pair < 16; ++pair) {
-    const Range range = piece.ranges[(64 * half + pair / 2 * 8) / RUN][threadIdx.x / 4];
-    const u32 selector = pair % 2 ? 0x3232 : 0x1010;
-#if ZEROS
-    const u32 zero = __byte_perm(range.zeros, 0, selector);
-#else
-    const u32 zero = 0;
-#endif
-    slices[pair / 4][pair % 4] = fma_halves(levels(codes, pair, zero), __byte_perm(range.scales, 0, selector), SIGNS);
-  }
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    slices[pair / 4][pair % 4] = weights_of(codes, pair, piece.ranges[(64 * half + pair / 2 * 8) / RUN][threadIdx.x / 4]);
 }
 
 #elif BITS == 8

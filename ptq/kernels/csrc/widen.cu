@@ -7,7 +7,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) widen(const Piece* __re
   UNROLL for (int half = 0; half < 2; ++half) {
     Operand slices[4];
     decode(slices, pieces[u64(blockIdx.y) * gridDim.x + blockIdx.x], half);
-    UNROLL for (int i = 0; i < 16; ++i) pairs[i % 2][threadIdx.x / 4][32 * half + i / 2 * 4 + threadIdx.x % 4] = slices[i / 4][i % 4];
+    UNROLL for (int i = 0; i < 16; ++i)
+      pairs[i % 2][threadIdx.x / 4][32 * half + i / 2 * 4 + threadIdx.x % 4] = times(slices[i / 4][i % 4], power_of_two(SHRINK_EXPONENT));
   }
   __syncthreads();
   UNROLL for (int i = 0; i < 8; ++i) {
