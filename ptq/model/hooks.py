@@ -58,7 +58,7 @@ def capture(
     children = [name for name, _ in block.named_children()]
     with (
         on_inputs(block, wanted, keep),
-        on_inputs(block, children, stop_if_done),
+        on_inputs(block, children if awaited else (), stop_if_done),
         on_outputs(block, outputs, keep_output),
         suppress(Stop),
     ):

@@ -22,10 +22,10 @@ def first_block(folder):
     return skeleton, block, Surveyor(skeleton, CPU, False).next_block(block, layers)
 
 
-def inputs_of(model, rows, *names):
+def inputs_of(model, rows, *names, block=0):
     seen = {name: [] for name in names}
     for name in names:
-        module = model.model.layers[0].get_submodule(name)
+        module = model.model.layers[block].get_submodule(name)
         module.register_forward_pre_hook(lambda _, args, name=name: seen[name].append(args[0][0]))
     for row in rows:
         model(row[None])
@@ -56,10 +56,16 @@ def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama
     expected = weighted.T @ ((x0 - x) @ block.mlp.down_proj.weight.T + r0 - r)
 
     streams, (down,) = [Stream(skeleton, batched(rows, 48), CPU) for _ in range(2)], structure.stages[3]
-    runs = []
+    runs, settled = [], (structure.settled(3), structure.settled(4))
     block.self_attn.q_proj.register_forward_hook(lambda *_: runs.append(1))
-    for _ in range(2):
-        moments = observe(block, streams[0], [down], (original, streams[1]), settled=structure.settled(3))[down]
+    for reach in (settled[0], settled[1]):
+        moments = observe(block, streams[0], [down], (original, streams[1]), settled=(settled[0], reach))[down]
         assert gap(moments.drift.sum(0), expected) < 1e-4
         assert gap(moments.gram, weighted.T @ x) < 1e-5
     assert len(runs) == 2  # once a batch: the second pass reuses the attention's output
+
+    original.mlp.up_proj.register_forward_hook(lambda *_: runs.append(1))
+    streams[1].advance(original)
+    assert len(runs) == 2  # the original had finished already
+    (wanted,) = inputs_of(stock(llama), rows, "input_layernorm", block=1)
+    assert gap(torch.cat([call.hidden.flatten(0, 1) for call in streams[1].calls()]), wanted) < 1e-5
