@@ -1,14 +1,17 @@
 """Seconds per block and peak memory, for ptq and its peers, on random weights of a real model's shape.
 
-usage: python benchmarks/speed.py [--shape llama-3-8b] [--blocks 2] [--runs RUN ...]
+usage: python benchmarks/speed.py [--shape llama-3-8b] [--blocks 4] [--runs RUN ...]
 
 A run is one of ptq's methods with any settings (gptq,track=false), or a peer (llm-compressor-gptq,batch=16).
 All use 4 bits in groups of 128. ptq's time includes reading and writing the files; a peer's model is
 already on the device and nothing is saved. Each tool first runs once on a tiny model, so that imports
-and compilation are left out. With --whole, time the real command instead, from process start to exit.
+and compilation are left out. With --whole, time the real command instead, from process start to exit, and beside
+it a plain reading of its input and writing of as many bytes as its output.
 """
 
 import argparse
+import json
+import os
 import resource
 import subprocess
 import sys
@@ -57,23 +60,37 @@ def seconds_for(run: str, root: Path, shape: str, blocks: int, samples: int, seq
         return now() - started
 
 
+def plain_copy_seconds(model: Path, output: Path) -> float:
+    size, chunk, started = sum(path.stat().st_size for path in output.iterdir()), bytearray(2**24), now()
+    for path in model.iterdir():
+        with path.open("rb", buffering=0) as source:
+            while source.readinto(chunk):
+                pass
+    chunk[:] = os.urandom(len(chunk))
+    with tempfile.TemporaryFile(dir=output) as file:
+        for _ in range(size // len(chunk)):
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return now() - started
+
+
 def whole_command(run: str, root: Path, arguments: argparse.Namespace) -> str:
     model = saved_model(root, arguments.shape, arguments.blocks, arguments.vocabulary)
     data = ["--dataset", saved_ids(root, arguments.samples, arguments.seq_len), "--samples", arguments.samples]
     with tempfile.TemporaryDirectory(dir=root) as output:
         flags = ["-o", output, "--method", *run.split(), *data, "--seq-len", arguments.seq_len, "--no-validate"]
-        started = now()
-        subprocess.run(
-            [sys.executable, "-m", "ptq", "quantize", model, *map(str, flags)], check=True, stdout=sys.stderr
-        )
-        seconds = now() - started
-    return f"{seconds:.1f} s in all | {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB resident"
+        command, started = [sys.executable, "-m", "ptq", "quantize", model, *map(str, flags), "--json"], now()
+        inside = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["seconds"]
+        seconds, plain = now() - started, plain_copy_seconds(model, Path(output))
+    resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    return f"{seconds:.1f} s, {inside} of them after imports | plain copy {plain:.1f} s | {resident:.1f} GiB resident"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
-    parser.add_argument("--blocks", type=int, default=2)
+    parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--runs", nargs="+", default=["gptq", "gptq,track=false", "awq", "auto", *PEERS])

@@ -25,7 +25,7 @@ from ptq.evaluate.record import write_record
 from ptq.evaluate.summary import Findings, findings_path, summarize
 from ptq.model.loader import clone, load_outside, read_ahead
 from ptq.model.output import check_output, working_in
-from ptq.model.placement import capped, float32_products
+from ptq.model.placement import capped, float32_products, without_cudnn_attention
 from ptq.model.store import Store
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
@@ -126,6 +126,7 @@ def default_output(plan: Plan) -> Path:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def quantize(
     model: str | Path,
     output: str | Path | None = None,

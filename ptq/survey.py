@@ -19,7 +19,7 @@ from ptq.errors import PtqError
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.model.attention import SCALES, can_intercept, intercept_attention
 from ptq.model.loader import load_block, load_outside
-from ptq.model.placement import tokens_per_batch
+from ptq.model.placement import tokens_per_batch, without_cudnn_attention
 from ptq.model.skeleton import Skeleton, window_length
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
@@ -67,6 +67,7 @@ def _describe(histogram: Histogram, limit: Tensor, grid: Grid) -> dict[str, floa
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def collect(
     model: str | Path,
     output: str | Path | None = None,

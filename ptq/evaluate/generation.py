@@ -10,7 +10,7 @@ from transformers import TextStreamer
 
 from ptq.errors import PtqError
 from ptq.kernels.linear import QuantizedLinear
-from ptq.model.placement import dtype_name
+from ptq.model.placement import dtype_name, without_cudnn_attention
 from ptq.model.runtime import load
 from ptq.model.skeleton import load_tokenizer
 from ptq.model.source import open_source
@@ -45,6 +45,7 @@ def check_length(model: Any, tokens: int) -> None:
         )
 
 
+@without_cudnn_attention()
 def generate(
     model: str | Path,
     prompt: str,

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ptq.kernels.launch import aligned, card, is_hopper, lacks_fp8, launch, tensor_map
 from ptq.kernels.layout import SIDE, Layout
-from ptq.kernels.tiling import Tiling, choose_tiling, has_own_inbox, ring, routed_tiling
+from ptq.kernels.tiling import Tiling, choose_tiling, has_own_inbox, prefers_single_warps, ring, routed_tiling
 
-# From this many tokens, widening the weight once and calling cuBLAS beats decoding it for each tile.
-FEWEST_TO_WIDEN = {True: 2048, False: 129}  # on Hopper, and elsewhere
+# Before Hopper, widening the weight once and calling cuBLAS should beat decoding it for more than two tiles.
+MOST_UNWIDENED = 128
 NO_MAP = ctypes.create_string_buffer(128)
 
 
@@ -43,20 +43,17 @@ def _launch_tiles(
     experts = 1 if ends is None else len(ends)
     token_tiles = min(tokens, (tokens + experts * (tiling.tokens - 1)) // tiling.tokens)  # for any routing
     tiles, (_, steps, piece_bytes) = token_tiles * -(-rows // SIDE), operands[2].shape
-    resident = card(device).shared_memory_per_multiprocessor // tiling.room
-    blocks = tiles if split else min(tiles, card(device).multi_processor_count * resident)
-    stages, shared_bytes = ring(tiling, layout, piece_bytes, -(-steps // tiling.shares) * -(-tiles // blocks), hopper)
+    blocks = tiles if split else min(tiles, card(device).multi_processor_count * tiling.resident)
+    turns, memory = -(-steps // tiling.shares) * -(-tiles // blocks), card(device).shared_memory_per_multiprocessor
+    stages, shared_bytes = ring(tiling, layout, piece_bytes, turns, memory, hopper)
     producers = 32 if hopper and tiling.tokens < 128 else 128
     constants = _constants(layout, out) | {
         "HOPPER": hopper,
-        "WARPGROUPS": hopper and tiling.warpgroups,
+        "WARPGROUPS": hopper and not prefers_single_warps(tiling.tokens, layout),
         "EMULATE_FP8": lacks_fp8(device),
         "TOKENS": tiling.tokens,
         "PRODUCERS": producers,
-        "RESIDENT": min(
-            resident,
-            4 if not tiling.warpgroups else 3 if hopper and tiling.tokens <= 16 else 2 if tiling.tokens <= 64 else 1,
-        ),
+        "RESIDENT": tiling.resident,
         "GATED": out.shape[1] < rows,
         "ROUTED": ends is not None,
         "SPLIT": split,
@@ -97,14 +94,14 @@ def product(
     if len(dtypes) > 1 or x.device != pieces.device or -(-x.shape[1] // SIDE) != pieces.shape[1]:
         raise ValueError(f"A {dtype} layer on {pieces.device} cannot take {x.dtype} {x.shape} on {x.device}")
     x, panels = aligned(x, 16 // x.itemsize), -(-rows // SIDE)
-    if layout.x_bits == 16 and ends is None and tokens >= FEWEST_TO_WIDEN[hopper]:
+    if layout.x_bits == 16 and ends is None and not hopper and tokens > MOST_UNWIDENED:
         out = torch.nn.functional.linear(x, _widened(pieces, layout, x, rows), bias)
         return torch.nn.functional.silu(out[:, ::2]).mul_(out[:, 1::2]) if gated else out
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)
     operands, properties = (x_scales, x_zeros, pieces, row_scales, row_sums, bias), card(x.device)
     is_plain = layout.bits == layout.x_bits and rows % 8 == 0 and (in_blocks or not layout.run) and not gated
     if tokens and ends is not None:
-        tiling = routed_tiling(tokens, len(ends), layout, properties, hopper)
+        tiling = routed_tiling(tokens, len(ends), layout, hopper)
         _launch_tiles(x, operands, ends, out, layout, rows, tiling)
     elif hopper and is_plain and tokens > 128 and 2 * panels * -(-tokens // 128) > properties.multi_processor_count:
         _launch_long(x, operands, out, layout)

@@ -81,6 +81,17 @@ def float32_products(precision: str) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """It builds a plan for each new length, in 50 ms or more: for each row of ragged text, and each token sampled."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def tokens_per_batch(device: torch.device) -> int:
     """Enough to fill a card; on a CPU, few enough to stay near the cache."""
     return 16384 if device.type == "cuda" else 2048

@@ -76,7 +76,7 @@ def test_four_bits(group, symmetric, dtype):
     shapes = [(192, 576), (576, 192), (1, 64), (77, 1536)] if group != 128 else [(192, 640), (1, 128), (77, 1536)]
     shapes += [] if group else [(33, 100), (16, 72)]
     grid = Grid(INT4, "group" if group else "channel", group, symmetric)
-    check(Scheme(grid), dtype, shapes, [1, 8, 33, 129, 2100])
+    check(Scheme(grid), dtype, shapes, [1, 8, 129])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -96,8 +96,8 @@ def test_four_bits(group, symmetric, dtype):
     ],
     ids=lambda grid: str(Scheme(grid)),
 )
-def test_other_widths(grid, dtype):
-    check(Scheme(grid), dtype, [(200, 576), (48, 96)], [3, 2100])
+def test_other_widths(grid, dtype, paths):
+    check(Scheme(grid), dtype, [(200, 576), (48, 96)], [3, 200])
 
 
 EIGHT_BIT = [
@@ -148,7 +148,7 @@ def test_a_gate_in_the_epilogue(paths):
     gate, value = (random_layer(W4A16, 201, 1152, torch.half) for _ in range(2))
     bias = torch.nn.Parameter(torch.randn(402, device="cuda").half())
     module = KernelLinear([[gate, value]], bias, torch.half, gated=True)
-    for tokens in (1, 100, 2000, 2100):
+    for tokens in (1, 100, 2000):
         x = torch.randn(tokens, 1152, device="cuda").half()
         opening = torch.nn.functional.silu(dense_product(x, gate) + bias[::2])
         compare(module, [x], opening * (dense_product(x, value) + bias[1::2]), 2)

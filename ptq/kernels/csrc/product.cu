@@ -225,8 +225,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
         UNROLL for (int run = 0; run < SLICES / LENGTH; ++run) UNROLL for (int part = 0; part < PARTS; ++part) {
           Sum sums[WIDTH / 2];
           begin_products();
-          UNROLL for (int i = 0; i < LENGTH; ++i)
-            multiply<WIDTH>(sums, w[run * LENGTH + i], x_tiles + 128 * WIDTH * part, run * LENGTH + i, i > 0);
+          multiply<WIDTH, LENGTH>(sums, w + run * LENGTH, x_tiles + 128 * WIDTH * part, run * LENGTH, false);
           commit_products();
 #if RUN
           const float2 rows = here.piece.ranges[run][threadIdx.x / 4];
@@ -248,10 +247,11 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
 #else
         // One half is decoded while the other is multiplied.
         UNROLL for (int half = 0; half < 2; ++half) {
-          decode(w + half * SLICES / 2, here.piece, half);
+          const int first = half * SLICES / 2;
+          decode(w + first, here.piece, half);
           begin_products();
-          UNROLL for (int i = half * SLICES / 2; i < (half + 1) * SLICES / 2; ++i) UNROLL for (int part = 0; part < PARTS; ++part)
-            multiply<WIDTH>(totals[part], w[i], x_tiles + 128 * (i / 4 * TOKENS + part * WIDTH), i % 4, true);
+          UNROLL for (int part = 0; part < PARTS; ++part)
+            multiply<WIDTH, SLICES / 2>(totals[part], w + first, x_tiles + 128 * (first / 4 * TOKENS + part * WIDTH), first % 4, true);
           commit_products();
           wait_for_products<1>();
           if (WARPGROUPS && half == 0 && step > tile.first_step) release(empty[last_stage]);

@@ -1,4 +1,5 @@
-// sums[16 rows of each warp x WIDTH tokens] += weights in registers * activations in shared memory.
+// sums[16 rows of each warp x WIDTH tokens] += weights in registers * activations in shared memory, over
+// COUNT slices of a tile from the `first`.
 // With WARPGROUPS, four warps do that together and in the background. EMULATE_FP8 is for cards without FP8.
 
 #if X_BITS == 8 && !X_FLOAT
@@ -52,19 +53,21 @@ constexpr float WIDENING = 1.f;
 // Rows of 128 bytes, swizzled, with 1,024 bytes from one set of eight to the next.
 INLINE u64 describe(u32 tile, int slice) { return u64(1) << 62 | u64(1024 >> 4) << 32 | ((tile & 0x3ffff) / 16 + 2 * slice); }
 
-template <int WIDTH>
-INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (&w)[4], u32 tile, int slice, bool accumulate) {
+template <int WIDTH, int COUNT>
+INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int first, bool accumulate) {
 #define WGMMA(tokens, count, operands, flag)                                                                      \
   if constexpr (WIDTH == tokens)                                                                                  \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #tokens DEPTH \
                "." SUM_TYPE "." W_TYPE "." X_TYPE " {" NAMES_##count "}, " operands ", add" FACTORS "; }"         \
                : SUMS_##count(0)                                                                                  \
-               : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(describe(tile, slice)), "r"(int(accumulate)))
-  WGMMA(8, 4, "{%4,%5,%6,%7}, %8", "%9");
-  WGMMA(16, 8, "{%8,%9,%10,%11}, %12", "%13");
-  WGMMA(32, 16, "{%16,%17,%18,%19}, %20", "%21");
-  WGMMA(64, 32, "{%32,%33,%34,%35}, %36", "%37");
-  WGMMA(128, 64, "{%64,%65,%66,%67}, %68", "%69");
+               : "r"(w[s][0]), "r"(w[s][1]), "r"(w[s][2]), "r"(w[s][3]), "l"(describe(tile, first + s)), "r"(int(accumulate || s)))
+  UNROLL for (int s = 0; s < COUNT; ++s) {
+    WGMMA(8, 4, "{%4,%5,%6,%7}, %8", "%9");
+    WGMMA(16, 8, "{%8,%9,%10,%11}, %12", "%13");
+    WGMMA(32, 16, "{%16,%17,%18,%19}, %20", "%21");
+    WGMMA(64, 32, "{%32,%33,%34,%35}, %36", "%37");
+    WGMMA(128, 64, "{%64,%65,%66,%67}, %68", "%69");
+  }
 }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -84,21 +87,17 @@ INLINE u32 widen_fp8(u32 bytes, int odd, bool is_e5m2) {
   return is_e5m2 ? high : (high & 0x80008000) | (high & 0x7f007f00) >> 1;
 }
 
-template <int WIDTH>
-INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (&w)[4], u32 tile, int slice, bool accumulate) {
-  const u32 line = tile + swizzled(threadIdx.x % 8 + (WIDTH > 8 ? threadIdx.x / 16 % 2 * 8 : 0), 2 * slice + threadIdx.x / 8 % 2);
-  u32 both_octets[4];
-  UNROLL for (int i = 0; i < WIDTH / 2; i += 4) {
-    u32* x = both_octets + i / 2 % 4;
-    if (WIDTH == 8)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(line) : "memory");
-    else if (i % 8 == 0)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(line + 256 * i) : "memory");
-    if (!accumulate) sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
+template <int WIDTH, int COUNT>
+INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int first, bool accumulate) {
+  UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = accumulate ? sums[i] : 0;
+  u32 x[4];  // two slices of eight tokens
+  UNROLL for (int pair = 0; pair < COUNT; pair += 2) UNROLL for (int i = 0; i < WIDTH / 2; i += 4) UNROLL for (int s = pair; s < min(pair + 2, COUNT); ++s) {
+    if (s == pair)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "r"(tile + 256 * i + swizzled(threadIdx.x % 8, (2 * (first + s) + threadIdx.x / 8 % 4) % 8)) : "memory");
 #define MMA(kind, W, X)                                                                      \
   asm("mma.sync.aligned.m16n8" kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : SUMS_4(i) : "r"(W(w[0])), "r"(W(w[1])), "r"(W(w[2])), "r"(W(w[3])), "r"(X(x[0])), "r"(X(x[1])))
+      : SUMS_4(i) : "r"(W(w[s][0])), "r"(W(w[s][1])), "r"(W(w[s][2])), "r"(W(w[s][3])), "r"(X(x[s % 2 * 2])), "r"(X(x[s % 2 * 2 + 1])))
 #if X_BITS == 8 && X_FLOAT && EMULATE_FP8
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       auto weights = [&](u32 bytes) { return widen_fp8(bytes, odd, EXPONENT_BITS == 5); };
