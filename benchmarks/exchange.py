@@ -31,7 +31,8 @@ def gap(found: Tensor, expected: Tensor) -> str:
 def through_humming(source: Path, output: Path, settings: dict[str, Any]) -> str:
     from humming.layer import HummingLayer
 
-    scheme = ptq.quantize(source, output, validate=False, overwrite=True, **{"method": "rtn"} | settings)["scheme"]
+    settings = {"method": "rtn", "validate": False} | settings
+    scheme = ptq.quantize(source, output, overwrite=True, **settings)["scheme"]
     ours = ptq.load(output, backend="cuda").get_submodule(LAYER)
     theirs = HummingLayer.from_safetensors(str(output), LAYER, torch_dtype=torch.bfloat16).cuda()
     theirs.transform()

@@ -80,7 +80,7 @@ def whole_command(run: str, root: Path, arguments: argparse.Namespace) -> str:
     data = ["--dataset", saved_ids(root, arguments.samples, arguments.seq_len), "--samples", arguments.samples]
     with tempfile.TemporaryDirectory(dir=root) as output:
         flags = ["-o", output, "--method", *run.split(), *data, "--seq-len", arguments.seq_len, "--no-validate"]
-        command, started = [sys.executable, "-m", "ptq", "quantize", model, *map(str, flags), "--json"], now()
+        command, started = [sys.executable, "-m", "ptq", "quantize", str(model), *map(str, flags), "--json"], now()
         inside = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["seconds"]
         seconds, plain = now() - started, plain_copy_seconds(model, Path(output))
     resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from ptq import ranks
 from ptq.block.solve import target_for
 from ptq.calibrate.moments import Accumulator
-from ptq.calibrate.sensitivity import layer_gradients, repeatable_gradients
+from ptq.calibrate.sensitivity import layer_gradients, metric_sums, repeatable_gradients
 from ptq.errors import PtqError, first_line
 from ptq.methods.hessian import column_pivots
 from ptq.methods.ranges import search_ranges
+from ptq.methods.two_sided import remaining_share
 from ptq.model.loader import load_block
 from ptq.model.store import Store
 from ptq.model.stream import Batch, Mark, Stream, batched, hidden_of
@@ -28,6 +29,7 @@ from ptq.progress import progress
 
 FEWEST_TOKENS, TOKENS_PER_COLUMN = 16384, 2
 SAMPLED_ROWS = 256
+ORDINARY = 0.99  # of the tokens. A few huge ones would decide all, though GPTQ easily keeps so few directions exact.
 Costs = dict[str, list[float]]  # layer -> the KL that it would add at each of WIDTHS, times the tokens
 
 
@@ -45,13 +47,13 @@ def _last_gradient(stream: Stream, batch: Batch, generator: torch.Generator) -> 
 
 
 def _group_costs(plan: Plan, weights: Mapping[str, Tensor], gram: Tensor, shares: Mapping[str, Tensor]) -> Costs:
-    """`gram` has each token weighted by |g|², and `shares` say how g is spread over the layers' rows."""
+    """`gram` has each token weighted by |g|², and `shares` say what part of that each of the layers' rows bears."""
     importance = column_pivots(gram) * gram.diagonal().mean() if plan.method.gptq else gram.diagonal()
-    total, costs = sum(share.sum() for share in shares.values()), {}
+    costs = {}
     for name, weight in weights.items():
         # Rounding errs in proportion to a row's size, so the sample is scaled to the weighted size of all rows.
         sample = weight[:: max(1, len(weight) // SAMPLED_ROWS) | 1].float()
-        size = weight.float().square().mean(1) @ shares[name] / (total + 1e-30)
+        size = weight.float().square().mean(1) @ shares[name]
         factor = size / sample.square().mean(1).sum().clamp(min=1e-30) / 2
         targets = (replace(target_for(plan, at_width(plan.scheme, bits)), calibrator="mse") for bits in WIDTHS)
         costs[name] = [(search_ranges(sample[None], importance[None], t)[1] * factor).item() for t in targets]
@@ -65,16 +67,26 @@ def _block_costs(
     weights = {name: block.get_parameter(f"{name}.weight") for group in groups for name in group.layers}
     sums = {group: Accumulator(weights[group.layers[0]], len(carried)) for group in groups}
     shares = {name: torch.zeros(len(weight), device=plan.device) for name, weight in weights.items()}
+    metrics = metric_sums(block, stream, groups) if plan.method.weigh else {}
     for number, call in enumerate(stream.calls()):
         carried[number], gradients, inputs = layer_gradients(block, call, groups, carried[number])
         for group in (group for group in groups if group.layers[0] in inputs):
-            squares = {name: gradients[name].float().square() for name in group.layers}
-            sums[group].add(inputs[group.layers[0]], sum(g.sum(1, True) for g in squares.values()) ** 0.5)
+            x, squares = inputs[group.layers[0]], {name: gradients[name].float().square() for name in group.layers}
+            sizes = torch.stack([square.sum(1, True) for square in squares.values()]).sum(0).sqrt()
+            lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+            effects = (sizes * lengths).clamp(min=1e-30)
+            damping = (effects.quantile(ORDINARY if plan.method.gptq else 1.0) / effects).clamp(max=1)
+            sums[group].add(x, sizes * damping)
             for name, square in squares.items():
-                shares[name] += square.sum(0)
+                shares[name] += (lengths * damping).square()[:, 0] @ square
+                if name in metrics:
+                    metrics[name].add(gradients[name], lengths * damping)
     costs: Costs = {}
     for group in groups:
         own = {prefix + name: ranks.combine(shares[name]) for name in group.layers}
+        total = sum(share.sum() for share in own.values()) + 1e-30
+        for name in group.layers:
+            own[prefix + name] *= (remaining_share(metrics.pop(name).finish().gram) if name in metrics else 1) / total
         costs |= _group_costs(plan, {prefix + n: weights[n] for n in group.layers}, sums.pop(group).finish().gram, own)
     return costs
 

@@ -84,17 +84,21 @@ def layer_gradients(
     return first, {name: gradient.flatten(0, -2) for name, gradient in zip(edges, rest, strict=True)}, inputs
 
 
-def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> Sensitivity:
-    """Raises RuntimeError if the block has no repeatable, finite backward pass."""
-    weights = {name: block.get_parameter(f"{name}.weight") for group in groups for name in group.layers}
+def metric_sums(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> dict[str, Accumulator]:
+    """For each layer that gets a G. An MLP's wide outputs are gated one by one, so G is nearly diagonal, and large."""
+    weights = {name: block.get_parameter(f"{name}.weight") for g in groups if not g.experts for name in g.layers}
     hidden = stream.model.config.get_text_config().hidden_size
-    widest = max(weight.shape[1] for weight in weights.values())
-    # The outputs of an MLP's wide layers are gated one by one, so G is nearly diagonal there, and large.
-    sums = {
+    widest = max((weight.shape[1] for weight in weights.values()), default=0)
+    return {
         name: Accumulator(weight.T, len(stream.batches))
         for name, weight in weights.items()
         if len(weight) <= 3 * hidden and (len(weight) < widest or len(weight) <= hidden)
     }
+
+
+def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> Sensitivity:
+    """Raises RuntimeError if the block has no repeatable, finite backward pass."""
+    sums = metric_sums(block, stream, groups)
     found = Sensitivity({group: [] for group in groups})
     generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(ranks.mine())
     for batch, call in zip(stream.batches, stream.calls(), strict=True):

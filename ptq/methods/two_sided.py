@@ -8,11 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ptq.methods.hessian import DAMP, Factors, activity_order, factorize
+from ptq.methods.hessian import DAMP, Factors, activity_order, column_pivots, factorize
 from ptq.methods.ranges import Ranges, Rounded, Target
 
 CHUNKS = 6  # rows within a chunk are rounded together, and cannot help each other
 SHRINKAGE = 0.3  # of G towards its diagonal: it is an estimate, from one block
+
+
+def remaining_share(metric: Tensor) -> Tensor:
+    """For each row, the part of its error that later rows cannot make up for."""
+    shrunk = metric + SHRINKAGE * metric.diagonal().diag()
+    alone = shrunk.diagonal() / shrunk.diagonal().mean().clamp(min=1e-30) + DAMP
+    return (column_pivots(shrunk) / alone).clamp(max=1)
 
 
 def in_row_chunks(
