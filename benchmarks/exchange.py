@@ -31,8 +31,9 @@ def gap(found: Tensor, expected: Tensor) -> str:
 def through_humming(source: Path, output: Path, settings: dict[str, Any]) -> str:
     from humming.layer import HummingLayer
 
-    settings = {"method": "rtn", "validate": False} | settings
-    scheme = ptq.quantize(source, output, overwrite=True, **settings)["scheme"]
+    scheme = ptq.quantize(source, output, ptq.Recipe(method="rtn", validate=False), overwrite=True, **settings)[
+        "scheme"
+    ]
     ours = ptq.load(output, backend="cuda").get_submodule(LAYER)
     theirs = HummingLayer.from_safetensors(str(output), LAYER, torch_dtype=torch.bfloat16).cuda()
     theirs.transform()

@@ -33,7 +33,7 @@ from ptq.progress import note, progress
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
 HELD_OUT = 32  # one row in so many
-RATE = 0.012  # of a scale's logarithm in a step, over the grid's number of levels; four times this does harm
+RATE = 0.006  # of a scale's logarithm in a step, over the grid's number of levels; five times this halves the gain
 WARM_UP = 4  # steps
 
 

@@ -17,6 +17,9 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Call, Stream
 from ptq.model.structure import BLOCK_INPUT, Group
 
+# Of a row's weight. Its first token becomes the attention's sink, which no one block's gradient can see.
+FIRST_TOKEN_SHARE = 1 / 32
+
 
 def _stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
     weights = [block.get_parameter(f"{name}.weight").detach() for name in layers]
@@ -85,6 +88,7 @@ def observe(
                 token_scales = inverse_sizes(x0 if residual0 is None else residual0)
                 if sensitivities and group in sensitivities:
                     token_scales = (token_scales * sensitivities[group][index]).sqrt()  # either alone does worse
+                    token_scales[:: call.hidden.shape[-2]] *= max(1, FIRST_TOKEN_SHARE * call.hidden.shape[-2]) ** 0.5
                 token_scales = sums[group].rounded(token_scales, x)
                 weighted = sums[group].add(x, token_scales, with_peaks)
                 if original:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ptq.kernels.launch import aligned, lacks_fp8, launch
+from ptq.kernels.launch import aligned, as_op, lacks_fp8, launch
 
 CAST_GROUPS = (32, 64, 128, 256)
 
@@ -17,8 +17,7 @@ def _cast_outputs(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, 
     )
 
 
-@torch.library.custom_op("ptq::cast", mutates_args=(), device_types="cuda")
-def cast(
+def _cast(
     x: Tensor, scale: Tensor | None, zero: Tensor | None, is_float: bool, group_size: int, symmetric: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """x [tokens, in] as bytes, with scales [groups, tokens] and zero points [tokens]. A group of 0 is a token.
@@ -48,8 +47,10 @@ def cast(
     return outputs
 
 
-@cast.register_fake
-def _(
+def _empty_cast(
     x: Tensor, scale: Tensor | None, zero: Tensor | None, is_float: bool, group_size: int, symmetric: bool
 ) -> tuple[Tensor, ...]:
     return _cast_outputs(x, group_size, symmetric)
+
+
+cast = as_op(_cast, _empty_cast)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -36,6 +37,17 @@ def aligned(x: Tensor, multiple: int) -> Tensor:
     if x.shape[1] % multiple:
         return torch.nn.functional.pad(x, (0, -x.shape[1] % multiple)).contiguous()
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def as_op(function: Callable[..., Any], empty: Callable[..., Any]) -> Callable[..., Any]:
+    """A torch op where compiling or autograd needs one. Elsewhere, dispatching would take longer than the kernel."""
+    op = torch.library.custom_op(f"ptq::{function.__name__.strip('_')}", function, mutates_args=(), device_types="cuda")
+    op.register_fake(empty)
+
+    def call(x: Tensor, *rest: Any) -> Any:
+        return (op if torch.compiler.is_compiling() or x.requires_grad or not x.is_cuda else function)(x, *rest)
+
+    return call
 
 
 def checked(result: tuple[Any, ...]) -> Any:

@@ -1,39 +1,43 @@
 """The product of activations with a packed weight, as a torch op."""
 
 import ctypes
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.kernels.launch import aligned, card, is_hopper, lacks_fp8, launch, tensor_map
+from ptq.kernels.launch import aligned, as_op, card, is_hopper, lacks_fp8, launch, tensor_map
 from ptq.kernels.layout import SIDE, Layout
 from ptq.kernels.tiling import Tiling, choose_tiling, has_own_inbox, prefers_single_warps, ring, routed_tiling
 
 # Before Hopper, widening the weight once and calling cuBLAS should beat decoding it for more than two tiles.
 MOST_UNWIDENED = 128
+FEWEST_PAIRED = 8  # token tiles; an odd number of them leaves one block of a pair idle
 NO_MAP = ctypes.create_string_buffer(128)
 
 
-def _constants(layout: Layout, out: Tensor) -> dict[str, int]:
-    named = {name.upper(): value for name, value in layout._asdict().items()}
-    return named | {"BF16": out.dtype == torch.bfloat16}
+@cache
+def _constants(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
+    return {name.upper(): value for name, value in layout._asdict().items()} | {"BF16": dtype == torch.bfloat16}
 
 
 def _widened(pieces: Tensor, layout: Layout, x: Tensor, rows: int) -> Tensor:
     dense, blocks = x.new_empty(rows, x.shape[1]), (pieces.shape[1], len(pieces))
-    launch("widen", _constants(layout, x), x.device, blocks, 256, (pieces, dense, *dense.shape))
+    launch("widen", _constants(layout, x.dtype), x.device, blocks, 256, (pieces, dense, *dense.shape))
     return dense
 
 
 def _launch_long(x: Tensor, operands: tuple[Any, ...], out: Tensor, layout: Layout) -> None:
     multiprocessors, token_tiles, rows = card(x.device).multi_processor_count, -(-len(x) // 128), out.shape[1]
     panels = 2 if token_tiles * -(-rows // 256) > multiprocessors // 2 else 1
-    blocks = min(multiprocessors, token_tiles * -(-rows // (SIDE * panels)))
-    constants = _constants(layout, out) | {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
+    team = 2 if panels == 2 and token_tiles >= FEWEST_PAIRED else 1
+    blocks = team * min(multiprocessors // team, -(-token_tiles // team) * -(-rows // (SIDE * panels)))
+    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels), "TEAM": team}
+    constants |= _constants(layout, out.dtype)
     arguments = (tensor_map(x, 128), *operands, out, *out.shape, x.shape[1])
     shared_bytes = card(x.device).shared_memory_per_block_optin
-    launch("long_product", constants, x.device, (blocks, 1), 384, arguments, shared_bytes, early_start=True)
+    launch("long_product", constants, x.device, (blocks, 1), 384, arguments, shared_bytes, True, team)
 
 
 def _launch_tiles(
@@ -47,7 +51,7 @@ def _launch_tiles(
     turns, memory = -(-steps // tiling.shares) * -(-tiles // blocks), card(device).shared_memory_per_multiprocessor
     stages, shared_bytes = ring(tiling, layout, piece_bytes, turns, memory, hopper)
     producers = 32 if hopper and tiling.tokens < 128 else 128
-    constants = _constants(layout, out) | {
+    constants = _constants(layout, out.dtype) | {
         "HOPPER": hopper,
         "WARPGROUPS": hopper and not prefers_single_warps(tiling.tokens, layout),
         "EMULATE_FP8": lacks_fp8(device),
@@ -69,8 +73,7 @@ def _launch_tiles(
         launch("product", constants | {"FINISH": 1}, device, grid, 256, arguments, early_start=True)
 
 
-@torch.library.custom_op("ptq::product", mutates_args=(), device_types="cuda")
-def product(
+def _product(
     x: Tensor,
     x_scales: Tensor | None,
     x_zeros: Tensor | None,
@@ -98,20 +101,25 @@ def product(
         out = torch.nn.functional.linear(x, _widened(pieces, layout, x, rows), bias)
         return torch.nn.functional.silu(out[:, ::2]).mul_(out[:, 1::2]) if gated else out
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)
-    operands, properties = (x_scales, x_zeros, pieces, row_scales, row_sums, bias), card(x.device)
+    operands, multiprocessors = (
+        (x_scales, x_zeros, pieces, row_scales, row_sums, bias),
+        card(x.device).multi_processor_count,
+    )
     is_plain = layout.bits == layout.x_bits and rows % 8 == 0 and (in_blocks or not layout.run) and not gated
     if tokens and ends is not None:
         tiling = routed_tiling(tokens, len(ends), layout, hopper)
         _launch_tiles(x, operands, ends, out, layout, rows, tiling)
-    elif hopper and is_plain and tokens > 128 and 2 * panels * -(-tokens // 128) > properties.multi_processor_count:
+    elif hopper and is_plain and tokens > 128 and 2 * panels * -(-tokens // 128) > multiprocessors:
         _launch_long(x, operands, out, layout)
     elif tokens:
-        tiling = choose_tiling(tokens, panels, x.shape[1], layout, properties, hopper)
+        tiling = choose_tiling(tokens, panels, x.shape[1], layout, multiprocessors, hopper)
         _launch_tiles(x, operands, None, out, layout, rows, tiling)
     return out[:, :rows].clone(memory_format=torch.contiguous_format) if rows % 2 else out
 
 
-@product.register_fake
-def _(x: Tensor, *rest: Any) -> Tensor:
+def _empty_product(x: Tensor, *rest: Any) -> Tensor:
     *_, rows, _, gated, dtype = rest
     return x.new_empty(x.shape[0], rows // (1 + gated), dtype=dtype)
+
+
+product = as_op(_product, _empty_product)

@@ -1,6 +1,7 @@
 """How a product is cut into blocks, from its shape and the card's size."""
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 from ptq.kernels.layout import SIDE, Layout
 
@@ -37,9 +38,10 @@ def _residents(tile: int, layout: Layout, hopper: bool) -> range:
     return range(2, 3 if tile == 32 or not hopper else 5 if prefers_single_warps(tile, layout) else 4)
 
 
-def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, card: Any, hopper: bool) -> Tiling:
+@lru_cache(1024)
+def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multiprocessors: int, hopper: bool) -> Tiling:
     """Fills the card as fully as it can in one wave, so that no multiprocessor gets more than its share."""
-    multiprocessors, steps, tile = card.multi_processor_count, -(-columns // SIDE), _tile_tokens(tokens, layout, hopper)
+    steps, tile = -(-columns // SIDE), _tile_tokens(tokens, layout, hopper)
     if hopper and tokens > 128 and not layout.x_group:
         short, tall = (-(-panels * -(-tokens // height) // multiprocessors) for height in (128, 256))
         tile = 256 if 2 * tall <= 1.1 * short else 128  # the taller does each token's work a tenth faster

@@ -1,6 +1,7 @@
 """Put a whole model's quantized layers on the kernels, in as few launches as its code allows."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -126,7 +127,9 @@ def move_to_kernels(model: Any) -> None:
         parent, members = names[0].rpartition(".")[0], [model.get_submodule(name) for name in names]
         is_expert = isinstance(model.get_submodule(parent), nn.ModuleDict)
         if not is_expert and not members[0].scheme.is_eight_bit and (gated := _as_gated(model.get_submodule(parent))):
-            model.set_submodule(parent, nn.Sequential(_fused([gated[:2]], gated=True), gated[2]))
+            down = next(name for name, child in model.get_submodule(parent).named_children() if child is gated[2])
+            steps: dict[str, nn.Module] = {"gated": _fused([gated[:2]], gated=True), down: gated[2]}
+            model.set_submodule(parent, nn.Sequential(OrderedDict(steps)))
         elif not is_expert:
             fused, latest = _fused([members]), _Latest()
             starts = accumulate((member.out_features for member in members), initial=0)

@@ -129,7 +129,7 @@ def test_eight_bits(scheme, dtype):
 @pytest.mark.parametrize("scheme", [*SOME, EIGHT_BIT[4], EIGHT_BIT[9], EIGHT_BIT[11]], ids=str)
 def test_every_tiling(scheme, paths):
     check(scheme, torch.bfloat16, [(4100, 4224), (40000, 256)], [1, 16, 20, 64, 100])
-    check(scheme, torch.bfloat16, [(2440, 640)], [600, 2000])
+    check(scheme, torch.bfloat16, [(2440, 640)], [600, 1100, 2000])
 
 
 @pytest.mark.parametrize("scheme", SOME, ids=str)

@@ -72,6 +72,9 @@ INLINE void copy_bytes(void* to, const void* from, int bytes, u64& barrier) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // Arrives swizzled, with zeros for whatever lies outside the matrix.
 INLINE void copy_tile(void* to, const TensorMap& map, int column, int row, u64& barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"

@@ -88,9 +88,6 @@ INLINE float4 add_shares(const float4* shares) {
 }
 
 #if HOPPER
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // Writes to the same place in the block `rank`, and counts the bytes on its barrier.
 INLINE void send(float4* to, u32 rank, float4 v, u64& barrier) {
   asm volatile("{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 counter, %1, %2;"
@@ -136,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
 #endif
   __syncthreads();
 #if SPLIT && HOPPER
-  if (OWN_INBOX) arrive_in_cluster();  // tells the others that this block has started
+  if (OWN_INBOX) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");  // tells the others that this block has started
 #endif
 
   Turn turn;
