@@ -13,7 +13,6 @@ from ptq.kernels.tiling import Tiling, choose_tiling, has_own_inbox, prefers_sin
 
 # Before Hopper, widening the weight once and calling cuBLAS should beat decoding it for more than two tiles.
 MOST_UNWIDENED = 128
-FEWEST_PAIRED = 8  # token tiles; an odd number of them leaves one block of a pair idle
 NO_MAP = ctypes.create_string_buffer(128)
 
 
@@ -31,13 +30,12 @@ def _widened(pieces: Tensor, layout: Layout, x: Tensor, rows: int) -> Tensor:
 def _launch_long(x: Tensor, operands: tuple[Any, ...], out: Tensor, layout: Layout) -> None:
     multiprocessors, token_tiles, rows = card(x.device).multi_processor_count, -(-len(x) // 128), out.shape[1]
     panels = 2 if token_tiles * -(-rows // 256) > multiprocessors // 2 else 1
-    team = 2 if panels == 2 and token_tiles >= FEWEST_PAIRED else 1
-    blocks = team * min(multiprocessors // team, -(-token_tiles // team) * -(-rows // (SIDE * panels)))
-    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels), "TEAM": team}
+    blocks = min(multiprocessors, token_tiles * -(-rows // (SIDE * panels)))
+    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
     constants |= _constants(layout, out.dtype)
     arguments = (tensor_map(x, 128), *operands, out, *out.shape, x.shape[1])
     shared_bytes = card(x.device).shared_memory_per_block_optin
-    launch("long_product", constants, x.device, (blocks, 1), 384, arguments, shared_bytes, True, team)
+    launch("long_product", constants, x.device, (blocks, 1), 384, arguments, shared_bytes, early_start=True)
 
 
 def _launch_tiles(

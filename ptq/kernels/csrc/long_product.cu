@@ -3,7 +3,7 @@
 //
 // Here x is the larger operand, so a thread needs the scales of only two tokens. Blocks are persistent.
 // In each, one thread has the copy engine fill a ring of stages, and two warpgroups multiply 64 tokens
-// each by PANELS of 128 rows. A TEAM of two blocks shares its rows: each fetches one panel for both.
+// each by PANELS of 128 rows.
 
 #include "pipeline.cuh"
 #include "tensor_cores.cuh"
@@ -34,62 +34,43 @@ INLINE void multiply_stage(Sum (&sums)[64], const void* x, const void* w, bool a
                  : "l"(describe(shared_address(x), slice)), "l"(describe(shared_address(w), slice)), "r"(int(accumulate || slice)));
 }
 
-INLINE void copy_to_both(void* to, const void* from, u64& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "n"(SIDE * SIDE), "r"(shared_address(&barrier)), "h"(u16(3)) : "memory");
-}
-
-// A stage is free once every warp of the team is done with it.
-INLINE void release_in_team(u64& barrier) {
-  if (TEAM == 1 && threadIdx.x % 32 == 0) arrive(barrier);
-  if (TEAM > 1 && threadIdx.x % 32 < TEAM)
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-                 ::"r"(shared_address(&barrier)), "r"(threadIdx.x % 32) : "memory");
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     long_product(const __grid_constant__ TensorMap x, const float* x_scales, const float* x_zeros, const Piece* pieces,
                  const float* w_scales, const int* w_sums, const u16* bias, u16* out, int M, int N, int K) {
   extern __shared__ u8 unaligned[];
   Shared& shared = *reinterpret_cast<Shared*>(unaligned + (-shared_address(unaligned) & 1023));
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), g = lane / 4, t = lane % 4;
-  const int rank = blockIdx.x % TEAM, token_tiles = (M + TEAM * TOKENS - 1) / (TEAM * TOKENS);
-  const int row_tiles = (N + ROWS - 1) / ROWS, steps = (K + SIDE - 1) / SIDE;
+  const int token_tiles = (M + TOKENS - 1) / TOKENS, row_tiles = (N + ROWS - 1) / ROWS, steps = (K + SIDE - 1) / SIDE;
 
   // A tile's first token and first row.
   auto find = [&](int tile) {
-    const int2 place = locate<16 / TEAM>(tile, token_tiles, row_tiles);
-    return int2{TOKENS * (TEAM * place.x + rank), ROWS * place.y};
+    const int2 place = locate<16>(tile, token_tiles, row_tiles);
+    return int2{TOKENS * place.x, ROWS * place.y};
   };
   auto panel_at = [&](int row) { return pieces + u64(min(row, N - 1) / SIDE) * steps; };
 
-  if (threadIdx.x < STAGES) set_up(shared.full[threadIdx.x], 1), set_up(shared.empty[threadIdx.x], TEAM * WARPS);
-  if (TEAM > 1) arrive_in_cluster(), wait_for_cluster();
-  else __syncthreads();
+  if (threadIdx.x < STAGES) set_up(shared.full[threadIdx.x], 1), set_up(shared.empty[threadIdx.x], WARPS);
+  __syncthreads();
   wait_for_inputs();
 
   Turn turn;
   if (warp >= WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == WARPS && lane == 0)
-      for (int tile = blockIdx.x / TEAM; tile < token_tiles * row_tiles; tile += gridDim.x / TEAM) {
+      for (int tile = blockIdx.x; tile < token_tiles * row_tiles; tile += gridDim.x) {
         const int2 first = find(tile);
         for (int step = 0; step < steps; ++step, turn.next(STAGES)) {
           const int s = turn.stage;
           wait(shared.empty[s], turn.lap ^ 1);
           arrive_expecting(shared.full[s], sizeof(shared.stages[s]));
           copy_tile(shared.stages[s].x, x, step * SIDE, first.x, shared.full[s]);
-          if (TEAM > 1) copy_to_both(shared.stages[s].w[SIDE * rank], panel_at(first.y + SIDE * rank) + step, shared.full[s]);
-          else UNROLL for (int p = 0; p < PANELS; ++p)
+          UNROLL for (int p = 0; p < PANELS; ++p)
             copy_bytes(shared.stages[s].w[SIDE * p], panel_at(first.y + SIDE * p) + step, SIDE * SIDE, shared.full[s]);
         }
       }
-    // The block must stay for as long as the other may arrive on its barriers.
-    if (TEAM > 1 && warp == WARPS && lane == 0)
-      for (int i = 0; i < STAGES; ++i, turn.next(STAGES)) wait(shared.empty[turn.stage], turn.lap ^ 1);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    for (int tile = blockIdx.x / TEAM; tile < token_tiles * row_tiles; tile += gridDim.x / TEAM) {
+    for (int tile = blockIdx.x; tile < token_tiles * row_tiles; tile += gridDim.x) {
       const int2 first = find(tile);
       const int tokens[2] = {min(first.x + 16 * warp + g, M - 1), min(first.x + 16 * warp + g + 8, M - 1)};
       Total totals[PANELS][64] = {};
@@ -118,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
           }
           wait_for_products<0>();
           pin(sums);
-          if (p == PANELS - 1) release_in_team(shared.empty[turn.stage]);
+          if (p == PANELS - 1 && lane == 0) arrive(shared.empty[turn.stage]);
           UNROLL for (int i = 0; i < 64; ++i) totals[p][i] += float(sums[i]) * scales[p][i / 2 % 2];
         }
       }
@@ -131,11 +112,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         UNROLL for (int p = 0; p < PANELS; ++p) multiply_stage(totals[p], stage.x[64 * (warp / 4)], stage.w[SIDE * p], true);
         commit_products();
         wait_for_products<1>();
-        if (step) release_in_team(shared.empty[last_stage]);
+        if (step && lane == 0) arrive(shared.empty[last_stage]);
       }
       wait_for_products<0>();
       UNROLL for (int p = 0; p < PANELS; ++p) pin(totals[p]);
-      release_in_team(shared.empty[last_stage]);
+      if (lane == 0) arrive(shared.empty[last_stage]);
 #endif
 
       // Each warp turns its outputs over in shared memory, so as to store whole 128-byte lines.

@@ -24,12 +24,6 @@ INLINE void arrive(u64& barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// One arrival for the warp, once all its lanes have read what they needed.
-INLINE void release(u64& barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
-}
-
 // A place in a ring of stages, and the parity of the lap.
 struct Turn {
   int stage = 0;
@@ -71,9 +65,6 @@ INLINE void copy_bytes(void* to, const void* from, int bytes, u64& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
-
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Arrives swizzled, with zeros for whatever lies outside the matrix.
 INLINE void copy_tile(void* to, const TensorMap& map, int column, int row, u64& barrier) {

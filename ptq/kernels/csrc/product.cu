@@ -88,6 +88,9 @@ INLINE float4 add_shares(const float4* shares) {
 }
 
 #if HOPPER
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // Writes to the same place in the block `rank`, and counts the bytes on its barrier.
 INLINE void send(float4* to, u32 rank, float4 v, u64& barrier) {
   asm volatile("{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 counter, %1, %2;"
@@ -122,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
 #else
   if (threadIdx.x < stages) {
     set_up(full[threadIdx.x], !HOPPER ? PRODUCERS : X_GROUP ? 33 : 1);
-    set_up(empty[threadIdx.x], WARPS);
+    set_up(empty[threadIdx.x], CONSUMERS);
   }
 #if SPLIT && HOPPER
   if (threadIdx.x == 32) {
@@ -240,7 +243,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
             totals[part][i] += float(sums[i]) * (i % 2 ? tokens.y : tokens.x) * (i / 2 % 2 ? rows.y : rows.x);
           }
         }
-        release(empty[turn.stage]);
+        arrive(empty[turn.stage]);
 #else
         // One half is decoded while the other is multiplied.
         UNROLL for (int half = 0; half < 2; ++half) {
@@ -251,16 +254,16 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
             multiply<WIDTH, SLICES / 2>(totals[part], w + first, x_tiles + 128 * (first / 4 * TOKENS + part * WIDTH), first % 4, true);
           commit_products();
           wait_for_products<1>();
-          if (WARPGROUPS && half == 0 && step > tile.first_step) release(empty[last_stage]);
+          if (WARPGROUPS && half == 0 && step > tile.first_step) arrive(empty[last_stage]);
         }
-        if (!WARPGROUPS) release(empty[turn.stage]);
+        if (!WARPGROUPS) arrive(empty[turn.stage]);
         last_stage = turn.stage;
 #endif
       }
 #if WARPGROUPS && !PROMOTE
       wait_for_products<0>();
       UNROLL for (int part = 0; part < PARTS; ++part) pin(totals[part]);
-      release(empty[last_stage]);
+      arrive(empty[last_stage]);
 #endif
 
       // Scaling is linear, so each share of K is scaled by itself, and only the first takes the offsets.
