@@ -43,6 +43,11 @@ def from_fields(fields: Tensor, element: Element) -> Tensor:
 def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     """[..., n] fields as [..., ceil(n * bits / word_bits)] int32. A field may straddle two words."""
     count = fields.shape[-1]
+    if word_bits == 32 and 8 % bits == 0:  # no field straddles a byte, so bytes can do the work in fewer passes
+        first, *rest = torch.nn.functional.pad(fields, (0, -count % (32 // bits))).unflatten(-1, (-1, 8 // bits)).unbind(-1)
+        for place, field in enumerate(rest, 1):
+            first = first | field << bits * place
+        return first.contiguous().view(torch.int32)
     period = word_bits // math.gcd(bits, word_bits)  # after this many fields the pattern repeats
     fields = torch.nn.functional.pad(fields, (0, -count % period)).unflatten(-1, (-1, period))
     words = fields.new_zeros((*fields.shape[:-1], period * bits // word_bits), dtype=torch.int32)

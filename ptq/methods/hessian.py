@@ -51,10 +51,10 @@ def factorize(gram: Tensor, order: Tensor, damp: float) -> Factors:
     """Raises the damping of any matrix that is singular, and gives up on one that is empty."""
     units = gram.diagonal(dim1=1, dim2=2).mean(1)
     # The lower factor of the reversed matrix is the upper factor, reversed.
-    reverse, batch = order.flip(1), torch.arange(len(gram), device=gram.device)
-    hessian = gram[batch[:, None, None], reverse[:, :, None], reverse[:, None]].div_(
-        units.clamp(min=1e-30)[:, None, None]
-    )
+    # It is gathered in two steps: indexing would spread the order into two int64 matrices on a card.
+    reverse = order.flip(1)
+    hessian = pick_columns(gram.gather(1, reverse[..., None].expand_as(gram)), reverse)
+    hessian.div_(units.clamp(min=1e-30)[:, None, None])
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     undamped = diagonal.clone()
     damping = [damp if usable else torch.inf for usable in (units > 1e-30).tolist()]

@@ -131,7 +131,14 @@ def capped(device: torch.device, limit: int | None) -> Iterator[None]:
         return
     before = torch.cuda.get_per_process_memory_fraction(device)
     torch.cuda.set_per_process_memory_fraction(min(before, limit / total_memory(device)), device)
+    # Fixed segments leave gaps that no Gram matrix fits into. A user's own settings stand.
+    expands = not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    if expands:
+        torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
+        if expands:
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")

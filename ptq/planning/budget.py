@@ -133,7 +133,7 @@ def choose_budget(
     room = (min(limit or 2**62, total_memory(device)) - overhead) / SLACK - outside * item
 
     # Each expert gets only a share of a batch, and that too should fill a card.
-    tokens = tokens_per_batch(device) * (4 if device.type == "cuda" and expert_owners(skeleton) else 1)
+    tokens = tokens_per_batch(device) * (8 if device.type == "cuda" and expert_owners(skeleton) else 1)
     weights = MOST_WEIGHTS
     while tokens > seq_len and max(each.while_observing(tokens) for each in needs) > room:
         tokens //= 2
