@@ -140,7 +140,7 @@ def main() -> None:
 @click.option("--track/--no-track", help="GPTQ aims at the original model's outputs.  [default: track]")
 @click.option("--act-order/--no-act-order", help="GPTQ rounds the most active columns first.  [default: act-order]")
 @click.option("--damp", type=float, metavar="X", help="GPTQ's damping, as a share of the Hessian's mean diagonal.")
-@click.option("--tune", type=int, metavar="STEPS", help="Then tune the scales by gradient descent. For 2 and 3 bits.")
+@click.option("--tune", type=int, metavar="STEPS", help="Then tune scales and norms on the KL. For 2 and 3 bits.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and read no weights.")
 @click.option("--tensor-parallel", type=int, metavar="N", help="Warn if the result cannot be split over N GPUs.")
 @click.option("--max-memory", metavar="SIZE", help="Take at most, say, 24GiB of the device. Activations spill.")

@@ -121,7 +121,7 @@ def quantization(result: dict[str, Any]) -> str:
     if counts := [count for block in result["expert_tokens"].values() for count in block]:
         lines.append(f"Tokens per expert: from {min(counts):,} to {max(counts):,}")
     lines += fallback_lines(result)
-    warnings = [line for line in runtime_lines(result) if "cannot serve" in line]
+    warnings = runtime_warnings(result["runtimes"])
     return "\n".join([*lines, "", *warnings, f"{verdict_line(result)} See {result['output']}/report.html"])
 
 

@@ -31,7 +31,7 @@ from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
 from ptq.model.writer import block_tensors, finish, shard_paths, write_json, writing_behind
 from ptq.plan import Plan, make_plan
-from ptq.planning.budget import OVERHEAD, rows_to_draw
+from ptq.planning.budget import OVERHEAD
 from ptq.planning.forecast import activation_room, expected_seconds, forecast
 from ptq.planning.layers import config_targets
 from ptq.progress import note, progress, speaks
@@ -157,8 +157,7 @@ def quantize(
     if recipe.calibration and plan.calibration:
         check_calibration(recipe.calibration, plan.calibration, skeleton)
     room = plan.budget.limit and plan.budget.limit - OVERHEAD[plan.device.type]
-    count = rows_to_draw(plan.samples, plan.seq_len, plan.method.tune)
-    gather = partial(gather_rows, skeleton, recipe, count, plan.seq_len, plan.device, trust_remote_code, room)
+    gather = partial(gather_rows, skeleton, recipe, plan.rows_drawn, plan.seq_len, plan.device, trust_remote_code, room)
     with ExitStack() as stack:
         stack.enter_context(capped(plan.device, room))
         with ranks.joined(plan.device):

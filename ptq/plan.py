@@ -15,7 +15,7 @@ from ptq.model.fp8_source import widened
 from ptq.model.placement import choose_device, fastest_dtype, requested_dtype
 from ptq.model.skeleton import Skeleton, build_skeleton, load_config, stored_dtype, window_length
 from ptq.model.source import open_source
-from ptq.planning.budget import Budget, choose_budget
+from ptq.planning.budget import Budget, choose_budget, rows_to_draw
 from ptq.planning.layers import block_linears, choose_layers, choose_schemes, layers_under
 from ptq.planning.presets import Method, Shapes, choose_method
 from ptq.recipe import Recipe
@@ -46,6 +46,11 @@ class Plan:
     def head(self) -> str | None:
         """The head's name, if it is to be quantized."""
         return self.skeleton.head_name if self.skeleton.head_name in self.shapes else None
+
+    @property
+    def rows_drawn(self) -> int:
+        """The solver's rows, and after them any that only tuning reads."""
+        return rows_to_draw(self.samples, self.seq_len, self.method.tune)
 
     def layers_of(self, block: int) -> list[str]:
         return layers_under(self.skeleton.prefix(block), self.shapes)
@@ -87,7 +92,10 @@ def _warnings(skeleton: Skeleton, schemes: set[Scheme], shapes: Shapes) -> list[
     if any(element.scale_type for element in elements) and skeleton.stored_dtype != torch.bfloat16:
         notes.append("Stock transformers runs FP4 only if it is loaded with dtype=torch.bfloat16.")
     if any(element.lowest == -1 for element in elements):
-        notes.append("Ternary and binary weights ruin a model that was not trained for them.")
+        notes.append(
+            "Ternary and binary weights ruin a model that was not trained for them: "
+            "SmolLM2-135M's perplexity goes from 16 to about 300 and 3,000."
+        )
     inside = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
     linears = block_linears(skeleton)
     large = max(rows * columns for name, (rows, columns) in shapes.items() if name in linears) / 2

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import ptq
 from ptq import ranks
 from ptq.errors import PtqError
-from ptq.formats.compressed import SUFFIXES, read_layer
+from ptq.formats.compressed import layer_keys, read_layer
 from ptq.model.output import clear
 from ptq.model.source import read_json
 from ptq.model.writer import shard_paths, write_json, write_shard
@@ -79,7 +79,7 @@ def begin(work: Path, plan: Plan, overwrite: bool, gather: Callable[[], Rows]) -
     is_own = recipe.dataset == "self" and recipe.eval_dataset in (None, "self")
     if is_own and sampled.exists():
         kept = load_file(sampled)["rows"]
-        rows, held_out = list(kept[: plan.samples]), list(kept[plan.samples :])
+        rows, held_out = list(kept[: plan.rows_drawn]), list(kept[plan.rows_drawn :])
     else:
         rows, held_out = gather()
     identity["the calibration text"] = tokens_digest(rows)
@@ -100,7 +100,7 @@ def restore(plan: Plan, index: int, block: nn.Module, shard: Mapping[str, Tensor
         layer, stored = name.removesuffix(".weight"), skeleton.stored.get(name, "")
         base = stored.removesuffix(".weight")
         if layer in plan.schemes and f"{base}.weight_scale" in shard:
-            tensors = {part: shard[f"{base}.{part}"].to(value.device) for part in SUFFIXES if f"{base}.{part}" in shard}
+            tensors = {suffix: shard[key].to(value.device) for suffix, key in layer_keys(base, shard).items()}
             value.copy_(read_layer(base, tensors, plan.schemes[layer], *plan.shapes[layer]).weight.dense())
         elif stored in shard:
             value.copy_(shard[stored].T if name in skeleton.transposed else shard[stored])

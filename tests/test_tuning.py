@@ -69,6 +69,7 @@ def test_tuning_that_harms_is_dropped(rate, llama, tmp_path, quick, monkeypatch)
 @pytest.mark.parametrize("stop", range(3))
 def test_a_stop_while_the_scales_are_rewritten(stop, llama, tmp_path, quick, monkeypatch):
     settings = quick | COARSE | {"method": "gptq", "track": False, "tune": 4, "layers": {"lm_head": {"bits": 4}}}
+    settings |= {"dataset": "self"} if stop == 0 else {}  # whose rows, more than the samples, are kept on disk
     ptq.quantize(llama, tmp_path / "whole", **settings)
     write, allowed = tuning.write_shard, iter(range(stop))
     with monkeypatch.context() as patch:

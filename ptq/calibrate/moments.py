@@ -57,13 +57,13 @@ class Accumulator:
         self.tracked, self.applied = tracked, True
         self.drift: Tensor | None = None
 
-    def rounded(self, token_scales: Tensor, x: Tensor) -> Tensor:
-        """Token weights need no precision, and a product within one dtype is twice as fast."""
-        return token_scales.to(self.dtype) if x.dtype == self.dtype else token_scales
+    def _weighted(self, x: Tensor, token_scales: Tensor) -> Tensor:
+        # Token weights need no precision, and a product within one dtype is twice as fast.
+        return torch.mul(x, token_scales.to(self.dtype), out=torch.empty_like(x, dtype=self.dtype))
 
     def add(self, x: Tensor, token_scales: Tensor, with_peaks: bool = False) -> Tensor:
         """Returns the weighted tokens."""
-        weighted = torch.mul(x, token_scales, out=torch.empty_like(x, dtype=self.dtype))
+        weighted = self._weighted(x, token_scales)
         for index, panel in enumerate(self.panels):
             start = index * self.step
             _add_product(panel, weighted[:, start : start + self.step], weighted[:, start:])
@@ -82,7 +82,7 @@ class Accumulator:
         gap = gap if residual_gap is None else gap + residual_gap
         if self.drift is None:
             self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
-        gap = torch.mul(gap, token_scales, out=torch.empty_like(gap, dtype=self.dtype))
+        gap = self._weighted(gap, token_scales)
         for half, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
             _add_product(half, x, y)
 

@@ -88,8 +88,8 @@ def observe(
                 token_scales = inverse_sizes(x0 if residual0 is None else residual0)
                 if sensitivities and group in sensitivities:
                     token_scales = (token_scales * sensitivities[group][index]).sqrt()  # either alone does worse
-                    token_scales[:: call.hidden.shape[-2]] *= max(1, FIRST_TOKEN_SHARE * call.hidden.shape[-2]) ** 0.5
-                token_scales = sums[group].rounded(token_scales, x)
+                    length = call.hidden.shape[-2]
+                    token_scales[::length] *= max(1, FIRST_TOKEN_SHARE * length) ** 0.5
                 weighted = sums[group].add(x, token_scales, with_peaks)
                 if original:
                     scales = (input_scales or {}).get(group.layers[0])

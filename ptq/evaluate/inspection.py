@@ -8,7 +8,7 @@ import torch
 
 from ptq.errors import PtqError
 from ptq.evaluate.record import VERSION, checksums
-from ptq.formats.compressed import SUFFIXES, read_layer
+from ptq.formats.compressed import SUFFIXES, layer_keys, read_layer
 from ptq.formats.config import OWN_METHOD, check_config, read_scheme
 from ptq.formats.scheme import Scheme
 from ptq.model.skeleton import Skeleton, build_skeleton
@@ -74,7 +74,7 @@ def inspect(model: str | Path, trust_remote_code: bool = False) -> dict[str, Any
     schemes: dict[str, dict[str, Any]] = {}
     for name in progress(sorted(quantized), "Checking layers"):
         own_name = own_names.get(f"{name}.weight", name)
-        keys = {suffix: f"{name}.{suffix}" for suffix in SUFFIXES if f"{name}.{suffix}" in source.headers}
+        keys = layer_keys(name, source.headers)
         try:
             scheme = read_scheme(config, [own_name, name])
         except PtqError as error:

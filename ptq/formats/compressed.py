@@ -1,6 +1,6 @@
 """A layer's tensors in the compressed-tensors layout, in both directions."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +34,11 @@ class Layer:
     weight: Quantized
     input_scale: Tensor | None = None  # for NVFP4, the global scale
     input_zero: Tensor | None = None
+
+
+def layer_keys(name: str, stored: Container[str]) -> dict[str, str]:
+    """By suffix, those of a layer's keys that are stored."""
+    return {suffix: f"{name}.{suffix}" for suffix in SUFFIXES if f"{name}.{suffix}" in stored}
 
 
 def _input_scale_key(scheme: Scheme) -> str:

@@ -44,7 +44,9 @@ def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     """[..., n] fields as [..., ceil(n * bits / word_bits)] int32. A field may straddle two words."""
     count = fields.shape[-1]
     if word_bits == 32 and 8 % bits == 0:  # no field straddles a byte, so bytes can do the work in fewer passes
-        first, *rest = torch.nn.functional.pad(fields, (0, -count % (32 // bits))).unflatten(-1, (-1, 8 // bits)).unbind(-1)
+        first, *rest = (
+            torch.nn.functional.pad(fields, (0, -count % (32 // bits))).unflatten(-1, (-1, 8 // bits)).unbind(-1)
+        )
         for place, field in enumerate(rest, 1):
             first = first | field << bits * place
         return first.contiguous().view(torch.int32)

@@ -14,7 +14,7 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ptq.errors import PtqError
-from ptq.formats.compressed import SUFFIXES, read_layer
+from ptq.formats.compressed import layer_keys, read_layer
 from ptq.formats.config import check_config, read_scheme
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
 from ptq.model.attention import SCALES, intercept_attention
@@ -78,7 +78,7 @@ def _load_quantized(skeleton: Skeleton, names: Iterable[str], device: torch.devi
     model, source, replaced = skeleton.model, skeleton.source, set()
     for name in (name.removesuffix(".weight") for name in names if name.endswith(".weight")):
         dense, stored = model.get_submodule(name), skeleton.stored_name(name)
-        keys = {suffix: f"{stored}.{suffix}" for suffix in SUFFIXES if f"{stored}.{suffix}" in source.headers}
+        keys = layer_keys(stored, source.headers)
         if not keys.keys() - {"weight"}:
             continue
         scheme = read_scheme(config, [name, stored])

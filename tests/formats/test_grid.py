@@ -77,7 +77,7 @@ GRIDS = [
 ]
 
 
-@pytest.mark.parametrize("scheme", map(Scheme, GRIDS), ids=str)
+@pytest.mark.parametrize("scheme", [Scheme(grid) for grid in GRIDS], ids=str)
 def test_layers_and_configs_round_trip(scheme):
     element = scheme.weights.element
     weight = minmax(torch.randn(77, 96) + torch.randn(77, 1) * 3, scheme.weights, scale_dtype(element, torch.bfloat16))

@@ -1,0 +1,57 @@
+"""Draw the manual's plots from its tables.
+
+usage: python benchmarks/plots.py
+"""
+
+from itertools import takewhile
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+STYLES = (("o", "#0072b2"), ("^", "#009e73"), ("x", "#d55e00"))
+
+
+def first_table(page: str, heading: str) -> list[list[str]]:
+    section = (DOCS / page).read_text().partition(f"## {heading}")[2]
+    lines = takewhile(bool, section[section.index("\n| ") + 1 :].splitlines())
+    return [
+        [cell.strip(" †‡").replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line
+    ]
+
+
+def plot_accuracy() -> None:
+    header, *rows = first_table("accuracy.md", "By size")
+    figure = Figure(figsize=(7.5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for column, (marker, colour) in enumerate(STYLES, start=2):
+        points = [(float(row[1]), float(row[column].split()[0])) for row in rows if row[column]]
+        axes.scatter(*zip(*points, strict=True), marker=marker, color=colour, label=header[column])
+    for name, bits, ours, *_ in rows:
+        point = float(bits), float(ours.split()[0])
+        axes.annotate(name, point, (-7, -3), textcoords="offset points", ha="right", size=8)
+    axes.set(xlabel="Bits per weight, with scales", ylabel="KL, nats per token", yscale="log", xlim=(0, 9))
+    axes.set_title("SmolLM2-135M on WikiText-2; lower is better")
+    axes.grid(alpha=0.25)
+    axes.legend()
+    figure.savefig(DOCS / "accuracy.png", dpi=110)
+
+
+def plot_kernels() -> None:
+    (_, *tokens), (_, *dense), *rows = first_table("kernels.md", "Speed")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, scheme in zip(figure.subplots(1, 3, sharey=True), ("W4A16", "FP8 blocks", "INT8"), strict=True):
+        tools = (row for row in rows if row[0].startswith(f"{scheme}, "))
+        for (name, *times), (marker, colour) in zip(tools, STYLES, strict=False):
+            gains = [float(whole) / float(time or "nan") for whole, time in zip(dense, times, strict=True)]
+            axes.plot(tokens, gains, marker=marker, color=colour, label=name.partition(", ")[2])
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(title=scheme, xlabel="Tokens", ylim=(0, 3))
+        axes.legend(loc="lower left", fontsize=8)
+    figure.supylabel("Speed-up over bf16, H200", size=10)
+    figure.savefig(DOCS / "kernels.png", dpi=110)
+
+
+if __name__ == "__main__":
+    plot_accuracy()
+    plot_kernels()
