@@ -4,6 +4,7 @@ To second order, an error e at a layer's output adds ½(g·e)² to the KL, where
 loss on words that the model itself draws. One pass forward and one back, a block at a time, give every g.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -67,6 +68,7 @@ def _block_costs(
     weights = {name: block.get_parameter(f"{name}.weight") for group in groups for name in group.layers}
     sums = {group: Accumulator(weights[group.layers[0]], len(carried)) for group in groups}
     shares = {name: torch.zeros(len(weight), device=plan.device) for name, weight in weights.items()}
+    ordinary = ORDINARY if plan.method.gptq else 1
     metrics = metric_sums(block, stream, groups) if plan.method.weigh else {}
     for number, call in enumerate(stream.calls()):
         carried[number], gradients, inputs = layer_gradients(block, call, groups, carried[number])
@@ -75,7 +77,7 @@ def _block_costs(
             sizes = torch.stack([square.sum(1, True) for square in squares.values()]).sum(0).sqrt()
             lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
             effects = (sizes * lengths).clamp(min=1e-30)
-            damping = (effects.quantile(ORDINARY if plan.method.gptq else 1.0) / effects).clamp(max=1)
+            damping = (effects.kthvalue(math.ceil(ordinary * len(x)), 0).values / effects).clamp(max=1)
             sums[group].add(x, sizes * damping)
             for name, square in squares.items():
                 shares[name] += (lengths * damping).square()[:, 0] @ square

@@ -20,8 +20,11 @@ from tests.tiny import contents, save_tiny
 
 # Forks spare each run the imports. One thread, since a fork does not inherit a pool of them.
 KILLER = """
-import json, os, random, signal, sys, time
-import ptq
+import json, os, random, signal, sys, threading, time
+import ptq, tqdm
+# Forks would share tqdm's lock, and one that is killed while holding it would stop all the others.
+tqdm.tqdm.set_lock(threading.RLock())
+tqdm.tqdm.monitor_interval = 0
 model, root, settings = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 ptq.quantize(model, f"{root}/warm", **settings)
 

@@ -164,8 +164,11 @@ def read_ahead(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
         return
 
     def read(index: int) -> nn.Module:
-        with torch.cuda.device(device):
-            return load_block(skeleton, index, host)._apply(Tensor.pin_memory)
+        block = load_block(skeleton, index, host)
+        if device.type != "cuda":
+            return block
+        with torch.cuda.device(device):  # from pinned memory, a copy is many times faster
+            return block._apply(Tensor.pin_memory)
 
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(read, 0)
