@@ -16,8 +16,8 @@ from ptq.planning.presets import Method, Shapes
 from ptq.recipe import Recipe, byte_count
 from ptq.words import memory
 
-OVERHEAD = {"cpu": 600 * 2**20, "cuda": 768 * 2**20}  # Python and its libraries; CUDA's context and workspaces
-SLACK = 1.1  # allocators cannot pack tensors perfectly
+OVERHEAD = {"cpu": 600 * 2**20, "cuda": 2**30}  # Python and its libraries; CUDA's context, seen at 0.83 GiB
+SLACK = {"cpu": 1.1, "cuda": 1.05}  # allocators cannot pack tensors perfectly
 MOST_WEIGHTS = 2**28
 MOST_TUNING_TOKENS = 2**20
 MOST_SLABS = 32  # of a layer's rows; each factorizes H anew
@@ -125,12 +125,12 @@ def choose_budget(
     notes: list[str],
 ) -> Budget:
     limit = byte_count("max_memory", recipe.max_memory) if recipe.max_memory else None
-    overhead, item = OVERHEAD[device.type], skeleton.model.config.dtype.itemsize
+    overhead, slack, item = OVERHEAD[device.type], SLACK[device.type], skeleton.model.config.dtype.itemsize
     outside = sum(p.numel() for name, p in skeleton.model.named_parameters() if not skeleton.is_in_block(name))
     outside -= sum(skeleton.model.get_parameter(name).numel() for name in _untied_copies(skeleton))
     kinds = {tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)}
     needs = [_block_needs(skeleton, index, shapes, method, bool(samples), group_size) for index in kinds.values()]
-    room = (min(limit or 2**62, total_memory(device)) - overhead) / SLACK - outside * item
+    room = (min(limit or 2**62, total_memory(device)) - overhead) / slack - outside * item
 
     # Each expert gets only a share of a batch, and that too should fill a card.
     tokens = tokens_per_batch(device) * (8 if device.type == "cuda" and expert_owners(skeleton) else 1)
@@ -147,7 +147,7 @@ def choose_budget(
         step = rows_per_step(seq_len) * seq_len * max(each.per_token for each in needs)
         peak = max(peak, _tuning_bytes(skeleton, outside, seq_len, count // group_size) + step)
     validating = _validation_bytes(skeleton, outside, seq_len, device) if recipe.validate else 0
-    working = overhead + int(SLACK * max(peak, validating))
+    working = overhead + int(slack * max(peak, validating))
     if limit and working > limit:
         remedy = "pass --no-validate" if validating > peak else "use --method rtn, which needs the least"
         raise PtqError(f"This run needs at least {memory(working + 2**23)}. Raise --max-memory, or {remedy}.")
