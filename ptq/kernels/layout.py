@@ -15,6 +15,7 @@ from ptq.formats.scheme import Scheme
 from ptq.kernels.cast import CAST_GROUPS
 
 SIDE = 128
+FP4_FACTOR = 2.0 ** (126 - 32)  # makes up for the codes' exponent bias, but for weights.cuh's SHRINKAGE
 
 
 class Layout(NamedTuple):
@@ -87,6 +88,17 @@ def _arrange(fields: Tensor, layout: Layout) -> Tensor:
     return words.reshape(panels, steps, -1).contiguous().view(torch.uint8)
 
 
+def _spread_fp4(pieces: Tensor) -> Tensor:
+    """Move each code's mantissa, exponent and sign bits to where weights.cuh finds a bfloat16 in the fewest steps."""
+    words = pieces.view(torch.int32)
+    spread = torch.zeros_like(words)
+    for bit in range(32):
+        member, pair, part = bit // 16, bit // 4 % 4, bit % 4
+        place = (6, 7, 8, 15)[part] + 3 * pair if pair < 3 else (3, 4, 0, 1)[part]
+        spread |= (words >> bit & 1) << (place + 16 * member) % 32
+    return spread.view(torch.uint8)
+
+
 def stack_rows(parts: Sequence[Tensor], alternate: bool) -> Tensor:
     return torch.stack(list(parts), 1).flatten(0, 1) if alternate else torch.cat(list(parts))
 
@@ -107,6 +119,8 @@ def repack(layers: Sequence[Layer], dtype: torch.dtype, alternate: bool = False)
     is_plain = layout.x_bits == layout.bits
     fields = codes if is_plain else to_fields(codes.view(first.weight.codes.dtype), grid.element)
     pieces, scales = _arrange(fields, layout), table("scales")
+    if grid.element.scale_type and dtype == torch.bfloat16:
+        pieces, scales = _spread_fp4(pieces), scales * FP4_FACTOR
     boost = 16 if (layout.bits, layout.x_bits, layout.x_float) == (4, 8, 0) else 1
     stored = {"input_scale": first.input_scale, "input_zero": first.input_zero}
     tensors = {name: x.float() for name, x in stored.items() if x is not None}

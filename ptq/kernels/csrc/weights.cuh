@@ -82,14 +82,19 @@ INLINE u32 fields(const Words (&codes)[LOADS], int pair) {
 INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
   constexpr u32 mask = both((1 << BITS) - 1);
   const int row = pair % 2;
-#if EXPONENT_BITS
+#if EXPONENT_BITS && BITS == 4 && BF16
+  // layout.py has spread a word's four pairs, so that three lie right once it is rotated, and the last once
+  // it is multiplied. The scales already make up for the exponent's bias.
+  const u32 word = codes[0].word[pair / 4];
+  const u32 placed = pair % 4 < 3 ? __funnelshift_r(word, word, 3 * (pair % 4)) : (word & both(0x1b)) * (1 << 3 | 1 << 8 | 1 << 14);
+  return times(placed & both(0x81c0), twice(range.scales, row));
+#elif EXPONENT_BITS
   constexpr int place = MANTISSA - (BITS - 1 - EXPONENT_BITS), bias = (1 << (EXPONENT_BITS - 1)) - 1;
   constexpr u32 magnitudes = both((1 << (BITS - 1)) - 1) << place;
   u32 small;
   if constexpr (place + BITS <= 16 - BITS) {
     // One product makes two copies of a code: one lies right for the magnitude, and one for the sign.
-    const int offset = BITS == 4 ? 4 * row : 0;
-    small = (fields(codes, pair - offset / 4) & mask << offset) * ((1 << place | 1 << (16 - BITS)) >> offset) & (SIGNS | magnitudes);
+    small = (fields(codes, pair) & mask) * (1 << place | 1 << (16 - BITS)) & (SIGNS | magnitudes);
   } else {
     small = mask_or(fields(codes, pair) << (16 - BITS), SIGNS, fields(codes, pair) << place & magnitudes);
   }
