@@ -15,11 +15,13 @@ import ptq
 from ptq import display
 from ptq.errors import PtqError, first_line
 from ptq.progress import speaks
-from ptq.recipe import CHOICES, Recipe, expand_bits
+from ptq.recipe import CHOICES, Recipe
 
 Command = Callable[..., None]
 SOURCE_HELP = "A file, a folder or a Hub dataset, with any of ,config=C ,split=S ,column=K"
 
+JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+TRUST = click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
 BACKEND = click.option(
     "--backend", type=click.Choice(["auto", "cuda", "reference"]), help="ptq's kernels, or plain torch."
 )
@@ -89,8 +91,8 @@ def data_options(command: Command) -> Command:
 
 def common_options(command: Command) -> Command:
     for option in (
-        click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
-        click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
+        JSON,
+        TRUST,
         choice("--dtype", "What to compute in.  [default: auto]"),
         click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
     ):
@@ -153,8 +155,7 @@ def main() -> None:
 @common_options
 def quantize(model: str, output: str | None, config: str | None, as_json: bool, **options: Any) -> None:
     """Quantize MODEL and validate the result."""
-    recipe, settings = Recipe.from_yaml(config) if config else Recipe(), expand_bits(given(options))
-    result = ptq.quantize(model, output, recipe, **settings)
+    result = ptq.quantize(model, output, Recipe.from_yaml(config) if config else None, **given(options))
     if not speaks():
         return
     show(result, as_json, display.plan if options["dry_run"] else display.quantization)
@@ -182,8 +183,8 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("model")
-@click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@TRUST
+@JSON
 def inspect(model: str, trust_remote_code: bool, as_json: bool) -> None:
     """Summarize a compressed-tensors checkpoint, and check it for damage."""
     from ptq.evaluate import inspection

@@ -10,9 +10,8 @@ VERDICT_ADVICE = {
     "heavy loss": " Try more bits or smaller groups.",
     "ruined": " Do not serve this model. Try more bits.",
 }
-RUNTIME_NAMES = {"transformers": "Stock transformers", "vllm": "vLLM", "ptq": "ptq"}
 RUNTIMES = {
-    "transformers": ("transformers", "loads it with compressed-tensors installed, but widens the weights"),
+    "transformers": ("Stock transformers", "loads it with compressed-tensors installed, but widens the weights"),
     "vllm": ("vLLM", "takes this scheme, if it knows the architecture"),
     "ptq": ("ptq.load", "runs it packed"),
 }
@@ -41,7 +40,7 @@ def runtime_lines(result: Mapping[str, Any]) -> list[str]:
 
 
 def runtime_warnings(found: Mapping[str, str | None]) -> list[str]:
-    return [f"{RUNTIME_NAMES[name]} cannot serve the result: {why}." for name, why in found.items() if why]
+    return [f"{RUNTIMES[name][0]} cannot serve the result: {why}." for name, why in found.items() if why]
 
 
 def other_notes(result: Mapping[str, Any]) -> list[str]:

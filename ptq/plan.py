@@ -17,7 +17,7 @@ from ptq.model.skeleton import Skeleton, build_skeleton, load_config, stored_dty
 from ptq.model.source import open_source
 from ptq.planning.budget import Budget, choose_budget, rows_to_draw
 from ptq.planning.layers import block_linears, choose_layers, choose_schemes, layers_under
-from ptq.planning.presets import Method, Shapes, choose_method
+from ptq.planning.presets import Method, Shapes, choose_method, widest_input
 from ptq.recipe import Recipe
 from ptq.words import examples
 
@@ -108,7 +108,7 @@ def _warnings(skeleton: Skeleton, schemes: set[Scheme], shapes: Shapes) -> list[
 
 
 def default_samples(shapes: Shapes, seq_len: int) -> int:
-    return -(-TOKENS_PER_COLUMN * max(columns for _, columns in shapes.values()) // seq_len)
+    return -(-TOKENS_PER_COLUMN * widest_input(shapes) // seq_len)
 
 
 def _unused_options(recipe: Recipe) -> list[str]:

@@ -79,7 +79,7 @@ class _Block(nn.Module):
         weights = {name: self._stretched(name, others[name]).to(others[name].dtype) for name in self.norms}
         for name, (codes, scales, zeros) in layers.items():
             weight = Quantized(self.grids[name], codes, self._stretched(name, scales), zeros)
-            weights[f"{name}.weight"] = weight.dense().to(self.skeleton.model.config.dtype)
+            weights[f"{name}.weight"] = weight.dense().to(self.skeleton.dtype)
         return functional_call(self.block, others | weights, args, kwargs)
 
     def tuned(self) -> dict[str, Tensor]:
@@ -147,7 +147,7 @@ def _descend(
 
 
 def _tuned_scales(plan: Plan, work: Path, rows: Sequence[Tensor], store: Store) -> tuple[dict[str, Tensor], str]:
-    device, dtype = plan.device, plan.skeleton.model.config.dtype
+    device, dtype = plan.device, plan.skeleton.dtype
     kept, tokens = len(rows) - -(-len(rows) // HELD_OUT), rows_per_step(plan.seq_len) * plan.seq_len
     batches = batched(rows[:kept], tokens)
     original = Stream(plan.skeleton, batches + batched(rows[kept:], tokens), device, store, remembers=False)

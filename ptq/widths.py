@@ -25,6 +25,7 @@ from ptq.model.stream import Batch, Mark, Stream, batched, hidden_of
 from ptq.model.structure import Group, Surveyor
 from ptq.plan import Plan
 from ptq.planning.layers import fused_sets
+from ptq.planning.presets import widest_input
 from ptq.planning.sizes import WIDTHS, at_width, layer_price, spendable
 from ptq.progress import progress
 
@@ -95,7 +96,7 @@ def _block_costs(
 
 def measure_costs(plan: Plan, rows: Sequence[Tensor], store: Store) -> Costs:
     skeleton, device, depth = plan.skeleton, plan.device, len(plan.skeleton.blocks)
-    wanted = max(FEWEST_TOKENS, TOKENS_PER_COLUMN * max(columns for _, columns in plan.shapes.values()))
+    wanted = max(FEWEST_TOKENS, TOKENS_PER_COLUMN * widest_input(plan.shapes))
     rows = rows[: max(ranks.count(), -(-wanted // plan.seq_len))]
     batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
     stream, surveyor = Stream(skeleton, batches, device, store), Surveyor(skeleton, device, with_folds=False)

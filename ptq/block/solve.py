@@ -25,6 +25,7 @@ from ptq.model.attention import SCALES
 from ptq.model.stream import Stream
 from ptq.model.structure import Group, Structure
 from ptq.plan import Plan
+from ptq.planning.presets import widest_input
 
 SCALING_TOKENS_PER_COLUMN = 4
 NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
@@ -95,7 +96,7 @@ def _cache_scales(histograms: Mapping[str, Histogram], plan: Plan) -> dict[str, 
 
 def _scaling_stride(stream: Stream, plan: Plan) -> int:
     """Moments that serve only to choose scales can do with a share of the batches."""
-    wanted = SCALING_TOKENS_PER_COLUMN * max(columns for _, columns in plan.shapes.values())
+    wanted = SCALING_TOKENS_PER_COLUMN * widest_input(plan.shapes)
     return max(1, sum(batch.tokens.numel() for batch in stream.batches) * ranks.count() // wanted)
 
 

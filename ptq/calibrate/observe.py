@@ -128,7 +128,7 @@ def check_finite(prefix: str, statistics: Mapping[str, Tensor], skeleton: Skelet
     """`statistics` are in running order, so the first that fails is where the trouble starts."""
     verdicts = torch.stack([x.isfinite().all() for x in statistics.values()]).tolist() if statistics else []
     if failed := [name for name, finite in zip(statistics, verdicts, strict=True) if not finite]:
-        dtype = dtype_name(skeleton.model.config.dtype)
+        dtype = dtype_name(skeleton.dtype)
         remedy = "Use --dtype bfloat16." if dtype == "float16" else "Check the weights ahead of it for inf or NaN."
         raise PtqError(f"The input of {prefix}{failed[0]} is not finite in {dtype}. {remedy}")
 

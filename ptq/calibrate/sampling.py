@@ -10,7 +10,7 @@ from ptq.errors import PtqError
 from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.loader import load_whole
 from ptq.model.placement import fastest_dtype, free_memory
-from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.skeleton import Skeleton, build_skeleton, parameter_count
 from ptq.progress import progress
 
 
@@ -56,7 +56,7 @@ def sample_from_model(
     room: int | None = None,
 ) -> list[Tensor]:
     config, dtype = skeleton.text_config, fastest_dtype(skeleton.stored_dtype, device)
-    size = sum(parameter.numel() for parameter in skeleton.model.parameters()) * dtype.itemsize
+    size = parameter_count(skeleton.model) * dtype.itemsize
     free = min(free_memory(device), room or 2**62)
     heads = getattr(config, "num_attention_heads", 1)
     cached = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads

@@ -41,7 +41,7 @@ def _logits(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Iterator[tu
         if not stream.is_finite():
             raise PtqError(
                 f"{skeleton.prefix(index)[:-1]} of {skeleton.source.name} gives values that are not finite in "
-                f"{dtype_name(skeleton.model.config.dtype)}. Check its weights, or try --dtype bfloat16."
+                f"{dtype_name(skeleton.dtype)}. Check its weights, or try --dtype bfloat16."
             )
         bar.update(sum(map(len, batches)))
     return stream.logits()
@@ -72,7 +72,7 @@ def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor]
     batches = batched([window for window in windows if len(window) > 1], size)
     if not batches:
         raise PtqError("No row of the held-out data has two tokens, so there is nothing to score.")
-    dtype = model.skeleton.model.config.dtype
+    dtype = model.skeleton.dtype
     at_once = max(1, HIDDEN_BYTES // (size * model.skeleton.text_config.hidden_size * dtype.itemsize))
     rows = []
     steps = sum(map(len, batches)) * sum(len(each.skeleton.blocks) + HEAD_STEPS for each in models)
@@ -114,8 +114,7 @@ def open_pair(
     scored = Runnable(*prepare(model, device, dtype, backend, trust), device)
     if reference is None:
         return scored, None
-    same_dtype = scored.skeleton.model.config.dtype
-    return scored, Runnable(*prepare(reference, device, same_dtype, "auto", trust), device)
+    return scored, Runnable(*prepare(reference, device, scored.skeleton.dtype, "auto", trust), device)
 
 
 def validate(plan: Plan, folder: Path, windows: Sequence[Tensor]) -> dict[str, Any]:

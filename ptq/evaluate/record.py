@@ -80,7 +80,7 @@ def write_record(folder: Path, plan: Plan, result: dict[str, Any], errors: Mappi
         "model": source.name,
         "revision": source.revision,
         "device": plan.device.type,
-        "dtype": dtype_name(skeleton.model.config.dtype),
+        "dtype": dtype_name(skeleton.dtype),
         "recipe": asdict(plan.recipe),
         "tokens_sha256": tokens,
         "result": result,

@@ -40,7 +40,7 @@ def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.devi
     model, source = skeleton.model, skeleton.source
     keys = {name: skeleton.stored[name] for name in empty if skeleton.stored.get(name) in source.headers}
     tensors = source.read(keys.values())
-    kept_wide = model._get_dtype_plan(model.config.dtype)
+    kept_wide = model._get_dtype_plan(skeleton.dtype)
     for name, key in keys.items():
         tensor = tensors.pop(key)
         tensor = tensor.T if name in skeleton.transposed else tensor
@@ -57,11 +57,10 @@ def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.devi
 def _load_converted(skeleton: Skeleton, names: Iterable[str], device: torch.device) -> None:
     wanted, model = set(names), skeleton.model
     if keys := [key for key, name in skeleton.converted.items() if name in wanted]:
-        dtype = model.config.dtype
         settings = LoadStateDictConfig(
             device_map={"": device},
-            dtype=dtype,
-            dtype_plan=model._get_dtype_plan(dtype),
+            dtype=skeleton.dtype,
+            dtype_plan=model._get_dtype_plan(skeleton.dtype),
             weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
         )
         report, _ = convert_and_load_state_dict_in_model(model, skeleton.source.read(keys), settings)

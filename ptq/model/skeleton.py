@@ -41,6 +41,11 @@ class Skeleton:
         return self.model.get_submodule(self.blocks_name)
 
     @property
+    def dtype(self) -> torch.dtype:
+        """What it computes in."""
+        return self.model.config.dtype
+
+    @property
     def text_config(self) -> Any:
         return self.model.config.get_text_config()
 
@@ -67,6 +72,10 @@ class Skeleton:
     def keys_under(self, prefix: str) -> list[str]:
         direct = [key for name, key in self.stored.items() if name.startswith(prefix)]
         return direct + [key for key, name in self.converted.items() if name.startswith(prefix)]
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def load_config(source: Source, trust_remote_code: bool) -> Any:
@@ -122,7 +131,7 @@ def _empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> An
 def _find_blocks(model: Any) -> str:
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     sizes = {
-        name: sum(parameter.numel() for parameter in module.parameters())
+        name: parameter_count(module)
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) == depth
     }

@@ -10,9 +10,9 @@ import torch
 
 from ptq.errors import PtqError
 from ptq.model.placement import inference_dtype, tokens_per_batch, total_memory
-from ptq.model.skeleton import Skeleton
+from ptq.model.skeleton import Skeleton, parameter_count
 from ptq.planning.layers import expert_owners, layers_under, writers
-from ptq.planning.presets import Method, Shapes
+from ptq.planning.presets import Method, Shapes, weight_count
 from ptq.recipe import Recipe, byte_count
 from ptq.words import memory
 
@@ -63,7 +63,7 @@ def _block_needs(
     skeleton: Skeleton, index: int, shapes: Shapes, method: Method, has_text: bool, group_size: int
 ) -> _Needs:
     prefix, hidden = skeleton.prefix(index), skeleton.text_config.hidden_size
-    item, count = skeleton.model.config.dtype.itemsize, sum(p.numel() for p in skeleton.blocks[index].parameters())
+    item, count = skeleton.dtype.itemsize, parameter_count(skeleton.blocks[index])
     inputs = _inputs({prefix + name: shapes[prefix + name] for name in layers_under(prefix, shapes)}, hidden)
     owners, stages = expert_owners(skeleton), dict[object, list[tuple[int, int]]]()
     for name, shape in inputs.items():
@@ -91,8 +91,7 @@ def _block_needs(
 
 def _validation_bytes(skeleton: Skeleton, outside: int, seq_len: int, device: torch.device) -> int:
     item = inference_dtype(skeleton.stored_dtype, device, True).itemsize
-    block = max(sum(p.numel() for p in block.parameters()) for block in skeleton.blocks)
-    logits = seq_len * skeleton.text_config.vocab_size
+    block, logits = max(map(parameter_count, skeleton.blocks)), seq_len * skeleton.text_config.vocab_size
     return (2 * outside + 2 * block + 4 * logits) * item + 20 * min(logits, 2**26 if device.type == "cuda" else 2**21)
 
 
@@ -108,8 +107,7 @@ def rows_to_draw(samples: int, seq_len: int, steps: int) -> int:
 
 def _tuning_bytes(skeleton: Skeleton, outside: int, seq_len: int, scales: int) -> int:
     """Both models' heads, a block widened with its gradients, a row's logits, and Adam's state for every scale."""
-    item, config = skeleton.model.config.dtype.itemsize, skeleton.text_config
-    block = max(sum(p.numel() for p in block.parameters()) for block in skeleton.blocks)
+    item, config, block = skeleton.dtype.itemsize, skeleton.text_config, max(map(parameter_count, skeleton.blocks))
     return 2 * outside * item + max(block * (14 + 2 * item), 28 * seq_len * config.vocab_size) + 16 * scales
 
 
@@ -125,7 +123,7 @@ def choose_budget(
     notes: list[str],
 ) -> Budget:
     limit = byte_count("max_memory", recipe.max_memory) if recipe.max_memory else None
-    overhead, slack, item = OVERHEAD[device.type], SLACK[device.type], skeleton.model.config.dtype.itemsize
+    overhead, slack, item = OVERHEAD[device.type], SLACK[device.type], skeleton.dtype.itemsize
     outside = sum(p.numel() for name, p in skeleton.model.named_parameters() if not skeleton.is_in_block(name))
     outside -= sum(skeleton.model.get_parameter(name).numel() for name in _untied_copies(skeleton))
     kinds = {tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)}
@@ -142,7 +140,7 @@ def choose_budget(
         weights //= 2
     batch = min(max(tokens, seq_len), samples * seq_len)
     peak = outside * item + max(max(n.floor, n.while_observing(batch), n.while_solving(weights)) for n in needs)
-    count = sum(rows * columns for rows, columns in shapes.values())
+    count = weight_count(shapes)
     if method.tune:
         step = rows_per_step(seq_len) * seq_len * max(each.per_token for each in needs)
         peak = max(peak, _tuning_bytes(skeleton, outside, seq_len, count // group_size) + step)

@@ -11,6 +11,7 @@ from ptq.model.writer import other_files
 from ptq.plan import Plan
 from ptq.planning.budget import rows_per_step
 from ptq.planning.layers import expert_owners, routers
+from ptq.planning.presets import weight_count
 from ptq.planning.runtimes import PARALLEL_SIZES, obstacles, parallel_obstacle
 from ptq.planning.sizes import bits_per_weight, kept_tensors, layer_bytes, with_even_widths
 from ptq.words import examples, size
@@ -57,9 +58,8 @@ def _advice(plan: Plan) -> str:
     if plan.device.type != "cuda":
         return "No card is in use here. Keep a model that fits yours as it is; else take FP8 from Ada on, or 4 bits."
     card = torch.cuda.get_device_properties(plan.device)
-    quantizable = sum(rows * columns for rows, columns in plan.shapes.values())
     rest = sum(kept_tensors(plan).values())
-    return advise(card.name, card.total_memory, (card.major, card.minor), quantizable, rest)
+    return advise(card.name, card.total_memory, (card.major, card.minor), weight_count(plan.shapes), rest)
 
 
 def advise(card: str, memory: int, capability: tuple[int, int], weights: int, other_bytes: int) -> str:
@@ -81,7 +81,7 @@ def expected_seconds(plan: Plan, written: int) -> float:
     """Counts products and passes over the weights, and times a sample of each here. Good to a factor of about two."""
     device, method, skeleton = plan.device, plan.method, plan.skeleton
     side, on_card = (4096, True) if device.type == "cuda" else (1024, False)
-    x = torch.ones(side, side, dtype=skeleton.model.config.dtype, device=device)
+    x = torch.ones(side, side, dtype=skeleton.dtype, device=device)
     per_product = min(seconds_for(lambda: x @ x, device) for _ in range(4)) / side**3
     y = x.float()
     per_pass = min(seconds_for(lambda: (y * y).round_(), device) for _ in range(4)) / side**2
@@ -132,7 +132,7 @@ def forecast(plan: Plan) -> dict[str, Any]:
         "scheme": scheme_text(plan),
         "method": str(plan.method),
         "device": str(plan.device),
-        "dtype": dtype_name(skeleton.model.config.dtype),
+        "dtype": dtype_name(skeleton.dtype),
         "kinds": kinds,
         "layers": len(plan.shapes),
         "bits_per_weight": bits_per_weight(plan, list(plan.shapes)),

@@ -1,7 +1,7 @@
 """Fill in what a recipe leaves open, and refuse what contradicts itself. Defaults adapt; requests do not."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ptq.errors import PtqError
@@ -44,6 +44,14 @@ class Method:
             f"{self.tune} steps of tuning": self.tune,
         }
         return ", ".join(stage for stage, used in stages.items() if used)
+
+
+def weight_count(shapes: Shapes, names: Iterable[str] | None = None) -> int:
+    return sum(math.prod(shapes[name]) for name in (shapes if names is None else names))
+
+
+def widest_input(shapes: Shapes) -> int:
+    return max(columns for _, columns in shapes.values())
 
 
 def _group_size(request: int | None, shapes: Shapes, notes: list[str]) -> int:

@@ -6,6 +6,7 @@ from ptq.errors import PtqError
 from ptq.formats.compressed import stored_bits, stored_bytes
 from ptq.formats.scheme import ELEMENTS, Scheme
 from ptq.plan import Plan
+from ptq.planning.presets import weight_count
 from ptq.recipe import byte_count
 from ptq.words import size
 
@@ -19,7 +20,7 @@ def at_width(scheme: Scheme, bits: int) -> Scheme:
 
 def bits_per_weight(plan: Plan, names: list[str]) -> float:
     bits = sum(stored_bits(plan.schemes[name], *plan.shapes[name], plan.skeleton.stored_dtype) for name in names)
-    return bits / sum(plan.shapes[name][0] * plan.shapes[name][1] for name in names)
+    return bits / weight_count(plan.shapes, names)
 
 
 def layer_bytes(plan: Plan, name: str) -> int:
@@ -48,7 +49,7 @@ def spendable(plan: Plan) -> int:
     fixed = sum(layer_price(plan, name, scheme) for name, scheme in plan.schemes.items() if name not in free)
     narrowest = sum(layer_price(plan, name, at_width(plan.scheme, WIDTHS[0])) for name in free)
     if recipe.target_size is None:
-        count = sum(rows * columns for rows, columns in plan.shapes.values())
+        count = weight_count(plan.shapes)
         total, least = int((recipe.target_bits or 0) * count), f"{(fixed + narrowest) / count + 0.005:.2f} bits"
     else:
         headers = plan.skeleton.source.headers
@@ -63,10 +64,9 @@ def spendable(plan: Plan) -> int:
 def with_even_widths(plan: Plan) -> Plan:
     """A stand-in, of the right size, for the widths that a target will choose once it has measured."""
     options = [at_width(plan.scheme, bits) for bits in WIDTHS]
-    left, mixed = spendable(plan), {}
-    rest = sum(plan.shapes[name][0] * plan.shapes[name][1] for name in plan.free)
+    left, rest, mixed = spendable(plan), weight_count(plan.shapes, plan.free), {}
     for name in plan.free:
-        count = plan.shapes[name][0] * plan.shapes[name][1]
+        count = weight_count(plan.shapes, [name])
         fitting = [option for option in options if layer_price(plan, name, option) <= left * count / rest]
         mixed[name] = (fitting or options[:1])[-1]
         left, rest = left - layer_price(plan, name, mixed[name]), rest - count

@@ -69,7 +69,7 @@ def test_the_printed_plan(moe, tmp_path):
         "model.layers.*.mlp.experts.*.up_proj int4 weights in groups of 64 with zero points 16 0.5 MB 0.1 MB" in lines
     )
     assert any(line.startswith("model.layers.*.mlp.gate kept") for line in lines)
-    assert any(line.startswith("transformers cannot serve it: it fails on experts") for line in lines)
+    assert any(line.startswith("Stock transformers cannot serve it: it fails on experts") for line in lines)
     assert json.loads(CliRunner().invoke(main, [*flags, "--json"]).stdout)["seconds"] > 0
 
 
