@@ -80,10 +80,11 @@ def _block_costs(
             effects = (sizes * lengths).clamp(min=1e-30)
             damping = (effects.kthvalue(math.ceil(ordinary * len(x)), 0).values / effects).clamp(max=1)
             sums[group].add(x, sizes * damping)
+            damped_lengths = lengths * damping
             for name, square in squares.items():
-                shares[name] += (lengths * damping).square()[:, 0] @ square
+                shares[name] += damped_lengths.square()[:, 0] @ square
                 if name in metrics:
-                    metrics[name].add(gradients[name], lengths * damping)
+                    metrics[name].add(gradients[name], damped_lengths)
     costs: Costs = {}
     for group in groups:
         own = {prefix + name: ranks.combine(shares[name]) for name in group.layers}

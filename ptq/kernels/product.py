@@ -99,10 +99,8 @@ def _product(
         out = torch.nn.functional.linear(x, _widened(pieces, layout, x, rows), bias)
         return torch.nn.functional.silu(out[:, ::2]).mul_(out[:, 1::2]) if gated else out
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)
-    operands, multiprocessors = (
-        (x_scales, x_zeros, pieces, row_scales, row_sums, bias),
-        card(x.device).multi_processor_count,
-    )
+    operands = (x_scales, x_zeros, pieces, row_scales, row_sums, bias)
+    multiprocessors = card(x.device).multi_processor_count
     is_plain = layout.bits == layout.x_bits and rows % 8 == 0 and (in_blocks or not layout.run) and not gated
     if tokens and ends is not None:
         tiling = routed_tiling(tokens, len(ends), layout, hopper)

@@ -89,9 +89,13 @@ def _block_needs(
     )
 
 
+def _largest_block(skeleton: Skeleton) -> int:
+    return max(map(parameter_count, skeleton.blocks))
+
+
 def _validation_bytes(skeleton: Skeleton, outside: int, seq_len: int, device: torch.device) -> int:
     item = inference_dtype(skeleton.stored_dtype, device, True).itemsize
-    block, logits = max(map(parameter_count, skeleton.blocks)), seq_len * skeleton.text_config.vocab_size
+    block, logits = _largest_block(skeleton), seq_len * skeleton.text_config.vocab_size
     return (2 * outside + 2 * block + 4 * logits) * item + 20 * min(logits, 2**26 if device.type == "cuda" else 2**21)
 
 
@@ -107,7 +111,7 @@ def rows_to_draw(samples: int, seq_len: int, steps: int) -> int:
 
 def _tuning_bytes(skeleton: Skeleton, outside: int, seq_len: int, scales: int) -> int:
     """Both models' heads, a block widened with its gradients, a row's logits, and Adam's state for every scale."""
-    item, config, block = skeleton.dtype.itemsize, skeleton.text_config, max(map(parameter_count, skeleton.blocks))
+    item, config, block = skeleton.dtype.itemsize, skeleton.text_config, _largest_block(skeleton)
     return 2 * outside * item + max(block * (14 + 2 * item), 28 * seq_len * config.vocab_size) + 16 * scales
 
 
