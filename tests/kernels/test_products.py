@@ -76,7 +76,7 @@ def test_four_bits(group, symmetric, dtype):
     shapes = [(192, 576), (576, 192), (1, 64), (77, 1536)] if group != 128 else [(192, 640), (1, 128), (77, 1536)]
     shapes += [] if group else [(33, 100), (16, 72)]
     grid = Grid(INT4, "group" if group else "channel", group, symmetric)
-    check(Scheme(grid), dtype, shapes, [1, 8, 129])
+    check(Scheme(grid), dtype, shapes, [1, 8, 33, 129, 2100])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
