@@ -12,6 +12,8 @@ from ptq.kernels.solver import WIDEST_SWEEP, plain_sweep, sweep_on_card
 from ptq.methods.hessian import Factors
 from ptq.methods.ranges import CANDIDATES, Ranges, Rounded, Target, candidate_ranges, range_ratios
 
+TRIED_ROWS = 512  # at a time on a CPU: more leave its cache, and their large temporaries break up the heap
+
 
 def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
     """What to add to each column so as to aim at the original model's output, and the share of it taken.
@@ -68,12 +70,24 @@ def can_search(target: Target) -> bool:
     return target.calibrator == "mse" and grid.granularity == "group" and (grid.group_size or 0) <= WIDEST_SWEEP
 
 
+def _best_range(weight: Tensor, carried: Tensor, upper: Tensor, pivots: Tensor, target: Target) -> Ranges:
+    candidates = candidate_ranges(*(weight + carried).aminmax(dim=-1), target)
+
+    def costs(rows: slice) -> Tensor:
+        tried = candidates.map(lambda table: table[:, None, rows].mT)
+        misses = plain_sweep(weight[:, rows], carried[:, rows], upper, *tried, target.grid.element)[2]
+        return (pivots[:, None] @ misses.square_().flatten(2)).view_as(misses[:, 0]).mT
+
+    slabs = (slice(start, start + TRIED_ROWS) for start in range(0, weight.shape[1], TRIED_ROWS))
+    return candidates.pick(torch.cat(list(map(costs, slabs)), 1).argmin(-1, True))
+
+
 def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, target: Target) -> Rounded:
     """Sweep each group under every candidate range, and keep the range that really errs least.
 
     A range chosen beforehand cannot know where the earlier errors will have pushed the weights.
     """
-    width, element = target.width(weight.shape[-1]), target.grid.element
+    width = target.width(weight.shape[-1])
     if has_kernels(weight.device):
         table = weight.new_empty(*weight.shape[:2], weight.shape[2] // width)
         ranges = Ranges(table, None if target.grid.symmetric else torch.empty_like(table))
@@ -84,10 +98,7 @@ def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, target: 
         columns = slice(start, start + width)
         part, upper = weight[..., columns].contiguous(), factors.upper[:, columns, columns].contiguous()
         carried = _carried(errors, feedback, factors.upper, columns)
-        candidates = candidate_ranges(*(part + carried).aminmax(dim=-1), target)
-        misses = plain_sweep(part, carried, upper, *candidates.map(lambda x: x.mT[:, None]), element)[2]
-        costs = (factors.pivots[:, None, columns] @ misses.square_().flatten(2)).view(len(part), -1, part.shape[1])
-        chosen.append(candidates.pick(costs.mT.argmin(-1, True)))
+        chosen.append(_best_range(part, carried, upper, factors.pivots[:, columns], target))
         codes[..., columns], errors[..., columns] = _sweep(part, carried, upper, chosen[-1], target)
     scales, zeros = zip(*chosen, strict=True)
     return Rounded(codes, Ranges(torch.cat(scales, -1), None if target.grid.symmetric else torch.cat(zeros, -1)))

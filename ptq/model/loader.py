@@ -36,7 +36,7 @@ def _assign(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(module, leaf, value)
 
 
-def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device) -> None:
+def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, pinned: bool) -> None:
     model, source = skeleton.model, skeleton.source
     keys = {name: skeleton.stored[name] for name in empty if skeleton.stored.get(name) in source.headers}
     tensors = source.read(keys.values())
@@ -51,7 +51,7 @@ def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.devi
             )
         dtype = next((wide for part, wide in kept_wide.items() if re.search(part, name)), empty[name].dtype)
         # Always a copy: the file's pages are released, and the weights may be changed in place.
-        _assign(model, name, tensor.to(device, copy=True).to(dtype).contiguous())
+        _assign(model, name, torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned).copy_(tensor))
 
 
 def _load_converted(skeleton: Skeleton, names: Iterable[str], device: torch.device) -> None:
@@ -94,11 +94,13 @@ def _load_quantized(skeleton: Skeleton, names: Iterable[str], device: torch.devi
     return replaced
 
 
-def _fill(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, backend: str) -> None:
+def _fill(
+    skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, backend: str, pinned: bool = False
+) -> None:
     model = skeleton.model
     replaced = _load_quantized(skeleton, empty, device, backend)
     empty = {name: tensor for name, tensor in empty.items() if name not in replaced}
-    _load_plain(skeleton, empty, device)
+    _load_plain(skeleton, empty, device, pinned)
     _load_converted(skeleton, empty, device)
     # Either of a tied pair may be the one that is stored.
     for pair in skeleton.tied.items():
@@ -142,12 +144,14 @@ def load_outside(skeleton: Skeleton, device: torch.device, backend: str = "refer
         intercept_attention(model)
 
 
-def load_block(skeleton: Skeleton, index: int, device: torch.device, backend: str = "reference") -> nn.Module:
+def load_block(
+    skeleton: Skeleton, index: int, device: torch.device, backend: str = "reference", pinned: bool = False
+) -> nn.Module:
     """A new module with the block's weights. The skeleton stays empty, so dropping the module frees them."""
     hollow = skeleton.blocks[index]
     block = skeleton.blocks[index] = clone(hollow)
     try:
-        _fill(skeleton, block.state_dict(prefix=skeleton.prefix(index), keep_vars=True), device, backend)
+        _fill(skeleton, block.state_dict(prefix=skeleton.prefix(index), keep_vars=True), device, backend, pinned)
     finally:
         skeleton.blocks[index] = hollow
     if _has_quantized_cache(skeleton):
@@ -163,11 +167,10 @@ def read_ahead(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
         return
 
     def read(index: int) -> nn.Module:
-        block = load_block(skeleton, index, host)
         if device.type != "cuda":
-            return block
+            return load_block(skeleton, index, host)
         with torch.cuda.device(device):  # from pinned memory, a copy is many times faster
-            return block._apply(Tensor.pin_memory)
+            return load_block(skeleton, index, host, pinned=True)
 
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(read, 0)
