@@ -12,6 +12,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ptq.formats.compressed import Layer
-from ptq.formats.grid import cover, round_to_grid, tiles
+from ptq.formats.grid import cover, global_scale_for, round_to_grid, tiles
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from ptq.kernels.cast import cast
 from ptq.kernels.linear import KernelLinear
@@ -94,9 +95,12 @@ def build(name: str, weight: Tensor) -> torch.nn.Module:
         dense.weight = torch.nn.Parameter(weight)
         return dense
     scheme = SCHEMES[name]
-    ranges = cover(*tiles(weight.float(), scheme.weights).aminmax(dim=-1), scheme.weights, weight.dtype)
-    layer = Layer(scheme, round_to_grid(weight.float(), scheme.weights, *ranges))
-    return KernelLinear([[layer]], None, weight.dtype)
+    grid, wide = scheme.weights, weight.float()
+    ranges = cover(*tiles(wide, grid).aminmax(dim=-1), grid, weight.dtype)
+    unit = global_scale_for(wide.abs().max()) if grid.element.has_global_scale else None
+    return KernelLinear(
+        [[Layer(scheme, replace(round_to_grid(wide, grid, *ranges), global_scale=unit))]], None, weight.dtype
+    )
 
 
 def bare_products(name: str, x: Tensor, rows: int, copies: int) -> list[Callable[[], Tensor]]:

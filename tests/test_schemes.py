@@ -195,3 +195,11 @@ def test_default_sizes_adapt_and_say_so(tmp_path, quick):
     with pytest.raises(ptq.PtqError, match=r"layers.0.mlp.down_proj \(192\).*--group-size 64 or 32"):
         ptq.quantize(source, tmp_path / "refused", group_size=128, **quick)
     assert not (tmp_path / "refused").exists()
+
+
+def test_fp4_in_groups_of_another_size_is_refused(llama, tmp_path, quick):
+    ptq.quantize(llama, tmp_path, method="rtn", weights="mxfp4", **quick)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"group_size": 32', '"group_size": 16'))
+    with pytest.raises(ptq.PtqError, match="mxfp4 only in groups of 32"):
+        ptq.load(tmp_path, device="cpu")

@@ -82,6 +82,8 @@ def _read_grid(arguments: Mapping[str, Any]) -> Grid:
     known = name in ELEMENTS and strategy in ("tensor", "channel", "token", "group", "block") and len(sides) < 2
     if not known or (strategy in ("group", "block") and not (type(size) is int and size > 0)):
         raise PtqError(f"ptq cannot run {name} with the strategy {strategy!r}. Use the tool that wrote the checkpoint.")
+    if (fixed := ELEMENTS[name].group_size) and (strategy, size) != ("group", fixed):
+        raise PtqError(f"ptq runs {name} only in groups of {fixed}. Use the tool that wrote the checkpoint.")
     granularity = "channel" if strategy == "token" else str(strategy)
     return Grid(ELEMENTS[name], granularity, size, arguments.get("symmetric", True))
 

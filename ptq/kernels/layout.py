@@ -16,6 +16,7 @@ from ptq.kernels.cast import CAST_GROUPS
 
 SIDE = 128
 FP4_FACTOR = 2.0 ** (126 - 32)  # makes up for the codes' exponent bias, but for weights.cuh's SHRINKAGE
+BYTE_FACTOR = 2.0**74  # gives every positive E4M3 value the same four top bits as a bfloat16
 
 
 class Layout(NamedTuple):
@@ -99,6 +100,18 @@ def _spread_fp4(pieces: Tensor) -> Tensor:
     return spread.view(torch.uint8)
 
 
+def _with_byte_scales(fields: Tensor, scales: Tensor, layout: Layout) -> Tensor:
+    """NVFP4's pieces, from its stored scales. A byte holds neither a sign nor zero, so the codes take those over."""
+    scales = pad(scales, (0, fields.shape[1] // layout.run - scales.shape[1]))[..., None]
+    fields = (fields.unflatten(1, (-1, layout.run)) ^ 8 * (scales < 0).byte()) * (scales != 0)
+    pieces = _spread_fp4(_arrange(fields.flatten(1), layout))
+    # [panel, warp and g, row, step, half, word, run] to [run, row, panel, step, half, warp and g, word]
+    kept = (scales * BYTE_FACTOR).view(torch.int32) >> 20 & 0xFF
+    even, odd = kept.view(len(pieces), 64, 2, -1, 2, 2, 2).permute(6, 2, 0, 3, 4, 1, 5)
+    words = even[0] << 4 | odd[0] << 12 | even[1] << 20 | odd[1] << 28 | odd[1] >> 4
+    return torch.cat([pieces, words.flatten(2).contiguous().view(torch.uint8)], 2).view(torch.int8)
+
+
 def stack_rows(parts: Sequence[Tensor], alternate: bool) -> Tensor:
     return torch.stack(list(parts), 1).flatten(0, 1) if alternate else torch.cat(list(parts))
 
@@ -118,12 +131,19 @@ def repack(layers: Sequence[Layer], dtype: torch.dtype, alternate: bool = False)
     codes = pad(whole_panels([weight.codes.view(torch.int8) for weight in weights]), (0, -columns % SIDE))
     is_plain = layout.x_bits == layout.bits
     fields = codes if is_plain else to_fields(codes.view(first.weight.codes.dtype), grid.element)
-    pieces, scales = _arrange(fields, layout), table("scales")
+    stored = {"input_scale": first.input_scale, "input_zero": first.input_zero}
+    tensors, scales = {name: x.float() for name, x in stored.items() if x is not None}, table("scales")
+    if grid.element.has_global_scale and dtype == torch.bfloat16:
+        units = whole_panels([w.global_scale.expand(len(w.codes), 1) for w in weights if w.global_scale is not None])
+        pieces = _with_byte_scales(fields, (scales * units).to(torch.float8_e4m3fn).float(), layout)
+        return tensors | {
+            "pieces": pieces,
+            "row_scales": FP4_FACTOR / BYTE_FACTOR / units.where(units != 0, 1).flatten(),
+        }
+    pieces = _arrange(fields, layout)
     if grid.element.scale_type and dtype == torch.bfloat16:
         pieces, scales = _spread_fp4(pieces), scales * FP4_FACTOR
     boost = 16 if (layout.bits, layout.x_bits, layout.x_float) == (4, 8, 0) else 1
-    stored = {"input_scale": first.input_scale, "input_zero": first.input_zero}
-    tensors = {name: x.float() for name, x in stored.items() if x is not None}
     if layout.run:
         starts = torch.arange(0, codes.shape[1], layout.run, device=codes.device).clamp(max=columns - 1)
         ranges = torch.stack([scales / boost] if grid.symmetric else [scales, table("zeros")])

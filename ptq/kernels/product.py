@@ -21,9 +21,9 @@ def _constants(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
     return {name.upper(): value for name, value in layout._asdict().items()} | {"BF16": dtype == torch.bfloat16}
 
 
-def _widened(pieces: Tensor, layout: Layout, x: Tensor, rows: int) -> Tensor:
+def _widened(pieces: Tensor, row_scales: Tensor | None, layout: Layout, x: Tensor, rows: int) -> Tensor:
     dense, blocks = x.new_empty(rows, x.shape[1]), (pieces.shape[1], len(pieces))
-    launch("widen", _constants(layout, x.dtype), x.device, blocks, 256, (pieces, dense, *dense.shape))
+    launch("widen", _constants(layout, x.dtype), x.device, blocks, 256, (pieces, row_scales, dense, *dense.shape))
     return dense
 
 
@@ -96,7 +96,7 @@ def _product(
         raise ValueError(f"A {dtype} layer on {pieces.device} cannot take {x.dtype} {x.shape} on {x.device}")
     x, panels = aligned(x, 16 // x.itemsize), -(-rows // SIDE)
     if layout.x_bits == 16 and ends is None and not hopper and tokens > MOST_UNWIDENED:
-        out = torch.nn.functional.linear(x, _widened(pieces, layout, x, rows), bias)
+        out = torch.nn.functional.linear(x, _widened(pieces, row_scales, layout, x, rows), bias)
         return torch.nn.functional.silu(out[:, ::2]).mul_(out[:, 1::2]) if gated else out
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)
     operands = (x_scales, x_zeros, pieces, row_scales, row_sums, bias)

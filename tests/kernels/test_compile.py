@@ -26,7 +26,12 @@ VARIANTS = {
         INT8 | MANY | {"ROUTED": 1},
         FP8 | FEW,
     ],
-    "widen": [W4A16 | {"BITS": 1}, W4A16 | {"BITS": 8}, W4A16 | {"BITS": 8, "EXPONENT_BITS": 4}],
+    "widen": [
+        W4A16 | {"BITS": 1},
+        W4A16 | {"EXPONENT_BITS": 2, "RUN": 16},
+        W4A16 | {"BITS": 8},
+        W4A16 | {"BITS": 8, "EXPONENT_BITS": 4},
+    ],
     "long_product": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],

@@ -27,7 +27,12 @@ def random_layer(scheme, rows, columns, dtype):
     if not scheme.activations:
         scales *= torch.randn_like(scales).sign()
     zeros = None if grid.symmetric else integers(scales.shape).cuda()
-    weight = Quantized(grid, codes.to(code_dtype(element)).cuda(), scales.to(dtype).cuda(), zeros)
+    scales, unit = scales.to(dtype).cuda(), None
+    if element.has_global_scale:  # with zeros and subnormal numbers among the stored scales
+        unit = 400 / scales.float().abs().max()
+        stored = scales * unit * torch.tensor([1, 1, 1, 1e-5, 0]).cuda()[torch.randint(5, scales.shape)]
+        scales = stored.to(torch.float8_e4m3fn).float() / unit
+    weight = Quantized(grid, codes.to(code_dtype(element)).cuda(), scales, zeros, unit)
     if not scheme.static:
         return Layer(scheme, weight)
     zero = None if scheme.activations.symmetric else torch.tensor([-9], dtype=torch.int8).cuda()
@@ -116,7 +121,7 @@ EIGHT_BIT = [
     Scheme(Grid(INT4, "channel"), Grid(INT8, "channel", None, False)),
 ]
 W4A16 = Scheme(Grid(INT4, "group", 128))
-SOME = [W4A16, EIGHT_BIT[1], EIGHT_BIT[6], EIGHT_BIT[10]]
+SOME = [W4A16, Scheme(Grid(ELEMENTS["nvfp4"], "group", 16)), EIGHT_BIT[1], EIGHT_BIT[6], EIGHT_BIT[10]]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

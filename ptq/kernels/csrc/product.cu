@@ -269,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       // Scaling is linear, so each share of K is scaled by itself, and only the first takes the offsets.
       const int n = SIDE * tile.panel + threadIdx.x / 4 * 2, pair = tile.stored_panel * (SIDE / 2) + threadIdx.x / 4;
       const bool leads = !SPLIT || blockIdx.x == 0;
-      const float2 scales = RUN ? float2{1.f, 1.f} : row_scales[pair];
+      const float2 scales = RUN && !BYTE_SCALES ? float2{1.f, 1.f} : row_scales[pair];
       const int2 sums = X_BITS == 8 && ZEROS && leads ? row_sums[pair] : int2{};
       const float2 offsets = bias && leads ? float2{to_float(bias[min(n, N - 1)]), to_float(bias[min(n + 1, N - 1)])} : float2{};
       const int first_token = tile.first_token + lane % 4 * 2, tokens_left = M - first_token;

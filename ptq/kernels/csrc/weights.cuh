@@ -18,6 +18,9 @@ constexpr int LOADS = BITS / VECTOR;
 constexpr int SHRINK_EXPONENT = ONE_FMA ? 32 : 0;
 constexpr float SHRINKAGE = 1ull << SHRINK_EXPONENT;
 
+// NVFP4 has so many scales that their bytes slow it down. Each keeps one byte, and the epilogue has the global scale.
+#define BYTE_SCALES (ONE_FMA && EXPONENT_BITS && BITS == 4 && RUN == 16)
+
 using Operand = u32[4];
 
 struct alignas(4 * VECTOR) Words {
@@ -38,7 +41,9 @@ struct alignas(ZEROS ? 8 : 4) Range {
 
 struct Piece {
   Words codes[2][LOADS][32 * WARPS];  // by halves of the columns; but 8 bits that meet 8 are plain rows, swizzled
-#if RUN
+#if BYTE_SCALES
+  uint2 scales[2][8 * WARPS];  // by halves; a word has two runs, the second rotated by a byte
+#elif RUN
   Range ranges[RUNS][8 * WARPS];
 #endif
 };
@@ -123,11 +128,21 @@ INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
 #endif
 }
 
+INLINE Range range_of(const Piece& piece, int half, int column) {
+#if BYTE_SCALES
+  const uint2 words = piece.scales[half][threadIdx.x / 4];
+  const u32 word = column < 32 ? words.x : words.y;
+  return {mask_or(__funnelshift_r(word, word, column / 16 % 2 * 8), both(0x0ff0), both(0x6000))};
+#else
+  return piece.ranges[(64 * half + column) / RUN][threadIdx.x / 4];
+#endif
+}
+
 INLINE void decode(Operand* slices, const Piece& piece, int half) {
   Words codes[LOADS];
   UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = piece.codes[half][i][threadIdx.x];
   UNROLL for (int pair = 0; pair < 16; ++pair)
-    slices[pair / 4][pair % 4] = weights_of(codes, pair, piece.ranges[(64 * half + pair / 2 * 8) / RUN][threadIdx.x / 4]);
+    slices[pair / 4][pair % 4] = weights_of(codes, pair, range_of(piece, half, pair / 2 * 8));
 }
 
 #elif BITS == 8

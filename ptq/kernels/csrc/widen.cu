@@ -2,13 +2,20 @@
 
 #include "weights.cuh"
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) widen(const Piece* __restrict__ pieces, u16* __restrict__ out, int N, int K) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+    widen(const Piece* __restrict__ pieces, const float* row_scales, u16* __restrict__ out, int N, int K) {
   __shared__ alignas(16) u32 pairs[2][SIDE / 2][SIDE / 2 + 4];  // even rows, then odd; the padding spreads the banks
   UNROLL for (int half = 0; half < 2; ++half) {
     Operand slices[4];
     decode(slices, pieces[u64(blockIdx.y) * gridDim.x + blockIdx.x], half);
-    UNROLL for (int i = 0; i < 16; ++i)
-      pairs[i % 2][threadIdx.x / 4][32 * half + i / 2 * 4 + threadIdx.x % 4] = times(slices[i / 4][i % 4], power_of_two(SHRINK_EXPONENT));
+    UNROLL for (int i = 0; i < 16; ++i) {
+      u32 pair = times(slices[i / 4][i % 4], power_of_two(SHRINK_EXPONENT));
+      if (BYTE_SCALES) {
+        const float scale = row_scales[SIDE * blockIdx.y + threadIdx.x / 4 * 2 + i % 2];
+        pair = to_halves(scale * to_float(pair), scale * to_float(pair >> 16));
+      }
+      pairs[i % 2][threadIdx.x / 4][32 * half + i / 2 * 4 + threadIdx.x % 4] = pair;
+    }
   }
   __syncthreads();
   UNROLL for (int i = 0; i < 8; ++i) {
