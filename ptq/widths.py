@@ -22,7 +22,7 @@ from ptq.methods.two_sided import remaining_share
 from ptq.model.loader import load_block
 from ptq.model.store import Store
 from ptq.model.stream import Batch, Mark, Stream, batched, hidden_of
-from ptq.model.structure import Group, Surveyor
+from ptq.model.structure import BLOCK_INPUT, Group, Surveyor
 from ptq.plan import Plan
 from ptq.planning.layers import fused_sets
 from ptq.planning.presets import widest_input
@@ -72,7 +72,8 @@ def _block_costs(
     ordinary = ORDINARY if plan.method.gptq else 1
     metrics = metric_sums(block, stream, groups) if plan.method.weigh else {}
     for number, call in enumerate(stream.calls()):
-        carried[number], gradients, inputs = layer_gradients(block, call, groups, carried[number])
+        gradients, inputs = layer_gradients(block, call, groups, carried[number], to_input=True)
+        carried[number] = gradients.pop(BLOCK_INPUT).view_as(call.hidden)
         for group in (group for group in groups if group.layers[0] in inputs):
             x, squares = inputs[group.layers[0]], {name: gradients[name].float().square() for name in group.layers}
             sizes = torch.stack([square.sum(1, True) for square in squares.values()]).sum(0).sqrt()
@@ -100,7 +101,8 @@ def measure_costs(plan: Plan, rows: Sequence[Tensor], store: Store) -> Costs:
     wanted = max(FEWEST_TOKENS, TOKENS_PER_COLUMN * widest_input(plan.shapes))
     rows = rows[: max(ranks.count(), -(-wanted // plan.seq_len))]
     batches = batched(rows[ranks.my_share(len(rows))], plan.budget.batch_tokens)
-    stream, surveyor = Stream(skeleton, batches, device, store), Surveyor(skeleton, device, with_folds=False)
+    stream = Stream(skeleton, batches, device, store, remembers=False)
+    surveyor = Surveyor(skeleton, device, with_folds=False)
     entrances: list[tuple[list[Group], Mark]] = []
     costs: Costs = {}
     with progress(None, "Measuring sensitivity", 4 * depth) as bar:

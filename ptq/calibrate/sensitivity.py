@@ -17,7 +17,7 @@ from ptq import ranks
 from ptq.calibrate.moments import Accumulator, inverse_sizes
 from ptq.model.hooks import on_inputs, on_outputs
 from ptq.model.stream import Batch, Call, Stream, hidden_of
-from ptq.model.structure import Group
+from ptq.model.structure import BLOCK_INPUT, Group
 
 HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
 HEAD_FALLOFF = 4  # the head's share fades with this power of the depth
@@ -35,17 +35,22 @@ def repeatable_gradients() -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True)
     try:
-        with torch.enable_grad():
+        # Autograd's own thread would start without a CUDA context, and warn of it.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
+def _over_size(x: Tensor, measure: Tensor) -> Tensor:
+    """x, divided in place by the size of each of `measure`'s tokens."""
+    return x.mul_(inverse_sizes(measure.flatten(0, -2)).view(*x.shape[:-1], 1))
+
+
 def _vector(stream: Stream, batch: Batch, generator: torch.Generator, output: object) -> Tensor:
     """Late blocks are read mostly by the head, so their vector leans to what tells one word from another."""
     hidden = hidden_of(output)
-    sizes = inverse_sizes(hidden.detach().flatten(0, -2)).view(*hidden.shape[:-1], 1)
-    vector = torch.randn(hidden.shape, generator=generator, device=hidden.device)
+    vector = torch.randn(hidden.shape, generator=generator, device=hidden.device, dtype=hidden.dtype)
     share = HEAD_SHARE * ((stream.position + 1) / len(stream.blocks)) ** HEAD_FALLOFF
     head = stream.model.get_output_embeddings()
     if head is not None and share > 0.01:
@@ -53,18 +58,21 @@ def _vector(stream: Stream, batch: Batch, generator: torch.Generator, output: ob
         picks = torch.randint(len(tokens), (2, *batch.tokens.shape), generator=generator, device=tokens.device)
         words = head.weight[tokens[picks]]
         (lean,) = torch.autograd.grad(stream.head_input(batch, output), hidden, words[0] - words[1])
-        lean = lean.float() * inverse_sizes(lean.flatten(0, -2)).view_as(sizes)
-        vector = (1 - share) ** 0.5 * vector + share**0.5 * lean
+        vector.mul_((1 - share) ** 0.5).add_(_over_size(lean, lean), alpha=share**0.5)
     # The next norm divides by the stream's size, and with it any error.
-    return (vector * sizes).to(hidden.dtype)
+    return _over_size(vector, hidden.detach())
 
 
 def layer_gradients(
-    block: nn.Module, call: Call, groups: Sequence[Group], vector: Tensor | Callable[[Any], Tensor]
-) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+    block: nn.Module,
+    call: Call,
+    groups: Sequence[Group],
+    vector: Tensor | Callable[[Any], Tensor],
+    to_input: bool = False,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Carry a vector, or `vector(output)`, back from the block's output.
 
-    Returns it at the block's input and at each layer's output, and also each group's input.
+    Returns it at each layer's output, and with `to_input` at BLOCK_INPUT; and also each group's input.
     """
     edges, inputs = {}, {}
 
@@ -79,9 +87,11 @@ def layer_gradients(
         hidden = call.hidden.detach().requires_grad_()
         with on_outputs(block, layers, keep_edge), on_inputs(block, firsts, keep_input):
             output = call.with_hidden(hidden).run(block)
-        wanted: list[Any] = [hidden, *edges.values()]
-        first, *rest = torch.autograd.grad(hidden_of(output), wanted, vector(output) if callable(vector) else vector)
-    return first, {name: gradient.flatten(0, -2) for name, gradient in zip(edges, rest, strict=True)}, inputs
+        if to_input:
+            keep_edge(BLOCK_INPUT, hidden)
+        wanted = list(edges.values())
+        found = torch.autograd.grad(hidden_of(output), wanted, vector(output) if callable(vector) else vector)
+    return {name: gradient.flatten(0, -2) for name, gradient in zip(edges, found, strict=True)}, inputs
 
 
 def metric_sums(block: nn.Module, stream: Stream, groups: Sequence[Group]) -> dict[str, Accumulator]:
@@ -102,7 +112,7 @@ def measure_sensitivity(block: nn.Module, stream: Stream, groups: Sequence[Group
     found = Sensitivity({group: [] for group in groups})
     generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(ranks.mine())
     for batch, call in zip(stream.batches, stream.calls(), strict=True):
-        _, gradients, inputs = layer_gradients(block, call, groups, partial(_vector, stream, batch, generator))
+        gradients, inputs = layer_gradients(block, call, groups, partial(_vector, stream, batch, generator))
         sizes = {n: torch.linalg.vector_norm(g, dim=1, keepdim=True, dtype=torch.float32) for n, g in gradients.items()}
         for group in groups:
             length = torch.linalg.vector_norm(inputs.pop(group.layers[0]), dim=1, keepdim=True, dtype=torch.float32)

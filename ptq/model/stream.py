@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ptq.errors import PtqError
 from ptq.model.skeleton import Skeleton
@@ -49,6 +50,13 @@ class Call:
         return self.known is not None and not self.mappings()  # a child that fills a mapping must really run
 
     @property
+    def can_be_kept(self) -> bool:
+        """Whether it holds nothing that a pass could change, such as a cache, and little but the hidden states."""
+        leaves = tree_leaves((self.args, tuple(self.kwargs.values())), lambda x: not isinstance(x, tuple))
+        plain = all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in leaves)
+        return plain and sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)) <= 1.25 * self.hidden.nbytes
+
+    @property
     def hidden(self) -> Tensor:
         return self.args[0] if self.args else self.kwargs["hidden_states"]
 
@@ -69,6 +77,7 @@ class Batch:
     # Gives the output of the last block passed, and what the blocks so far have put in their mappings.
     fetch: Callable[[], tuple[Any, dict[int | str, dict[Any, Any]]]] = field(default_factory=lambda: lambda: (None, {}))
     known: dict[str, tuple[Any, int]] = field(default_factory=dict)  # within the next block
+    call: Call | None = None  # of the next block, since making a mask leaves a card idle
 
 
 def hidden_of(output: Any) -> Tensor:
@@ -109,7 +118,7 @@ class Stream:
         store: Store | None = None,
         remembers: bool = True,
     ) -> None:
-        """With `remembers`, the outputs of a block's settled parts are kept on the device, outside the store."""
+        """With `remembers`, a block's arguments and its settled parts' outputs stay on the device, beside the store."""
         self.device, self.store, self.remembers = device, store or Store(), remembers
         self.model, self.blocks = skeleton.model, list(skeleton.blocks)
         self.batches = [Batch(tokens.to(device)) for tokens in batches]
@@ -119,6 +128,8 @@ class Stream:
         def capture(*args: Any, **kwargs: Any) -> None:
             raise Stop(Call(args, kwargs, batch.known if self.remembers else None))
 
+        if batch.call:
+            return batch.call
         passed, current = self.blocks[: self.position], [self.blocks[self.position]]
         output, mappings = batch.fetch()
         try:
@@ -131,6 +142,7 @@ class Stream:
             raise PtqError(f"{type(self.model).__name__} skips block {self.position}, so ptq cannot stream it.")
         for place, mapping in call.mappings().items():
             mapping.update(mappings.get(place, {}))
+        batch.call = call if self.remembers and call.can_be_kept else None
         return call
 
     def mark(self) -> Mark:
@@ -140,7 +152,7 @@ class Stream:
     def go_back(self, mark: Mark) -> None:
         self.position, fetches = mark
         for batch, fetch in zip(self.batches, fetches, strict=True):
-            batch.fetch = fetch
+            batch.fetch, batch.call = fetch, None
 
     def calls(self, every: int = 1) -> Iterator[Call]:
         return map(self.enter, self.batches[::every])
@@ -150,7 +162,7 @@ class Stream:
             call = self.enter(batch)
             passed = call.run(block), {place: dict(mapping) for place, mapping in call.mappings().items()}
             del batch.fetch  # first, so that its room can be used again
-            batch.fetch, batch.known = self.store.keep(passed, self.device), {}
+            batch.fetch, batch.known, batch.call = self.store.keep(passed, self.device), {}, None
         self.position += 1
 
     def head_input(self, batch: Batch, output: Any) -> Tensor:

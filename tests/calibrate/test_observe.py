@@ -7,7 +7,7 @@ from ptq.calibrate.observe import observe
 from ptq.model.loader import clone, load_block, load_outside
 from ptq.model.skeleton import build_skeleton
 from ptq.model.source import open_source
-from ptq.model.stream import Stream, batched
+from ptq.model.stream import Call, Stream, batched
 from ptq.model.structure import Surveyor
 from ptq.planning.layers import block_linears, layers_under
 from tests.tiny import gap, some_tokens, stock
@@ -69,3 +69,22 @@ def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama
     assert len(runs) == 2  # the original had finished already
     (wanted,) = inputs_of(stock(llama), rows, "input_layernorm", block=1)
     assert gap(torch.cat([call.hidden.flatten(0, 1) for call in streams[1].calls()]), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_blocks_arguments_are_made_once_if_there_is_room(remembers, llama):
+    skeleton, block, _ = first_block(llama)
+    stream, entries = Stream(skeleton, [some_tokens(4)], CPU, remembers=remembers), []
+    skeleton.model.register_forward_pre_hook(lambda *_: entries.append(1))
+    (first,), (second,) = stream.calls(), stream.calls()
+    assert len(entries) == 2 - remembers
+    stream.advance(block)
+    assert torch.equal(next(stream.calls()).hidden, first.run(block))
+    assert torch.equal(first.hidden, second.hidden)
+
+
+@pytest.mark.parametrize("extra", [{}, [], object(), torch.ones(64, 64)], ids=lambda extra: type(extra).__name__)
+def test_arguments_that_may_change_or_are_large_are_made_anew(extra):
+    hidden = torch.ones(1, 64, 64)
+    assert Call((hidden,), {"tables": (torch.ones(64), None)}).can_be_kept
+    assert not Call((hidden,), {"extra": extra}).can_be_kept
