@@ -23,13 +23,14 @@ from ptq.errors import PtqError
 from ptq.evaluate.perplexity import validate
 from ptq.evaluate.record import write_record
 from ptq.evaluate.summary import Findings, findings_path, summarize
+from ptq.model.files import write_json, writing_behind
 from ptq.model.loader import clone, load_outside, read_ahead
 from ptq.model.output import check_output, working_in
 from ptq.model.placement import capped, float32_products, without_cudnn_attention
 from ptq.model.store import Store
 from ptq.model.stream import Stream, batched
 from ptq.model.structure import Surveyor
-from ptq.model.writer import block_tensors, finish, shard_paths, write_json, writing_behind
+from ptq.model.writer import block_tensors, finish, outside_tensors, shard_paths
 from ptq.plan import Plan, make_plan
 from ptq.planning.budget import OVERHEAD
 from ptq.planning.forecast import activation_room, expected_seconds, forecast
@@ -38,6 +39,8 @@ from ptq.progress import note, progress, speaks
 from ptq.recipe import Recipe, expand_bits
 from ptq.tuning import TUNED, tune
 from ptq.widths import with_widths
+
+WRITERS = 8
 
 
 def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Path | None) -> Stream | None:
@@ -50,7 +53,8 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Pat
     original_stream = Stream(skeleton, batches if plan.method.track else [], device, store, remembers)
     surveyor = Surveyor(skeleton, device, with_folds=bool(plan.method.scaling))
     blocks = read_ahead(skeleton, device) if done < depth or plan.head else ()
-    with writing_behind() as write:
+    on_card = device != torch.device("cpu")  # which leaves the host's cores and memory free for writing
+    with writing_behind(WRITERS if on_card else 1) as write:
         for index, block in enumerate(progress(blocks, "Quantizing", depth)):
             structure, goes_on = surveyor.next_block(block, plan.layers_of(index)), index + 1 < depth
             original, solved = clone(block) if plan.method.track else block, None
@@ -70,6 +74,8 @@ def _quantize_blocks(plan: Plan, rows: Sequence[Tensor], store: Store, work: Pat
                     shard_paths(work, skeleton)[index],
                     block_tensors(skeleton, index, block, solved.layers, solved.changed, solved.cache_scales),
                 )
+                if index == done and on_card and not plan.head:
+                    write(shard_paths(work, skeleton)[-1], outside_tensors(skeleton, {}))
             if goes_on or plan.head:
                 stream.advance(block)
             block.to("meta")  # frees it before the next is loaded

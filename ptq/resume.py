@@ -17,9 +17,10 @@ import ptq
 from ptq import ranks
 from ptq.errors import PtqError
 from ptq.formats.compressed import layer_keys, read_layer
+from ptq.model.files import write_json, write_shard
 from ptq.model.output import clear
 from ptq.model.source import read_json
-from ptq.model.writer import shard_paths, write_json, write_shard
+from ptq.model.writer import shard_paths
 from ptq.plan import Plan
 from ptq.progress import note
 

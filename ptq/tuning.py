@@ -19,6 +19,7 @@ from ptq.calibrate.sensitivity import repeatable_gradients
 from ptq.errors import first_line
 from ptq.formats.grid import Quantized, storable
 from ptq.kernels.linear import ReferenceLinear
+from ptq.model.files import write_shard
 from ptq.model.folds import is_norm
 from ptq.model.loader import load_block, load_outside, read_ahead
 from ptq.model.runtime import prepare
@@ -26,7 +27,7 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.source import open_source
 from ptq.model.store import Store
 from ptq.model.stream import Mark, Stream, batched, hidden_of
-from ptq.model.writer import shard_paths, write_shard
+from ptq.model.writer import shard_paths
 from ptq.plan import Plan
 from ptq.planning.budget import rows_per_step
 from ptq.progress import note, progress

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ptq.calibrate.histogram import BINS, Histogram
 from ptq.errors import PtqError, first_line
+from ptq.model.files import write_shard
 from ptq.model.skeleton import Skeleton
-from ptq.model.writer import write_shard
 
 KIND, VERSION = "ptq-calibration", 1
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ptq.errors import PtqError
-from ptq.evaluate.record import VERSION, checksums
+from ptq.evaluate.record import VERSION
 from ptq.formats.compressed import SUFFIXES, layer_keys, read_layer
 from ptq.formats.config import OWN_METHOD, check_config, read_scheme
 from ptq.formats.scheme import Scheme
+from ptq.model.files import checksums
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.model.source import Source, leaves_folder, open_source, read_json
 from ptq.model.writer import RECORD

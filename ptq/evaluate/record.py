@@ -1,9 +1,7 @@
 """What the output folder says about itself: a JSON record, a model card and an HTML report."""
 
-import hashlib
 import re
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,23 +13,15 @@ import yaml
 import ptq
 from ptq.display import fallback_lines, figures, other_notes, runtime_lines, runtime_warnings, verdict_line
 from ptq.evaluate.report import render_report
+from ptq.model.files import checksums, replacing, write_json, written_checksum
 from ptq.model.output import visible_files
 from ptq.model.placement import dtype_name
 from ptq.model.source import Source
-from ptq.model.writer import CARD, RECORD, REPORT, copied_name, other_files, replacing, tied_copies, write_json
+from ptq.model.writer import CARD, RECORD, REPORT, copied_name, other_files, tied_copies
 from ptq.plan import Plan
 
 VERSION = 1
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-
-
-def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    def checksum(name: str) -> str:
-        with (folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(checksum, names), strict=True))
 
 
 def _front_matter(source: Source) -> dict[str, Any]:
@@ -74,6 +64,7 @@ def write_record(folder: Path, plan: Plan, result: dict[str, Any], errors: Mappi
     """`tokens` is a digest of the calibration rows."""
     skeleton, source = plan.skeleton, plan.skeleton.source
     dropped = [*tied_copies(skeleton), *(key for key in source.files if key not in source.headers)]
+    covered = [name for name in visible_files(folder) if name not in (CARD, RECORD, REPORT)]
     record = {
         "version": VERSION,
         "software": {"ptq": ptq.__version__, "torch": torch.__version__, "transformers": transformers.__version__},
@@ -86,7 +77,7 @@ def write_record(folder: Path, plan: Plan, result: dict[str, Any], errors: Mappi
         "result": result,
         "layers": {name: {"type": plan.schemes[name].weights.element.name, "error": e} for name, e in errors.items()},
         "left_out": {"files": other_files(source)[1], "tensors": dropped},
-        "files": checksums(folder, [name for name in visible_files(folder) if name not in (CARD, RECORD, REPORT)]),
+        "files": checksums(folder, covered, written_checksum),
     }
     name = source.name if source.revision else source.folder.resolve().name
     pages = {CARD: _card(source, name, result), REPORT: render_report(name, record, skeleton.blocks_name)}

@@ -26,14 +26,19 @@ class Store:
         place = next(place for place, room in self.room.items() if room >= size)
         if place == "disk":
             return _on_disk(value, next(self.paths), device)
-        kept = value if place == "device" else tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), value)
+        kept = value if place == "device" else _copied(value, torch.device("cpu"))
 
         def fetch() -> Any:
-            return kept if place == "device" else tree_map_only(Tensor, lambda x: x.to(device), kept)
+            return kept if place == "device" else _copied(kept, device)
 
         self.room[place] -= size
         weakref.finalize(fetch, self._release, place, size)
         return fetch
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    """Without blocking, a card goes through pinned memory, which is many times faster. Only the card may read it."""
+    return tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True, copy=True), value)
 
 
 def _on_disk(value: Any, path: Path, device: torch.device) -> Callable[[], Any]:

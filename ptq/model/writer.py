@@ -1,23 +1,18 @@
 """Write a checkpoint a shard at a time. config.json comes last, so an unfinished folder does not load."""
 
-import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from ptq.formats.compressed import Layer, write_layer
 from ptq.formats.config import write_config
 from ptq.formats.scheme import Scheme
+from ptq.model.files import write_json, write_shard
 from ptq.model.folds import is_matrix
 from ptq.model.loader import stored_parents
 from ptq.model.placement import dtype_name
@@ -25,57 +20,6 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.source import WEIGHT_FILES, WEIGHT_SUFFIXES, WORK, Source
 
 CARD, RECORD, REPORT = "README.md", "ptq.json", "report.html"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` only once it is whole and on disk."""
-    aside = path.with_name(f".{path.name}.partial")
-    try:
-        aside.touch()
-        mode = aside.stat().st_mode  # safetensors would leave the file readable by its owner alone
-        yield aside
-        aside.chmod(mode)
-        with aside.open("rb+") as file:
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as aside:
-        aside.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def write_shard(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with replacing(path) as aside:
-        try:
-            save_file(
-                {key: tensor.contiguous() for key, tensor in tensors.items()}, aside, metadata or {"format": "pt"}
-            )
-        except SafetensorError as error:
-            if not (number := re.search(r"os error (\d+)", str(error))):
-                raise
-            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
-
-
-@contextmanager
-def writing_behind() -> Iterator[Callable[[Path, Mapping[str, Tensor]], None]]:
-    """Yields a `write_shard` that returns at once, with at most one shard on its way to disk."""
-    pending: list[Future[None]] = []
-
-    def settle() -> None:
-        if pending:
-            pending.pop().result()
-
-    def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
-        settle()
-        pending.append(writer.submit(write_shard, path, tensors))
-
-    with ThreadPoolExecutor(1) as writer:
-        yield write
-        settle()
 
 
 def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:
@@ -126,6 +70,14 @@ def tied_copies(skeleton: Skeleton) -> list[str]:
     return [keys[0] for keys in pairs if torch.equal(*skeleton.source.read(keys).values())]
 
 
+def outside_tensors(skeleton: Skeleton, layers: Mapping[str, Layer]) -> dict[str, Tensor]:
+    """The last shard: `layers`, and all else that is in no block, whether or not the model uses it."""
+    gone = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *tied_copies(skeleton)}
+    gone |= {skeleton.stored[f"{name}.weight"] for name in layers}
+    tensors = skeleton.source.read(key for key in skeleton.source.headers if key not in gone)
+    return tensors | {key: x.cpu() for key, x in _layer_tensors(skeleton, "", layers).items()}
+
+
 def other_files(source: Source) -> tuple[list[str], list[str]]:
     """The files to copy, such as the tokenizer, templates, licence and code, and those to leave. None is hidden."""
     own = {*source.files.values(), *(source.folder / f"{name}.index.json" for name in WEIGHT_FILES)}
@@ -169,11 +121,8 @@ def finish(
 ) -> None:
     """Write all but the blocks. `outside` are the quantized layers that belong to none."""
     source, shards = skeleton.source, shard_paths(folder, skeleton)
-    # All the rest is kept, whether or not the model uses it.
-    gone = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *tied_copies(skeleton)}
-    gone |= {skeleton.stored[f"{name}.weight"] for name in outside}
-    tensors = source.read(key for key in source.headers if key not in gone)
-    write_shard(shards[-1], tensors | {key: x.cpu() for key, x in _layer_tensors(skeleton, "", outside).items()})
+    if not shards[-1].exists():
+        write_shard(shards[-1], outside_tensors(skeleton, outside))
     for name in other_files(source)[0]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source.folder / name, folder / copied_name(source, name))

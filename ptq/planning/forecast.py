@@ -106,7 +106,8 @@ def activation_room(plan: Plan) -> tuple[int, int]:
     """The room for waiting activations: on the device, and beside it in host memory."""
     budget, device = plan.budget, plan.device
     room = min(budget.limit or total_memory(device), free_memory(device)) - budget.working
-    return max(0, room), int(0.7 * free_memory(torch.device("cpu"))) if device.type == "cuda" else 0
+    # Pinned memory comes in powers of two, so it may take twice its room.
+    return max(0, room), int(0.4 * free_memory(torch.device("cpu"))) if device.type == "cuda" else 0
 
 
 def forecast(plan: Plan) -> dict[str, Any]:
