@@ -2,4 +2,4 @@
 version: 1
 bits: 2
 symmetric: false
-tune: 128
+tune: 384

@@ -36,6 +36,7 @@ TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards ma
 HELD_OUT = 32  # one row in so many
 RATE = 0.006  # of a scale's logarithm in a step, over the grid's number of levels; five times this halves the gain
 WARM_UP = 4  # steps
+DECAYS = 0.5, 0.99  # of Adam's averages; with the usual 0.9 first, less of the gain carries over to other text
 
 
 class _Block(nn.Module):
@@ -136,7 +137,7 @@ def _descend(
         bits = {name: grid.element.bits for name, grid in block.grids.items()}
         for name, stretch in block.stretches.items():
             groups.append({"params": [stretch.requires_grad_()], "lr": RATE / 2 ** bits.get(name, min(bits.values()))})
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    optimizer = torch.optim.Adam(groups, betas=DECAYS, eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
     before = held_out_kl()
     for step in progress(range(steps), "Tuning", steps):
