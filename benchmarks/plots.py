@@ -16,7 +16,7 @@ def first_table(page: str, heading: str) -> list[list[str]]:
     section = (DOCS / page).read_text().partition(f"## {heading}")[2]
     lines = takewhile(bool, section[section.index("\n| ") + 1 :].splitlines())
     return [
-        [cell.strip(" †‡").replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line
+        [cell.strip(" ").replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line
     ]
 
 
@@ -46,9 +46,9 @@ def plot_kernels() -> None:
             gains = [float(whole) / float(time or "nan") for whole, time in zip(dense, times, strict=True)]
             axes.plot(tokens, gains, marker=marker, color=colour, label=name.partition(", ")[2])
         axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(title=scheme, xlabel="Tokens", ylim=(0, 3))
+        axes.set(title=scheme, xlabel="Tokens", ylim=(0, 3.5))
         axes.legend(loc="lower left", fontsize=8)
-    figure.supylabel("Speed-up over bf16, H200", size=10)
+    figure.supylabel("Speed-up over bf16, H100", size=10)
     figure.savefig(DOCS / "kernels.png", dpi=110)
 
 

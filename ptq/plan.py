@@ -94,7 +94,7 @@ def _warnings(skeleton: Skeleton, schemes: set[Scheme], shapes: Shapes) -> list[
     if any(element.lowest == -1 for element in elements):
         notes.append(
             "Ternary and binary weights ruin a model that was not trained for them: "
-            "SmolLM2-135M's perplexity goes from 16 to about 300 and 3,000."
+            "SmolLM2-135M's perplexity goes from 16 to over 100 and over 1,000."
         )
     inside = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
     linears = block_linears(skeleton)
