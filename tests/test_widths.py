@@ -59,11 +59,12 @@ def test_what_cannot_be_is_refused_at_the_start(family, settings, message, tmp_p
         ptq.quantize(save_tiny(tmp_path / "in", family), tmp_path / "out", dry_run=True, **settings)
 
 
-def test_a_target_spends_on_the_sensitive_layers_and_keeps_fused_ones_alike(tmp_path, quick):
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_a_target_spends_on_the_sensitive_layers_and_keeps_fused_ones_alike(method, tmp_path, quick):
     pytest.importorskip("compressed_tensors")
     model = tiny_model()
     model.model.layers[1].self_attn.v_proj.weight *= 50
-    source, settings = save_tiny(tmp_path / "in", model=model), quick | {"method": "rtn", "validate": True}
+    source, settings = save_tiny(tmp_path / "in", model=model), quick | {"method": method, "validate": True}
     mixed = ptq.quantize(source, tmp_path / "mixed", target_bits=5.25, **settings)
     even = ptq.quantize(source, tmp_path / "even", bits=5, **settings)
     assert 5.1 < mixed["bits_per_weight"] <= even["bits_per_weight"] == 5.25
@@ -78,7 +79,7 @@ def test_a_target_spends_on_the_sensitive_layers_and_keeps_fused_ones_alike(tmp_
 def test_the_files_stay_within_a_target_size(family, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family, dtype=torch.bfloat16)
     target = ptq.quantize(source, tmp_path / "out", bits=5, dry_run=True)["bytes"]
-    result = ptq.quantize(source, tmp_path / "out", method="rtn", target_size=target, symmetric=False, **quick)
+    result = ptq.quantize(source, tmp_path / "out", method="gptq", target_size=target, symmetric=False, **quick)
     assert 0.85 * target < sum(path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")) <= target
     assert len(result["layers_by_type"]) > 1
 
