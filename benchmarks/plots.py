@@ -15,7 +15,7 @@ STYLES = (("o", "#0072b2"), ("^", "#009e73"), ("x", "#d55e00"))
 def first_table(page: str, heading: str) -> list[list[str]]:
     section = (DOCS / page).read_text().partition(f"## {heading}")[2]
     lines = takewhile(bool, section[section.index("\n| ") + 1 :].splitlines())
-    return [[cell.strip(" ").replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line]
+    return [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in lines if "---" not in line]
 
 
 def plot_accuracy() -> None:
