@@ -2,19 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the tests are run on. Any from 2.11 works: make test TORCH=torch
 TORCH ?= torch==2.13.0
+# The test models are tiny, so processes use the cores better than threads do.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/ptq quantize HuggingFaceTB/SmolLM2-135M --config demo -o out/demo --overwrite
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

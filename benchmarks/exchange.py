@@ -1,4 +1,4 @@
-"""Checkpoints across tools, on a card: ptq's through Humming's own loader, and llm-compressor's on ptq's kernels.
+"""Checkpoints across tools, on a GPU: ptq's through Humming's own loader, and llm-compressor's on ptq's kernels.
 
 usage: python benchmarks/exchange.py
 

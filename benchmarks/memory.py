@@ -3,7 +3,7 @@
 usage: python benchmarks/memory.py [--shape small] --runs blocks=4 blocks=40 samples=320,max_memory=900MiB ...
 
 A run is any of ptq's settings, and `blocks`. Each has a process of its own. The peak is that process's resident
-memory on a CPU; on a card, all that PyTorch reserved plus the CUDA context.
+memory on a CPU; on a GPU, all that PyTorch reserved plus the CUDA context.
 """
 
 import argparse

@@ -111,7 +111,7 @@ def main() -> None:
                 )
                 figures = f"{seconds / arguments.blocks:.2f} s a block"
                 if torch.cuda.is_available():
-                    figures += f" | {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB on the card"
+                    figures += f" | {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB on the GPU"
             print(f"| {arguments.shape} x {arguments.blocks} | {run} | {figures} |", flush=True)
 
 

@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ptq.errors import PtqError
 from ptq.recipe import Recipe
+from ptq.util.errors import PtqError
+from ptq.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ptq.evaluate.perplexity import perplexity
-    from ptq.model.runtime import load
-    from ptq.pipeline import quantize
+    from ptq.commands.load import load
+    from ptq.commands.perplexity import perplexity
+    from ptq.commands.quantize import quantize
 
-__version__ = "0.1.0"
 __all__ = ["PtqError", "Recipe", "load", "perplexity", "quantize"]
 
 # Imported on first use, so that `ptq --help` does not wait for torch.
-_HOMES = {"load": "ptq.model.runtime", "perplexity": "ptq.evaluate.perplexity", "quantize": "ptq.pipeline"}
+_COMMANDS = ("load", "perplexity", "quantize")
 
 
 def __getattr__(name: str) -> Any:
     if name == "calibrate":
         return import_module("ptq.calibrate")
-    if name not in _HOMES:
+    if name not in _COMMANDS:
         raise AttributeError(f"module 'ptq' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"ptq.commands.{name}"), name)

@@ -11,24 +11,42 @@ import click
 import yaml
 from click.core import ParameterSource
 
-import ptq
-from ptq import display
-from ptq.errors import PtqError, first_line
-from ptq.progress import speaks
-from ptq.recipe import CHOICES, Recipe
+from ptq.recipe import CALIBRATORS, CHOICES, Recipe
+from ptq.report import terminal
+from ptq.util.errors import PtqError, first_line
+from ptq.util.progress import is_main_process
+from ptq.util.text import counted
+from ptq.version import __version__
 
 Command = Callable[..., None]
-SOURCE_HELP = "A file, a folder or a Hub dataset, with any of ,config=C ,split=S ,column=K"
+Decorator = Callable[[Command], Command]
 
-JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-TRUST = click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
-BACKEND = click.option(
-    "--backend", type=click.Choice(["auto", "cuda", "reference"]), help="ptq's kernels, or plain torch."
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory")
+DATASET_HELP = (
+    "A file, a folder or a Hub dataset. Options may follow, as in data.csv,column=body: "
+    "config, split, column, delimiter, header, encoding."
 )
 
 
+def _short_message(error: Exception) -> str | None:
+    """None for a fault of ptq's own, which deserves its traceback."""
+    if isinstance(error, PtqError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno not in (None, errno.EPIPE):
+        remedy = "Free some space, then repeat the command to go on." if error.errno in DISK_FULL else "Check the path."
+        return f"{error.strerror}: {error.filename or 'the output'}. {remedy}"
+    torch_ran_out = isinstance(error, RuntimeError) and any(sign in str(error) for sign in OUT_OF_MEMORY_SIGNS)
+    if torch_ran_out or isinstance(error, MemoryError):
+        return (
+            f"Out of memory ({first_line(error, 80)}). Free the device, lower --seq-len, or give "
+            "`ptq quantize` a --max-memory below what is free."
+        )
+    return None
+
+
 class Main(click.Group):
-    """Turns what a user can mend into a short message."""
+    """Turns what a user can fix into a short message."""
 
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -36,71 +54,154 @@ class Main(click.Group):
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         try:
             return super().invoke(ctx)
-        except PtqError as error:
-            raise click.ClickException(str(error)) from error
-        except OSError as error:
-            if error.errno in (None, errno.EPIPE):
-                raise
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = "Free some space, then repeat the command to go on." if is_full else "Check the path."
-            raise click.ClickException(f"{error.strerror}: {error.filename or 'the output'}. {remedy}") from error
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not any(
-                sign in str(error) for sign in ("out of memory", "can't allocate memory")
-            ):
-                raise
-            raise click.ClickException(
-                f"Out of memory ({first_line(error)[:80]}). Free the device, lower --seq-len, or give "
-                "`ptq quantize` a --max-memory below what is free."
-            ) from error
         except KeyboardInterrupt:
-            hint = " Repeat the command to go on from the last finished block." * (ctx.invoked_subcommand == "quantize")
-            click.echo(f"\nInterrupted.{hint}", err=True)
+            message = "\nInterrupted."
+            if ctx.invoked_subcommand == "quantize":
+                message += " Repeat the command to go on from the last finished block."
+            click.echo(message, err=True)
             ctx.exit(130)
+        except Exception as error:
+            if short_message := _short_message(error):
+                raise click.ClickException(short_message) from error
+            raise
 
 
-def choice(flag: str, text: str, **more: Any) -> Callable[[Command], Command]:
-    return click.option(flag, type=click.Choice(CHOICES[flag[2:].replace("-", "_")]), help=text, **more)
+def option(*names: str, help: str, default_text: str | None = None, **more: Any) -> Decorator:
+    """Defaults live in the recipe and the commands, so here they are only text."""
+    if default_text:
+        help += f"  [default: {default_text}]"
+    return click.option(*names, help=help, **more)
 
 
-def chat_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    try:
-        return {name: yaml.safe_load(value) for name, value in (pair.split("=", 1) for pair in pairs)}
-    except (ValueError, yaml.YAMLError) as error:
-        raise click.BadParameter("write NAME=VALUE, such as enable_thinking=false.") from error
+def choice(flag: str, **more: Any) -> Decorator:
+    setting = flag.removeprefix("--").replace("-", "_")
+    return option(flag, type=click.Choice(CHOICES[setting]), **more)
 
 
-def data_options(command: Command) -> Command:
-    for option in (
-        click.option(
-            "--chat-option",
-            "chat_options",
-            multiple=True,
-            metavar="NAME=VALUE",
-            callback=chat_options,
-            help="A variable of the chat template, such as enable_thinking=false.",
-        ),
-        click.option("--seed", type=int, help="Chooses the text.  [default: 0]"),
-        click.option("--seq-len", type=int, metavar="N", help="Tokens in a row.  [default: 512]"),
-        click.option("--samples", type=int, metavar="N", help="Rows.  [default: 20 tokens per widest input column]"),
-        click.option("--dataset", metavar="SOURCE", help=f"{SOURCE_HELP}.  [default: self, the model's own samples]"),
-    ):
-        command = option(command)
-    return command
+def integer(flag: str, type: Any = int, metavar: str = "N", **more: Any) -> Decorator:
+    return option(flag, type=type, metavar=metavar, **more)
 
 
-def common_options(command: Command) -> Command:
-    for option in (
-        JSON,
-        TRUST,
-        choice("--dtype", "What to compute in.  [default: auto]"),
-        click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
-    ):
-        command = option(command)
-    return command
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def _parse_chat_options(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        try:
+            name, value = pair.split("=", 1)
+            options[name] = yaml.safe_load(value)
+        except (ValueError, yaml.YAMLError) as error:
+            raise click.BadParameter("write NAME=VALUE, such as enable_thinking=false.") from error
+    return options
+
+
+json_option = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+trust_option = option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model.")
+backend_option = option(
+    "--backend",
+    type=click.Choice(["auto", "cuda", "reference"]),
+    help="Run quantized layers on ptq's CUDA kernels, or in plain torch.",
+    default_text="cuda on a GPU",
+)
+common_options = together(
+    option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.", default_text="a GPU if there is one"),
+    choice("--dtype", help="The dtype to compute in.", default_text="auto"),
+    trust_option,
+    json_option,
+)
+text_options = together(
+    option(
+        "--dataset",
+        metavar="DATASET",
+        help=f"Calibration text. {DATASET_HELP}",
+        default_text="self, text that the model writes",
+    ),
+    integer("--samples", help="Number of calibration sequences.", default_text="scaled to the model"),
+    integer("--seq-len", help="Tokens per calibration sequence.", default_text="512"),
+    integer("--seed", help="Random seed for choosing the text.", default_text="0"),
+    option(
+        "--chat-option",
+        "chat_options",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_parse_chat_options,
+        help="Set a variable of the chat template, such as enable_thinking=false.",
+    ),
+)
+scheme_options = together(
+    integer("--bits", help="Bit width of integer weights; short for --weights intN.", default_text="4"),
+    choice("--weights", help="The type of the weights. fp8 is E4M3."),
+    choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),
+    integer("--group-size", help="Weights per scale, or the side of a block.", default_text="128, 64 or 32, as fits"),
+    option("--sym/--asym", "symmetric", help="Without or with zero points.", default_text="sym"),
+    choice("--activations", help="Quantize the layers' inputs too, to this type.", default_text="none"),
+    option(
+        "--static/--dynamic",
+        help="Store a calibrated activation scale for each layer, or compute scales at run time.",
+        default_text="dynamic",
+    ),
+    choice("--kv-cache", help="Store calibrated scales for a KV cache of this type."),
+    option(
+        "--ignore",
+        multiple=True,
+        metavar="PATTERN",
+        help="Leave layers unquantized, such as mlp, layers.0, *_proj or re:REGEX. May be repeated.",
+    ),
+    option(
+        "--target-bits",
+        type=float,
+        metavar="X",
+        help="Choose each layer's bit width, to average at most X bits per weight with the scales.",
+    ),
+    option("--target-size", metavar="SIZE", help="Choose each layer's bit width, to fit weight files of, say, 5GB."),
+)
+solver_options = together(
+    choice(
+        "--calibrator",
+        help="How ranges are chosen: those of static activations if there are any, else those of the weights.",
+        default_text="mse",
+    ),
+    choice("--kv-calibrator", help="How the KV cache's ranges are chosen.", default_text="--calibrator, or minmax"),
+    option("--percentile", type=float, metavar="P", help="For the percentile calibrator.", default_text="99.99"),
+    option("--calibration", metavar="FILE", help="Take ranges from a file of `ptq calibrate`, in place of text."),
+    option(
+        "--track/--no-track",
+        help="GPTQ also corrects the errors of earlier layers. --no-track is classic GPTQ.",
+        default_text="track",
+    ),
+    option(
+        "--act-order/--no-act-order",
+        help="GPTQ rounds the columns with the largest inputs first.",
+        default_text="act-order",
+    ),
+    option(
+        "--damp",
+        type=float,
+        metavar="X",
+        help="GPTQ's damping, as a share of the Hessian's mean diagonal.",
+        default_text="0.08",
+    ),
+    integer("--tune", metavar="STEPS", help="Finish with gradient descent on scales and norms. For 2 and 3 bits."),
+)
+run_options = together(
+    option("--dry-run", is_flag=True, help="Print the plan, and read no weights."),
+    integer("--tensor-parallel", help="Warn if the result cannot be split over N GPUs."),
+    option("--max-memory", metavar="SIZE", help="Use at most this much of the device's memory, such as 24GiB."),
+    option("--validate/--no-validate", help="Reload the result and compare it with the original.", default_text="on"),
+    option("--eval-dataset", metavar="DATASET", help="Text to validate on.", default_text="held out of --dataset"),
+    option("--max-kl", type=float, metavar="X", help="Fail if the KL divergence is higher. The files are kept."),
+    option("--overwrite", is_flag=True, help="Replace a checkpoint, or another unfinished run, in the output folder."),
+)
+
+
+def typed(options: dict[str, Any]) -> dict[str, Any]:
     """Only the flags that were typed, so that the rest can come from a recipe or a default."""
     source = click.get_current_context().get_parameter_source
     return {name: value for name, value in options.items() if source(name) is ParameterSource.COMMANDLINE}
@@ -111,7 +212,7 @@ def show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any
 
 
 @click.group(cls=Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(ptq.__version__, prog_name="ptq")
+@click.version_option(__version__, prog_name="ptq")
 def main() -> None:
     """Quantize a language model, and measure what it lost.
 
@@ -121,44 +222,27 @@ def main() -> None:
 
 @main.command()
 @click.argument("model")
-@click.option("-o", "--output", metavar="DIR", help="Where to write.  [default: like MODEL-W4A16, here]")
-@choice("--method", "auto composes AWQ, GPTQ and refinement; fp8 and int8 are W8A8 presets.  [default: auto]")
-@click.option("--config", metavar="RECIPE", help="A YAML file, or the name of a bundled recipe. Flags override it.")
-@click.option("--bits", type=int, metavar="N", help="Short for --weights intN.  [default: 4]")
-@choice("--weights", "The weights' type. fp8 is E4M3.")
-@choice("--activations", "The activations' type.")
-@click.option("--static/--dynamic", help="Store one calibrated activation scale per layer, or measure as it runs.")
-@choice("--kv-cache", "Store calibrated scales for keys and values.")
-@choice("--granularity", "What one weight scale covers.")
-@click.option("--group-size", type=int, metavar="N", help="Or a block's side.  [default: 128, 64 or 32, as fits]")
-@click.option("--sym/--asym", "symmetric", help="Without or with zero points.  [default: sym]")
-@click.option("--ignore", multiple=True, metavar="PATTERN", help="Leave layers alone: mlp, layers.0, *_proj, re:REGEX.")
-@click.option("--target-bits", type=float, metavar="X", help="Mix widths, to at most X bits per weight with scales.")
-@click.option("--target-size", metavar="SIZE", help="Mix widths, so that the weight files take at most, say, 5GB.")
-@choice("--calibrator", "Chooses ranges: of static activations if there are any, else of weights.  [default: mse]")
-@click.option("--percentile", type=float, metavar="P", help="For --calibrator percentile.  [default: 99.99]")
-@click.option("--calibration", metavar="FILE", help="Use a file from `ptq calibrate` in place of text.")
-@data_options
-@click.option("--track/--no-track", help="GPTQ aims at the original model's outputs.  [default: track]")
-@click.option("--act-order/--no-act-order", help="GPTQ rounds the most active columns first.  [default: act-order]")
-@click.option("--damp", type=float, metavar="X", help="GPTQ's damping, as a share of the Hessian's mean diagonal.")
-@click.option("--tune", type=int, metavar="STEPS", help="Then tune scales and norms on the KL. For 2 and 3 bits.")
-@click.option("--dry-run", is_flag=True, help="Print the plan, and read no weights.")
-@click.option("--tensor-parallel", type=int, metavar="N", help="Warn if the result cannot be split over N GPUs.")
-@click.option("--max-memory", metavar="SIZE", help="Take at most, say, 24GiB of the device. Activations spill.")
-@click.option("--validate/--no-validate", help="Reload the result and compare it with the original.  [default: on]")
-@click.option("--eval-dataset", metavar="SOURCE", help="Validate on this.  [default: rows held out of --dataset]")
-@click.option("--max-kl", type=float, metavar="X", help="Fail if the KL is higher. The files are kept.")
-@click.option(
-    "--overwrite", is_flag=True, help="Replace a checkpoint, or a different unfinished run, in the output folder."
+@option("-o", "--output", metavar="DIR", help="The folder to write.", default_text="such as MODEL-W4A16, here")
+@choice(
+    "--method",
+    help="auto combines AWQ, GPTQ and refinement; rtn rounds to nearest; fp8 and int8 are W8A8 presets.",
+    default_text="auto",
 )
+@option("--config", metavar="RECIPE", help="A YAML file, a bundled recipe's name, or a ptq.json. Flags override it.")
+@scheme_options
+@text_options
+@solver_options
+@run_options
 @common_options
 def quantize(model: str, output: str | None, config: str | None, as_json: bool, **options: Any) -> None:
     """Quantize MODEL and validate the result."""
-    result = ptq.quantize(model, output, Recipe.from_yaml(config) if config else None, **given(options))
-    if not speaks():
+    recipe = Recipe.from_yaml(config) if config else None
+    from ptq.commands.quantize import quantize
+
+    result = quantize(model, output, recipe, **typed(options))
+    if not is_main_process():
         return
-    show(result, as_json, display.plan if options["dry_run"] else display.quantization)
+    show(result, as_json, terminal.dry_run_text if options["dry_run"] else terminal.quantize_text)
     if not result.get("passed", True):
         kl = result["validation"]["kl"]
         raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits or smaller groups.")
@@ -166,66 +250,70 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
 
 @main.command()
 @click.argument("model")
-@click.option("--method", type=click.Choice(CHOICES["calibrator"]), help="The calibrator.  [default: mse]")
-@click.option("-o", "--output", metavar="FILE", help="Where to write.  [default: MODEL-calibration.safetensors]")
-@click.option("--percentile", type=float, metavar="P", help="For --method percentile.  [default: 99.99]")
-@click.option("--activations", type=click.Choice(["int8", "fp8"]), help="The grid to report on.  [default: int8]")
-@click.option("--plot", metavar="IMAGE", help="Draw the worst layers' histograms, with all four thresholds.")
-@click.option("--top", type=click.IntRange(0), default=20, show_default=True, help="Layers to list; 0 for all.")
-@data_options
-@click.option("--overwrite", is_flag=True, help="Replace the output file.")
+@option("-o", "--output", metavar="FILE", help="The file to write.", default_text="MODEL-calibration.safetensors")
+@option("--method", type=click.Choice(CALIBRATORS), help="How each range is chosen.", default_text="mse")
+@option("--percentile", type=float, metavar="P", help="For --method percentile.", default_text="99.99")
+@option("--activations", type=click.Choice(["int8", "fp8"]), help="The type to choose ranges for.", default_text="int8")
+@option("--plot", metavar="IMAGE", help="Draw the worst layers' histograms, with all four calibrators' thresholds.")
+@integer("--top", type=click.IntRange(0), default=20, show_default=True, help="Layers to list; 0 for all.")
+@text_options
+@option("--overwrite", is_flag=True, help="Replace the output file.")
 @common_options
 def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
     """Measure the range of every layer's input, for `ptq quantize --calibration`."""
-    result = ptq.calibrate.collect(model, **given(options))
-    show(result, as_json, lambda result: display.calibration(result, top or None))
+    from ptq.commands.calibrate import collect
+
+    show(collect(model, **typed(options)), as_json, lambda result: terminal.calibrate_text(result, top))
 
 
 @main.command()
 @click.argument("model")
-@TRUST
-@JSON
+@trust_option
+@json_option
 def inspect(model: str, trust_remote_code: bool, as_json: bool) -> None:
     """Summarize a compressed-tensors checkpoint, and check it for damage."""
-    from ptq.evaluate import inspection
+    from ptq.commands.inspect import inspect
 
-    result = inspection.inspect(model, trust_remote_code)
-    show(result, as_json, display.inspection)
+    result = inspect(model, trust_remote_code)
+    show(result, as_json, terminal.inspect_text)
     if result["damage"]:
-        raise PtqError(f"{model} has {len(result['damage'])} faults. Copy it again, or quantize its original again.")
+        faults = counted(len(result["damage"]), "fault")
+        raise PtqError(f"{model} has {faults}. Copy it again, or quantize its original again.")
 
 
 @main.command()
 @click.argument("model")
-@click.option("--prompt", required=True, metavar="TEXT", help="A user's turn, if the model has a chat template.")
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the template.")
-@click.option("--tokens", type=click.IntRange(1), metavar="N", help="The most to write.  [default: 128]")
-@BACKEND
+@option("--prompt", required=True, metavar="TEXT", help="Sent as a user's message, if the model has a chat template.")
+@option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@integer("--tokens", type=click.IntRange(1), help="The most tokens to generate.", default_text="128")
+@backend_option
 @common_options
 def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
-    """Stream MODEL's most likely answer, and say how fast it came."""
-    from ptq.evaluate import generation
+    """Stream MODEL's greedy answer to a prompt, and say how fast it came."""
+    from ptq.commands.generate import generate
 
-    result = generation.generate(
-        model, prompt, lambda text: click.echo("" if as_json else text, nl=False), **given(options)
-    )
-    show(result, as_json, lambda _: "")
-    click.echo(display.generation(result), err=True)
+    def print_as_it_comes(text: str) -> None:
+        if not as_json:
+            click.echo(text, nl=False)
+
+    result = generate(model, prompt, print_as_it_comes, **typed(options))
+    show(result, as_json, lambda _: "")  # the text is out already, and lacks only a line end
+    click.echo(terminal.generate_text(result), err=True)
 
 
 @main.command()
 @click.argument("model")
-@click.option("--reference", metavar="MODEL", help="Also measure this model, such as the original.")
-@click.option("--prompt-tokens", type=click.IntRange(1), metavar="N", help="To read.  [default: 512]")
-@click.option("--tokens", type=click.IntRange(1), metavar="N", help="To decode.  [default: 64]")
-@click.option("--compile", "compiled", is_flag=True, help="Decode under torch.compile, with CUDA graphs on a card.")
-@BACKEND
+@option("--reference", metavar="MODEL", help="Also measure this model, such as the original.")
+@integer("--prompt-tokens", type=click.IntRange(1), help="Length of the random prompt.", default_text="512")
+@integer("--tokens", type=click.IntRange(1), help="Number of tokens to decode.", default_text="64")
+@option("--compile", "compiled", is_flag=True, help="Decode under torch.compile, with CUDA graphs on a GPU.")
+@backend_option
 @common_options
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Measure prefill and decoding speed at batch 1, and memory."""
-    from ptq.evaluate.bench import bench
+    from ptq.commands.bench import bench
 
-    show(bench(model, **given(options)), as_json, display.bench)
+    show(bench(model, **typed(options)), as_json, terminal.bench_text)
 
 
 @main.group(name="eval")
@@ -235,12 +323,14 @@ def evaluate() -> None:
 
 @evaluate.command()
 @click.argument("model")
-@click.option("--dataset", metavar="SOURCE", help=f"{SOURCE_HELP}.  [default: WikiText-2's test split]")
-@click.option("--seq-len", type=int, metavar="N", help="Tokens in a window.  [default: 2048, or the model's limit]")
-@click.option("--windows", type=int, metavar="N", help="Score only the first N.  [default: all]")
-@click.option("--reference", metavar="MODEL", help="Also score this model, and the KL divergence from it.")
-@BACKEND
+@option("--dataset", metavar="DATASET", help=f"Text to score. {DATASET_HELP}", default_text="WikiText-2's test split")
+@integer("--seq-len", help="Tokens per window.", default_text="2048, or the model's limit")
+@integer("--windows", help="Score only the first N windows.", default_text="all")
+@option("--reference", metavar="MODEL", help="Also score this model, and give the KL divergence from it.")
+@backend_option
 @common_options
 def perplexity(model: str, as_json: bool, **options: Any) -> None:
-    """Perplexity as the papers measure it: the text tokenized whole, in windows that do not overlap."""
-    show(ptq.perplexity(model, **given(options)), as_json, display.evaluation)
+    """Measure perplexity as the papers do: the text is tokenized whole, in windows that do not overlap."""
+    from ptq.commands.perplexity import perplexity
+
+    show(perplexity(model, **typed(options)), as_json, terminal.perplexity_text)

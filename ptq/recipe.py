@@ -1,4 +1,4 @@
-"""What the user asked for: one frozen, validated object, from flags or YAML. None means "choose for me"."""
+"""What the user asked for: one frozen, validated object, from flags or a file. None means "choose for me"."""
 
 import difflib
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import reprlib
 import types
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
@@ -13,17 +14,21 @@ from typing import Any, get_args
 
 import yaml
 
-from ptq.errors import PtqError, first_line
 from ptq.formats.scheme import ELEMENTS
+from ptq.util.errors import PtqError, first_line
+from ptq.util.text import parse_size
 
-VERSION = 1
+RECIPE_VERSION = 1
+RECORD_VERSION = 2
+CALIBRATORS = ("minmax", "percentile", "mse", "kl")
 CHOICES = {
     "method": ("auto", "gptq", "awq", "rtn", "fp8", "int8"),
     "weights": tuple(ELEMENTS),
     "activations": ("none", "int8", "fp8", "nvfp4"),
     "kv_cache": ("fp8",),
     "granularity": ("group", "channel", "tensor", "block"),
-    "calibrator": ("minmax", "percentile", "mse", "kl"),
+    "calibrator": CALIBRATORS,
+    "kv_calibrator": CALIBRATORS,
     "dtype": ("auto", "float32", "bfloat16", "float16"),
 }
 LIMITS = {
@@ -37,9 +42,47 @@ LIMITS = {
     "target_bits": (1, 16),
     "tune": (0, 2**20),
     "tensor_parallel": (1, 2**20),
+    "defaults_version": (1, 1),
 }
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "activations")
-UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+# What ptq chooses for the open settings depends on these.
+DECIDING_SETTINGS = {
+    *LAYER_SETTINGS,
+    *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
+}
+MAX_JSON_PIECES = 10**6
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What ptq takes for the settings that a recipe leaves open."""
+
+    weights: str
+    group_sizes: tuple[int, ...]  # the first that divides every layer
+    block_side: int
+    calibrator: str
+    kv_calibrator: str
+    percentile: float
+    damp: float
+    seq_len: int
+    tokens_per_column: int  # of the largest input size; this sets `samples`
+
+
+# Records leave settings to these, so they never change.
+DEFAULTS_V1 = Defaults(
+    weights="int4",
+    group_sizes=(128, 64, 32),
+    block_side=128,
+    calibrator="mse",
+    kv_calibrator="minmax",  # a clipped key or value spoils every later token, and FP8 gains little from clipping
+    percentile=99.99,
+    damp=0.08,  # results at 3 and 4 bits hardly depend on it; at 2 bits, 0.03 and 0.2 are both worse
+    seq_len=512,
+    tokens_per_column=20,
+)
+# To improve a default, write replace(DEFAULTS_V1, ...) here.
+DEFAULTS = DEFAULTS_V1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +102,7 @@ class Recipe:
     target_bits: float | None = None
     target_size: str | int | None = None
     calibrator: str | None = None
+    kv_calibrator: str | None = None
     percentile: float | None = None
     calibration: str | None = None
     dataset: str = "self"
@@ -77,29 +121,17 @@ class Recipe:
     device: str = "auto"
     dtype: str = "auto"
     max_memory: str | int | None = None
+    defaults_version: int | None = None  # 1 leaves open settings to DEFAULTS_V1
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name)
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            if name == "ignore":
-                value = _patterns(value)
-            elif name in ("layers", "chat_options"):
-                value = _mapping(name, value)
-            else:
-                _check(name, value, setting.type)
-            if name in ("target_size", "max_memory") and value is not None:
-                byte_count(name, value)
-            object.__setattr__(self, name, value)
+            value = _validated(setting.name, getattr(self, setting.name), setting.type)
+            object.__setattr__(self, setting.name, value)
         for pattern in _patterns(list(self.layers)):
-            own = {key.replace("-", "_"): value for key, value in _mapping(pattern, self.layers[pattern]).items()}
-            if wrong := own.keys() - LAYER_SETTINGS:
-                raise PtqError(f"Layers cannot have their own {wrong.pop()}, only {', '.join(LAYER_SETTINGS)}.")
-            replace(self, layers={}, target_bits=None, target_size=None, **expand_bits(own))
-            self.layers[pattern] = own
+            self.layers[pattern] = _layer_settings(pattern, self.layers[pattern])
+            recipe_for_layers(self, self.layers[pattern])  # which validates them
         if self.has_target and (self.weights or (self.target_bits and self.target_size)):
-            raise PtqError("--target-bits, --target-size and --bits each set the widths. Give one of them.")
+            raise PtqError("--target-bits, --target-size and --bits each set the bit widths. Give one of them.")
         if not self.validate and (self.max_kl is not None or self.eval_dataset):
             raise PtqError("--max-kl and --eval-dataset need validation. Leave --no-validate out.")
 
@@ -110,50 +142,115 @@ class Recipe:
     @classmethod
     def from_yaml(cls, path: str | Path) -> "Recipe":
         """Read a recipe file, the record of an earlier run, or a recipe that ships with ptq, by its name."""
-        file = Path(path) if Path(path).is_file() else bundled().get(str(path).removesuffix(".yaml"))
-        if file is None:
-            raise PtqError(f"There is no recipe {path}. Pass a YAML file, or one of: {', '.join(bundled())}.")
-        try:
-            content = (json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes())
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            kind = "JSON" if file.suffix == ".json" else "YAML"
-            raise PtqError(f"{file} is not valid {kind}: {' '.join(str(error).split())[:200]}") from error
-        content = content.get("recipe", content) if isinstance(content, dict) else content
-        if not isinstance(content, dict):
-            raise PtqError(f"{file} should hold settings such as `method: awq`, one to a line.")
-        settings = {str(key).replace("-", "_"): value for key, value in content.items()}
-        if (version := settings.pop("version", 1)) != VERSION:
-            raise PtqError(f"{file} is a version {version} recipe, and this ptq reads {VERSION}. Upgrade ptq.")
-        known = [setting.name for setting in fields(cls)]
-        for key in settings.keys() - {*known, "bits"}:
-            near = difflib.get_close_matches(key, known, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
-            raise PtqError(f"{file} has an unknown setting {key!r}. {hint}")
-        return cls(**expand_bits(settings))
+        file = _find_recipe(path)
+        content = _parse(file)
+        if "recipe" not in content:
+            return _from_settings(content, file)
+        if content.get("version", 1) not in range(1, RECORD_VERSION + 1):
+            raise PtqError(f"A newer ptq wrote {file}. Upgrade ptq.")
+        # A record leaves open only what its release chose by default, or did not have yet.
+        recipe = replace(_from_settings(content["recipe"], file), defaults_version=1)
+        if "requested" in content:
+            _remember_request(recipe, _from_settings(content["requested"], file))
+        return recipe
 
 
-def expand_bits(settings: dict[str, Any]) -> dict[str, Any]:
+def defaults_of(recipe: Recipe) -> Defaults:
+    return DEFAULTS_V1 if recipe.defaults_version == 1 else DEFAULTS
+
+
+def _remember_request(recipe: Recipe, request: Recipe) -> None:
+    object.__setattr__(recipe, "_request", request)  # no field: it is not a setting
+
+
+def request_behind(recipe: Recipe) -> Recipe:
+    """For a recipe read from a record, the settings before ptq resolved them. Otherwise the recipe itself."""
+    return getattr(recipe, "_request", recipe)
+
+
+def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Flags on top of a recipe. If they change a record's method or scheme, what ptq chose is chosen anew."""
+    changes = expand_bits(settings)
+    request = request_behind(recipe)
+    if request is recipe or any(changes[name] != getattr(recipe, name) for name in changes.keys() & DECIDING_SETTINGS):
+        return replace(request, **changes)
+    changed = replace(recipe, **changes)
+    _remember_request(changed, replace(request, **changes))
+    return changed
+
+
+def recipe_for_layers(recipe: Recipe, own_settings: Mapping[str, Any]) -> Recipe:
+    """The recipe of layers that have settings of their own. They inherit the rest, and no target applies to them."""
+    return replace(recipe, layers={}, target_bits=None, target_size=None, **expand_bits(own_settings))
+
+
+def expand_bits(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`bits: N` is short for `weights: intN`."""
-    if "bits" not in settings:
-        return settings
-    rest = {key: value for key, value in settings.items() if key != "bits"}
-    if rest.setdefault("weights", f"int{settings['bits']}") != f"int{settings['bits']}":
-        raise PtqError(f"--bits {settings['bits']} contradicts --weights {rest['weights']}. Give one of them.")
-    return rest
+    expanded = dict(settings)
+    if "bits" in expanded:
+        bits = expanded.pop("bits")
+        if expanded.setdefault("weights", f"int{bits}") != f"int{bits}":
+            raise PtqError(f"--bits {bits} contradicts --weights {expanded['weights']}. Give one of them.")
+    return expanded
 
 
-def byte_count(name: str, size: str | int) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT]I?)?B?", str(size).strip().upper())
-    if not match or float(match[1]) == 0:
-        raise PtqError(f"{name} must be a size such as 5GB or 24GiB, not {size!r}.")
-    return int(float(match[1]) * UNITS[match[2] or ""])
-
-
-def bundled() -> dict[str, Path]:
-    """The recipes that ship with ptq: inside the package when installed, beside it in a checkout."""
+def bundled_recipes() -> dict[str, Path]:
+    """The recipes that ship with ptq: inside the package when it is installed, beside it in a checkout."""
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find_recipe(path: str | Path) -> Path:
+    if Path(path).is_file():
+        return Path(path)
+    bundled = bundled_recipes()
+    name = str(path).removesuffix(".yaml")
+    if name not in bundled:
+        raise PtqError(f"There is no recipe {path}. Pass a YAML file, or one of: {', '.join(bundled)}.")
+    return bundled[name]
+
+
+def _parse(file: Path) -> dict[Any, Any]:
+    is_json = file.suffix == ".json"
+    try:
+        content = json.loads(file.read_bytes()) if is_json else yaml.safe_load(file.read_bytes())
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise PtqError(f"{file} is not valid {'JSON' if is_json else 'YAML'}: {cause}") from error
+    return _settings_in(content, file)
+
+
+def _settings_in(content: Any, file: Path) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise PtqError(f"{file} should hold settings such as `method: awq`, one to a line.")
+    return _with_underscores(content)
+
+
+def _with_underscores(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).replace("-", "_"): value for key, value in settings.items()}
+
+
+def _from_settings(content: Any, file: Path) -> Recipe:
+    settings = _settings_in(content, file)
+    version = settings.pop("version", RECIPE_VERSION)
+    if version != RECIPE_VERSION:
+        raise PtqError(f"{file} is a version {version} recipe, and this ptq reads {RECIPE_VERSION}. Upgrade ptq.")
+    known = [setting.name for setting in fields(Recipe)]
+    for key in settings:
+        if key not in (*known, "bits"):
+            near = difflib.get_close_matches(key, known, 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
+            raise PtqError(f"{file} has an unknown setting {key!r}. {hint}")
+    return Recipe(**expand_bits(settings))
+
+
+def _layer_settings(pattern: str, value: Any) -> dict[str, Any]:
+    settings = _with_underscores(_plain_mapping(pattern, value))
+    for key in settings:
+        if key not in LAYER_SETTINGS:
+            raise PtqError(f"Layers cannot have their own {key}, only {', '.join(LAYER_SETTINGS)}.")
+    return settings
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
@@ -161,34 +258,55 @@ def _patterns(value: Any) -> tuple[str, ...]:
     if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
         raise PtqError(f"ignore must be a list of patterns, not {reprlib.repr(value)}.")
     for pattern in patterns:
-        try:
-            re.compile(pattern[3:] if pattern.startswith("re:") else "")
-        except re.error as error:
-            raise PtqError(f"{pattern} is not a regular expression ({first_line(error)}).") from error
+        if pattern.startswith("re:"):
+            try:
+                re.compile(pattern.removeprefix("re:"))
+            except re.error as error:
+                raise PtqError(f"{pattern} is not a regular expression ({first_line(error)}).") from error
     return tuple(patterns)
 
 
-def _mapping(name: str, value: Any) -> dict[str, Any]:
-    """A copy, of what a run's record can hold."""
+def _plain_mapping(name: str, value: Any) -> dict[str, Any]:
+    """A copy, of only such values as a run's record can hold."""
+    problem = f"{name} must be a mapping of names to plain values."
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise PtqError(problem)
     try:
-        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-            # Piece by piece, since YAML's aliases can stand for an enormous value.
-            pieces = list(islice(json.JSONEncoder().iterencode(value), 10**6))
-            return json.loads("".join(pieces))
-    except (TypeError, ValueError, RecursionError):
-        pass
-    raise PtqError(f"{name} must be a mapping of names to plain values.")
+        # Piece by piece, since YAML's aliases can stand for an enormous value.
+        return json.loads("".join(islice(json.JSONEncoder().iterencode(value), MAX_JSON_PIECES)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise PtqError(problem) from error
 
 
-def _check(name: str, value: Any, annotation: Any) -> None:
+def _check_type(name: str, value: Any, annotation: Any) -> None:
     allowed = get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
-    if type(value) not in allowed and not (type(value) is int and float in allowed):
-        kind = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[allowed[0]]
-        raise PtqError(f"{name} must be {kind}, not {reprlib.repr(value)}.")
+    is_whole_float = type(value) is int and float in allowed
+    if type(value) not in allowed and not is_whole_float:
+        raise PtqError(f"{name} must be {TYPE_NAMES[allowed[0]]}, not {reprlib.repr(value)}.")
+
+
+def _check_limits(name: str, value: float) -> None:
+    low, high = LIMITS[name]
+    if not low <= value <= high:
+        wanted = f"from {low} to {high}" if high <= 100 else f"at least {low}"
+        raise PtqError(f"{name} must be {wanted}, not {value}.")
+
+
+def _validated(name: str, value: Any, annotation: Any) -> Any:
+    """The value as a recipe keeps it."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name == "ignore":
+        return _patterns(value)
+    if name in ("layers", "chat_options"):
+        return _plain_mapping(name, value)
+    _check_type(name, value, annotation)
     if value is None:
-        return
+        return None
     if name in CHOICES and value not in CHOICES[name]:
         raise PtqError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}.")
-    if name in LIMITS and not LIMITS[name][0] <= value <= LIMITS[name][1]:
-        low, high = LIMITS[name]
-        raise PtqError(f"{name} must be {f'from {low} to {high}' if high <= 100 else f'at least {low}'}, not {value}.")
+    if name in LIMITS:
+        _check_limits(name, value)
+    if name in ("target_size", "max_memory"):
+        parse_size(name, value)
+    return value

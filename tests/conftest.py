@@ -11,7 +11,7 @@ def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card, and PyTorch sees none"))
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and PyTorch sees none"))
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from ptq import Recipe
 from ptq.cli import main
-from ptq.recipe import bundled
+from ptq.recipe import bundled_recipes
 from tests.tiny import stock, tiny_tokenizer
 
 
@@ -37,7 +37,7 @@ def test_help_does_not_import_torch(request):
 def test_the_main_job_needs_no_flags(llama):
     result = run("quantize", llama, "--method", "awq")
     assert result.exit_code == 0
-    assert all(word in result.stdout for word in (f"Wrote {llama.name}-W4A16", "Size", "Perplexity", "KL", "Back end"))
+    assert all(word in result.stdout for word in (f"Wrote {llama.name}-W4A16", "Size", "Perplexity", "KL", "Backend"))
     assert "Calibrating on 5,120 tokens" in result.stderr
 
 
@@ -88,9 +88,9 @@ def test_bench_sets_two_models_side_by_side(device, llama):
     assert "Decoding, tokens/s" in run(*flags).stdout
 
 
-@pytest.mark.parametrize("name", bundled())
+@pytest.mark.parametrize("name", bundled_recipes())
 def test_bundled_recipes_are_valid(name):
-    assert Recipe.from_yaml(name) == Recipe.from_yaml(bundled()[name]) != Recipe()
+    assert Recipe.from_yaml(name) == Recipe.from_yaml(bundled_recipes()[name]) != Recipe()
 
 
 @pytest.mark.parametrize(

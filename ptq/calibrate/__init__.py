@@ -1,17 +1,17 @@
-"""Text to tokens, statistics of activations, and the four calibrators. `collect` is public."""
+"""Calibration text, and the statistics of a model's activations on it. `collect` is public."""
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptq.survey import collect
+    from ptq.commands.calibrate import collect
 
 __all__ = ["collect"]
 
 
 def __getattr__(name: str) -> Any:
-    # `collect` drives the whole model, so it lives above this package, beside the pipeline.
+    # `collect` is a command, which lives above this package.
     if name != "collect":
         raise AttributeError(f"module 'ptq.calibrate' has no attribute {name!r}")
-    from ptq.survey import collect
+    from ptq.commands.calibrate import collect
 
     return collect

@@ -2,141 +2,226 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.histogram import Histogram
-from ptq.calibrate.moments import Accumulator, Moments, inverse_sizes
-from ptq.errors import PtqError
-from ptq.model.attention import SCALES, on_cache
+from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
+from ptq.formats.histogram import Histogram
+from ptq.model.attention import KV_SCALES, on_kv_cache
+from ptq.model.call import BlockCall
 from ptq.model.hooks import capture, on_inputs
-from ptq.model.placement import dtype_name
-from ptq.model.skeleton import Skeleton
-from ptq.model.stream import Call, Stream
-from ptq.model.structure import BLOCK_INPUT, Group
+from ptq.model.linears import weight_of
+from ptq.model.stream import Stream
+from ptq.model.structure import BLOCK_INPUT, Residual, SharedInput
+from ptq.util.dtypes import dtype_name
+from ptq.util.errors import PtqError
 
-# Of a row's weight. Its first token becomes the attention's sink, which no one block's gradient can see.
+# Of a sequence's weight. Its first token becomes the attention sink, which no one block's gradient can see.
 FIRST_TOKEN_SHARE = 1 / 32
 
 
-def _stacked_weight(block: nn.Module, layers: Sequence[str]) -> Tensor:
-    weights = [block.get_parameter(f"{name}.weight").detach() for name in layers]
-    return weights[0] if len(weights) == 1 else torch.cat(weights)
+@dataclass(frozen=True)
+class BlockRun:
+    """A block with the batches at its entrance."""
+
+    block: nn.Module
+    stream: Stream
+    finished: Sequence[str] = ()  # its children whose outputs will not change again
 
 
-def _read(
-    block: nn.Module, call: Call, groups: Sequence[Group], settled: Sequence[str]
-) -> dict[Group, tuple[Tensor, Tensor | None]]:
-    """Each group's input and residual stream, as [tokens, channels]. An expert with no tokens has no entry."""
-    terms = {name for group in groups for name, _ in group.residual}
-    inputs, outputs = capture(block, call, (group.layers[0] for group in groups), terms - {BLOCK_INPUT}, settled)
-    outputs[BLOCK_INPUT] = call.hidden
-    found = {}
-    for group in groups:
-        if (x := inputs.get(group.layers[0])) is not None:
-            residual = None
-            for name, factor in group.residual:
-                term = outputs[name].flatten(0, -2)
-                term = term if factor == 1 else term * factor
-                residual = term if residual is None else residual + term
-            found[group] = x.flatten(0, -2), residual
-    return found
+class Activations(NamedTuple):
+    """One batch at one input, as [tokens, channels]."""
+
+    x: Tensor
+    residual: Tensor | None
+
+    def token_weights(self) -> Tensor:
+        """So that a few huge tokens do not decide the outcome for all."""
+        return inverse_rms(self.x if self.residual is None else self.residual)
+
+
+def _sum_residual(terms: Residual, outputs: Mapping[str, Tensor]) -> Tensor | None:
+    total = None
+    for name, factor in terms:
+        term = outputs[name].flatten(0, -2)
+        if factor != 1:
+            term = term * factor
+        total = term if total is None else total + term
+    return total
+
+
+def _read_activations(run: BlockRun, call: BlockCall, inputs: Sequence[SharedInput]) -> dict[SharedInput, Activations]:
+    """An expert that gets no tokens has no entry."""
+    terms = {name for shared in inputs for name, _ in shared.residual} - {BLOCK_INPUT}
+    received, outputs = capture(run.block, call, [shared.name for shared in inputs], terms, run.finished)
+    outputs[BLOCK_INPUT] = call.hidden_states
+    return {
+        shared: Activations(received[shared.name].flatten(0, -2), _sum_residual(shared.residual, outputs))
+        for shared in inputs
+        if shared.name in received
+    }
+
+
+def _accumulators(
+    block: nn.Module, inputs: Sequence[SharedInput], batches: int, with_drift: bool
+) -> dict[SharedInput, HessianAccumulator]:
+    accumulators = {}
+    for shared in inputs:
+        weights = [weight_of(block, name).detach() for name in shared.layers]
+        stacked = weights[0] if len(weights) == 1 else torch.cat(weights)
+        accumulators[shared] = HessianAccumulator(stacked, batches, with_drift)
+    return accumulators
+
+
+def observe_hessians(
+    run: BlockRun, inputs: Sequence[SharedInput], with_peaks: bool = False, stride: int = 1
+) -> dict[SharedInput, InputStats]:
+    """Over every `stride`th batch."""
+    accumulators = _accumulators(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
+
+    def add_batch(call: BlockCall) -> None:
+        for shared, activations in _read_activations(run, call, inputs).items():
+            accumulators[shared].add(activations.x, activations.token_weights(), with_peaks)
+
+    for call in run.stream.calls(stride):
+        add_batch(call)
+    return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
 
 
 @contextmanager
-def _same_routing(block: nn.Module, original: nn.Module, groups: Sequence[Group]) -> Iterator[None]:
+def _same_routing(block: nn.Module, original: nn.Module, inputs: Sequence[SharedInput]) -> Iterator[None]:
     """Send the original's tokens where the block has just sent its own, so that an expert's inputs pair up."""
     routing: dict[str, tuple[Tensor, ...]] = {}
+
+    def record(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        routing[name] = args[1:]
+
+    def replay(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (args[0], *routing[name])
+
     with ExitStack() as stack:
-        for name in {group.experts for group in groups if group.experts}:
-            leader, follower = block.get_submodule(name), original.get_submodule(name)
-            stack.enter_context(leader.register_forward_pre_hook(lambda _, a, n=name: routing.update({n: a[1:]})))
-            stack.enter_context(follower.register_forward_pre_hook(lambda _, a, n=name: (a[0], *routing[n])))
+        for name in {shared.experts for shared in inputs if shared.experts}:
+            stack.enter_context(block.get_submodule(name).register_forward_pre_hook(partial(record, name)))
+            stack.enter_context(original.get_submodule(name).register_forward_pre_hook(partial(replay, name)))
         yield
 
 
-def observe(
-    block: nn.Module,
-    stream: Stream,
-    groups: Sequence[Group],
-    original: tuple[nn.Module, Stream] | None = None,
-    input_scales: Mapping[str, Tensor] | None = None,
-    with_peaks: bool = False,
-    every: int = 1,
-    settled: tuple[Sequence[str], Sequence[str]] = ((), ()),
-    sensitivities: Mapping[Group, Sequence[Tensor]] | None = None,
-) -> dict[Group, Moments]:
-    """With the `original` block and its stream, also measure the drift from them.
+def _blend_sensitivity(token_weights: Tensor, sensitivity: Tensor, seq_len: int) -> Tensor:
+    blended = (token_weights * sensitivity).sqrt()  # either alone does worse
+    blended[::seq_len] *= max(1, FIRST_TOKEN_SHARE * seq_len) ** 0.5
+    return blended
 
-    `input_scales` are what folds have divided each layer's input by, in `block` but not in the original.
-    `settled` are the children of each whose outputs will not change again.
+
+def _input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Tensor:
+    if input_scales is None:
+        return original_x - x
+    return torch.addcdiv(-x, original_x, input_scales, out=torch.empty_like(x))
+
+
+def observe_with_drift(
+    run: BlockRun,
+    original: BlockRun,
+    inputs: Sequence[SharedInput],
+    input_scales: Mapping[str, Tensor],
+    sensitivities: Mapping[SharedInput, Sequence[Tensor]],
+) -> dict[SharedInput, InputStats]:
+    """Hessians, and how far the layers' outputs have drifted from the original model's.
+
+    `input_scales` are what folds have divided each layer's input by, in `run` but not in the original.
+    `sensitivities` say, for each batch, how much each token matters.
     """
-    batches = len(stream.batches[::every])
-    sums = {group: Accumulator(_stacked_weight(block, group.layers), batches, bool(original)) for group in groups}
-    original_calls = original[1].calls(every) if original else None
-    with _same_routing(block, original[0], groups) if original else ExitStack():
-        for index, call in enumerate(stream.calls(every)):
-            seen = _read(block, call, groups, settled[0])
-            wanted = (
-                _read(original[0], next(original_calls), groups, settled[1]) if original and original_calls else seen
-            )
-            for group, (x, residual) in seen.items():
-                x0, residual0 = wanted[group]
-                # So that a few huge tokens do not decide the outcome for all.
-                token_scales = inverse_sizes(x0 if residual0 is None else residual0)
-                if sensitivities and group in sensitivities:
-                    token_scales = (token_scales * sensitivities[group][index]).sqrt()  # either alone does worse
-                    length = call.hidden.shape[-2]
-                    token_scales[::length] *= max(1, FIRST_TOKEN_SHARE * length) ** 0.5
-                weighted = sums[group].add(x, token_scales, with_peaks)
-                if original:
-                    scales = (input_scales or {}).get(group.layers[0])
-                    gap = x0 - x if scales is None else torch.addcdiv(-x, x0, scales, out=torch.empty_like(x))
-                    residual_gap = None if residual is None or residual0 is None else residual0 - residual
-                    sums[group].add_drift(weighted, token_scales, gap, residual_gap)
-            del seen, wanted
-    return {group: accumulator.finish() for group, accumulator in sums.items()}
+    accumulators = _accumulators(run.block, inputs, len(run.stream.batches), with_drift=True)
+
+    def add_batch(index: int, call: BlockCall) -> None:
+        current = _read_activations(run, call, inputs)
+        wanted = _read_activations(original, original.stream.call_for(original.stream.batches[index]), inputs)
+        for shared, (x, residual) in current.items():
+            original_x, original_residual = wanted[shared]
+            token_weights = wanted[shared].token_weights()
+            if shared in sensitivities:
+                seq_len = call.hidden_states.shape[-2]
+                token_weights = _blend_sensitivity(token_weights, sensitivities[shared][index], seq_len)
+            weighted = accumulators[shared].add(x, token_weights)
+            input_gap = _input_gap(x, original_x, input_scales.get(shared.name))
+            residual_gap = None
+            if residual is not None and original_residual is not None:
+                residual_gap = original_residual - residual
+            accumulators[shared].add_drift(weighted, token_weights, input_gap, residual_gap)
+
+    with _same_routing(run.block, original.block, inputs):
+        for index, call in enumerate(run.stream.calls()):
+            add_batch(index, call)
+    return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
 
 
-def observe_histograms(
-    block: nn.Module, stream: Stream, groups: Sequence[Group], advance: bool
-) -> dict[str, Histogram]:
-    """By each group's first layer; and by `<attention>.k_scale` and `.v_scale`, if attention is intercepted."""
+def observe_histograms(run: BlockRun, inputs: Sequence[SharedInput], advance: bool) -> dict[str, Histogram]:
+    """By each input's name; and by `<attention>.k_scale` and `.v_scale`, if attention is intercepted.
+
+    With `advance`, the same pass also takes the stream through the block.
+    """
     histograms = {}
-    for group in groups:
-        weight = block.get_parameter(f"{group.layers[0]}.weight")
-        histograms[group.layers[0]] = Histogram.empty(weight.shape[1], weight.device)
+    for shared in inputs:
+        weight = weight_of(run.block, shared.name)
+        histograms[shared.name] = Histogram.empty(weight.shape[1], weight.device)
 
-    def watch_cache(name: str, *tensors: Tensor) -> None:
-        for leaf, x in zip(SCALES, tensors, strict=True):
-            if f"{name}.{leaf}" not in histograms:
-                histograms[f"{name}.{leaf}"] = Histogram.empty(x.shape[-1], x.device)
-            histograms[f"{name}.{leaf}"].add(x)
+    def add_input(name: str, x: Tensor) -> None:
+        histograms[name].add(x)
 
-    with on_inputs(block, list(histograms), lambda name, x: histograms[name].add(x)), on_cache(block, watch_cache):
+    def add_kv(attention: str, *keys_and_values: Tensor) -> None:
+        for leaf, x in zip(KV_SCALES, keys_and_values, strict=True):
+            name = f"{attention}.{leaf}"
+            if name not in histograms:
+                histograms[name] = Histogram.empty(x.shape[-1], x.device)
+            histograms[name].add(x)
+
+    with on_inputs(run.block, list(histograms), add_input), on_kv_cache(run.block, add_kv):
         if advance:
-            stream.advance(block)
+            run.stream.advance(run.block)
         else:
-            for call in stream.calls():
-                call.run(block)
-    return {name: histogram.over_ranks() for name, histogram in histograms.items()}
+            for call in run.stream.calls():
+                call.run(run.block)
+    return {name: histogram.merge_ranks() for name, histogram in histograms.items()}
 
 
-def check_finite(prefix: str, statistics: Mapping[str, Tensor], skeleton: Skeleton) -> None:
-    """`statistics` are in running order, so the first that fails is where the trouble starts."""
-    verdicts = torch.stack([x.isfinite().all() for x in statistics.values()]).tolist() if statistics else []
-    if failed := [name for name, finite in zip(statistics, verdicts, strict=True) if not finite]:
-        dtype = dtype_name(skeleton.dtype)
-        remedy = "Use --dtype bfloat16." if dtype == "float16" else "Check the weights ahead of it for inf or NaN."
-        raise PtqError(f"The input of {prefix}{failed[0]} is not finite in {dtype}. {remedy}")
+def _check_finite(prefix: str, sums: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    """`sums` are in running order, so the first that fails is where the trouble starts."""
+    if not sums:
+        return
+    verdicts = torch.stack([value.isfinite().all() for value in sums.values()]).tolist()
+    for name, is_finite in zip(sums, verdicts, strict=True):
+        if not is_finite:
+            overflows = dtype == torch.float16
+            remedy = "Use --dtype bfloat16." if overflows else "Check the weights ahead of it for inf or NaN."
+            raise PtqError(f"The input of {prefix}{name} is not finite in {dtype_name(dtype)}. {remedy}")
 
 
-def with_borrowed(stage: Sequence[Moments]) -> list[Moments]:
+def check_finite_stats(prefix: str, stats: Mapping[SharedInput, InputStats], dtype: torch.dtype) -> None:
+    sums = {}
+    for shared, measured in stats.items():
+        sums[shared.name] = measured.hessian.trace()
+        if measured.drift is not None:
+            sums[shared.name] += measured.drift.sum()
+    _check_finite(prefix, sums, dtype)
+
+
+def check_finite_histograms(prefix: str, histograms: Mapping[str, Histogram], dtype: torch.dtype) -> None:
+    _check_finite(prefix, {name: histogram.squares for name, histogram in histograms.items()}, dtype)
+
+
+def backfill_expert_hessians(experts: Sequence[InputStats]) -> list[InputStats]:
     """An expert with fewer tokens than columns makes up the shortfall with its block's average token."""
-    total, wanted = sum(moments.tokens for moments in stage), len(stage[0].gram)
-    if len(stage) == 1 or not total or all(moments.tokens >= wanted for moments in stage):
-        return list(stage)
-    average = sum(moments.gram for moments in stage) / total
-    return [replace(m, gram=m.gram + (wanted - m.tokens) * average) if m.tokens < wanted else m for m in stage]
+    total_tokens = sum(stats.tokens for stats in experts)
+    wanted = len(experts[0].hessian)
+    if len(experts) == 1 or total_tokens == 0 or all(stats.tokens >= wanted for stats in experts):
+        return list(experts)
+    average = sum(stats.hessian for stats in experts) / total_tokens
+    filled = []
+    for stats in experts:
+        if stats.tokens < wanted:
+            stats = replace(stats, hessian=stats.hessian + (wanted - stats.tokens) * average)
+        filled.append(stats)
+    return filled

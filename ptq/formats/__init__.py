@@ -1,1 +1,1 @@
-"""What is stored: schemes, grids, bit packing and the compressed-tensors layout."""
+"""What is stored: schemes, grids, scales, bit packing, and the histograms that ranges are chosen from."""

@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 
+from ptq.util.arithmetic import ceil_div
+
 
 @dataclass(frozen=True)
 class Element:
-    """A code's type: a signed integer, or a small float if it has exponent bits."""
+    """The type of a code: a signed integer, or a small float if it has exponent bits."""
 
     name: str
     bits: int
     lowest: float
     highest: float
     exponent_bits: int = 0
-    # The FP4 formats fix their groups, and store each scale in a byte.
-    group_size: int | None = None
-    scale_type: str | None = None  # a torch dtype's name; otherwise scales have the model's dtype
+    group_size: int | None = None  # if the format fixes it
+    scale_format: str = "plain"  # which ScaleCodec stores its scales
 
     @property
     def is_float(self) -> bool:
@@ -25,9 +26,12 @@ class Element:
         return self.is_float and self.bits == 8
 
     @property
-    def has_global_scale(self) -> bool:
-        """E4M3 scales span too little, so a float32 for the whole tensor divides them."""
-        return self.scale_type == "float8_e4m3fn"
+    def is_fp4(self) -> bool:
+        return self.is_float and self.bits == 4
+
+    @property
+    def is_ternary_or_binary(self) -> bool:
+        return self.lowest == -1
 
     @property
     def mantissa_bits(self) -> int:
@@ -38,15 +42,24 @@ class Element:
         return 2.0 ** (2 - 2 ** (self.exponent_bits - 1))
 
 
+def _integer(bits: int) -> Element:
+    half = 2 ** (bits - 1)
+    return Element(f"int{bits}", bits, -half, half - 1)
+
+
+INTEGER_BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
+FP8 = Element("fp8", 8, -448, 448, exponent_bits=4)
+NVFP4 = Element("nvfp4", 4, -6, 6, exponent_bits=2, group_size=16, scale_format="nvfp4")
+MXFP4 = Element("mxfp4", 4, -6, 6, exponent_bits=2, group_size=32, scale_format="mxfp4")
 ELEMENTS = {
     element.name: element
     for element in (
-        *(Element(f"int{bits}", bits, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 3, 4, 5, 6, 8)),
-        Element("fp8", 8, -448, 448, exponent_bits=4),
+        *map(_integer, INTEGER_BIT_WIDTHS),
+        FP8,
         Element("fp8_e5m2", 8, -57344, 57344, exponent_bits=5),
         Element("fp6", 6, -7.5, 7.5, exponent_bits=2),
-        Element("nvfp4", 4, -6, 6, exponent_bits=2, group_size=16, scale_type="float8_e4m3fn"),
-        Element("mxfp4", 4, -6, 6, exponent_bits=2, group_size=32, scale_type="float8_e8m0fnu"),
+        NVFP4,
+        MXFP4,
         Element("ternary", 2, -1, 1),
         Element("binary", 1, -1, 1),  # has no zero
     )
@@ -55,52 +68,69 @@ ELEMENTS = {
 
 @dataclass(frozen=True)
 class Grid:
-    """The values a matrix may take: (code - zero point) * scale, and how much one scale covers."""
+    """The values that a matrix may take, (code - zero point) * scale, and how much of it one scale covers."""
 
     element: Element
     granularity: str  # "tensor", "channel" (one row: a token, for activations), "group" or "block"
     group_size: int | None = None  # columns of a group, or the side of a block
     symmetric: bool = True
 
-    def tile(self, rows: int, columns: int) -> tuple[int, int]:
-        """How many rows and columns share a scale."""
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether no scale is shared between rows, so that rows can be solved apart."""
+        return self.granularity in ("group", "channel")
+
+    def rows_per_scale(self, rows: int) -> int:
         if self.granularity == "tensor":
-            return rows, columns
-        size = self.group_size or columns
-        return (size if self.granularity == "block" else 1), size
+            return rows
+        if self.granularity == "block" and self.group_size:
+            return self.group_size
+        return 1
+
+    def columns_per_scale(self, columns: int) -> int:
+        return self.group_size or columns
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        height, width = self.tile(rows, columns)
-        return -(-rows // height), -(-columns // width)
+        return ceil_div(rows, self.rows_per_scale(rows)), ceil_div(columns, self.columns_per_scale(columns))
+
+
+KV_CACHE_GRID = Grid(FP8, "tensor")
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """How one layer is quantized."""
+
     weights: Grid
     activations: Grid | None = None
-    static: bool = False  # the activations' scale is calibrated and stored; of NVFP4's, only the global one
+    static: bool = False  # the activations' scale is calibrated and stored; for NVFP4, only the global one
 
     @property
-    def signed_scales(self) -> bool:
-        """Weight-only kernels multiply by whatever they are given; 8-bit ones may compare scales."""
-        element = self.weights.element
-        return self.activations is None and self.weights.symmetric and element.lowest != -element.highest
-
-    @property
-    def is_eight_bit(self) -> bool:
-        """Whether both sides of the product are."""
+    def is_w8a8(self) -> bool:
         return self.activations is not None and self.weights.element.bits == 8
 
     def __str__(self) -> str:
-        weights, size = self.weights, self.weights.group_size
-        extent = {"group": f"in groups of {size}", "block": f"in {size}x{size} blocks"}
-        text = f"{weights.element.name} weights {extent.get(weights.granularity, 'per ' + weights.granularity)}"
-        if not weights.symmetric:
-            text += " with zero points"
-        if inputs := self.activations:
-            per = {"tensor": "tensor", "channel": "token"}.get(inputs.granularity, f"{inputs.group_size} values")
-            when = "static" if self.static and inputs.granularity == "tensor" else "dynamic"
-            text += f", {when} {inputs.element.name} activations per {per}"
-            if not inputs.symmetric:
-                text += " with zero points"
+        text = _describe_weights(self.weights)
+        if self.activations:
+            text += ", " + _describe_activations(self.activations, self.static)
         return text
+
+
+def _describe_zero_points(grid: Grid) -> str:
+    return "" if grid.symmetric else " with zero points"
+
+
+def _describe_weights(grid: Grid) -> str:
+    if grid.granularity == "group":
+        extent = f"in groups of {grid.group_size}"
+    elif grid.granularity == "block":
+        extent = f"in {grid.group_size}x{grid.group_size} blocks"
+    else:
+        extent = f"per {grid.granularity}"
+    return f"{grid.element.name} weights {extent}{_describe_zero_points(grid)}"
+
+
+def _describe_activations(grid: Grid, static: bool) -> str:
+    extent = {"tensor": "tensor", "channel": "token"}.get(grid.granularity, f"{grid.group_size} values")
+    timing = "static" if static and grid.granularity == "tensor" else "dynamic"
+    return f"{timing} {grid.element.name} activations per {extent}{_describe_zero_points(grid)}"

@@ -1,56 +1,67 @@
-"""Activations to 8 bits."""
+"""Quantize activations to 8 bits."""
 
 import torch
 from torch import Tensor
 
-from ptq.kernels.launch import aligned, as_op, lacks_fp8, launch
+from ptq.kernels.gpu import lacks_fp8
+from ptq.kernels.launch import aligned, as_op, launch
+from ptq.util.arithmetic import ceil_div, padding_to
 
-CAST_GROUPS = (32, 64, 128, 256)
+CAST_GROUP_SIZES = (32, 64, 128, 256)
+VALUES_PER_CHUNK = 8  # what a thread loads at once
+CHUNKS_PER_THREAD = 4
 
 
-def _cast_outputs(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_outputs(x: Tensor, group_size: int, symmetric: bool) -> tuple[Tensor, Tensor, Tensor]:
     tokens, columns = x.shape
-    return (
-        x.new_empty(tokens, columns + -columns % 16, dtype=torch.int8),
-        x.new_empty(-(-columns // group_size) if group_size else 1, tokens, dtype=torch.float32),
-        x.new_empty(0 if symmetric else tokens, dtype=torch.float32),
-    )
+    groups = ceil_div(columns, group_size) if group_size else 1
+    codes = x.new_empty(tokens, columns + padding_to(columns, 16), dtype=torch.int8)
+    scales = x.new_empty(groups, tokens, dtype=torch.float32)
+    zeros = x.new_empty(0 if symmetric else tokens, dtype=torch.float32)
+    return codes, scales, zeros
+
+
+def _thread_count(chunks: int) -> int:
+    for threads in (128, 256, 512):
+        if CHUNKS_PER_THREAD * threads >= chunks:
+            return threads
+    return 1024
 
 
 def _cast(
     x: Tensor, scale: Tensor | None, zero: Tensor | None, is_float: bool, group_size: int, symmetric: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x [tokens, in] as bytes, with scales [groups, tokens] and zero points [tokens]. A group of 0 is a token.
+    """x [tokens, in] as bytes, with scales [groups, tokens] and zero points [tokens].
 
-    A stored `scale` and `zero` are float32.
+    A `group_size` of 0 means one scale per token. A static `scale` and `zero` are float32.
     """
     if x.dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"The kernels take float16 or bfloat16, not {x.dtype}")
-    outputs = _cast_outputs(x, group_size, symmetric)
-    if len(x):
-        x = aligned(x, 16)
-        chunks = x.shape[1] // 8
-        threads = next((count for count in (128, 256, 512) if 4 * count >= chunks), 1024)
-        constants = {
-            "BF16": x.dtype == torch.bfloat16,
-            "FLOAT": is_float,
-            "GROUP": group_size,
-            "STATIC": scale is not None,
-            "ZEROS": not symmetric,
-            "THREADS": threads,
-            "CHUNKS": -(-chunks // threads),
-            "EMULATE_FP8": lacks_fp8(x.device),
-        }
-        launch(
-            "cast", constants, x.device, (len(x), 1), threads, (x, scale, zero, *outputs, *x.shape), early_start=True
-        )
+    outputs = _empty_outputs(x, group_size, symmetric)
+    if len(x) == 0:
+        return outputs
+    x = aligned(x, 16)
+    chunks = x.shape[1] // VALUES_PER_CHUNK
+    threads = _thread_count(chunks)
+    constants = {
+        "BF16": x.dtype == torch.bfloat16,
+        "FLOAT": is_float,
+        "GROUP": group_size,
+        "STATIC": scale is not None,
+        "ZEROS": not symmetric,
+        "THREADS": threads,
+        "CHUNKS": ceil_div(chunks, threads),
+        "EMULATE_FP8": lacks_fp8(x.device),
+    }
+    arguments = (x, scale, zero, *outputs, *x.shape)
+    launch("cast", constants, x.device, (len(x), 1), threads, arguments, early_start=True)
     return outputs
 
 
-def _empty_cast(
+def _fake_cast(
     x: Tensor, scale: Tensor | None, zero: Tensor | None, is_float: bool, group_size: int, symmetric: bool
 ) -> tuple[Tensor, ...]:
-    return _cast_outputs(x, group_size, symmetric)
+    return _empty_outputs(x, group_size, symmetric)
 
 
-cast = as_op(_cast, _empty_cast)
+cast = as_op(_cast, _fake_cast)

@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ptq.errors import PtqError, first_line
-from ptq.progress import note
+from ptq.util.errors import PtqError, first_line
+from ptq.util.progress import note
 
 SOURCES = Path(__file__).parent / "csrc"
+INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
 def cache_folder() -> Path:
@@ -34,10 +35,12 @@ def _nvrtc() -> Any:
 
 def _program_text(name: str, constants: dict[str, int]) -> str:
     """One text with the headers pasted in, so that its hash covers them."""
-    definitions = "".join(f"#define {key} {int(value)}\n" for key, value in sorted(constants.items()))
-    include = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-    files = ("common.cuh", *include.findall((SOURCES / f"{name}.cu").read_text()), f"{name}.cu")
-    return definitions + "".join(f'#line 1 "{file}"\n{include.sub("", (SOURCES / file).read_text())}' for file in files)
+    parts = [f"#define {key} {int(value)}\n" for key, value in sorted(constants.items())]
+    headers = INCLUDE.findall((SOURCES / f"{name}.cu").read_text())
+    for file in ("common.cuh", *headers, f"{name}.cu"):
+        parts.append(f'#line 1 "{file}"\n')
+        parts.append(INCLUDE.sub("", (SOURCES / file).read_text()))
+    return "".join(parts)
 
 
 def compile_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
@@ -72,7 +75,7 @@ def cached_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
     image = compile_kernel(name, constants, arch)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Written aside and renamed, so that another process never reads half a file.
+        # Several processes may compile one kernel at once, so each writes a file of its own and renames it.
         with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
             file.write(image)
             file.flush()

@@ -9,43 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.errors import PtqError
 from ptq.kernels.compiler import cached_kernel
-
-OLDEST_CARD = (8, 0)
-
-
-@functools.cache
-def card(device: torch.device) -> Any:
-    return torch.cuda.get_device_properties(device)
-
-
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and (card(device).major, card(device).minor) >= OLDEST_CARD
-
-
-def is_hopper(device: torch.device) -> bool:
-    return bool(card(device).major == 9)
-
-
-def lacks_fp8(device: torch.device) -> bool:
-    return (card(device).major, card(device).minor) < (8, 9)
+from ptq.kernels.gpu import architecture, has_kernels, properties
+from ptq.util.arithmetic import padding_to
+from ptq.util.errors import PtqError
 
 
 def aligned(x: Tensor, multiple: int) -> Tensor:
     """x with each row on a 16-byte boundary, as vector loads need; zeros fill the rows up."""
     if x.shape[1] % multiple:
-        return torch.nn.functional.pad(x, (0, -x.shape[1] % multiple)).contiguous()
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+        return torch.nn.functional.pad(x, (0, padding_to(x.shape[1], multiple))).contiguous()
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
-def as_op(function: Callable[..., Any], empty: Callable[..., Any]) -> Callable[..., Any]:
+def as_op(function: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """A torch op where compiling or autograd needs one. Elsewhere, dispatching would take longer than the kernel."""
     op = torch.library.custom_op(f"ptq::{function.__name__.strip('_')}", function, mutates_args=(), device_types="cuda")
-    op.register_fake(empty)
+    op.register_fake(fake)
 
     def call(x: Tensor, *rest: Any) -> Any:
-        return (op if torch.compiler.is_compiling() or x.requires_grad or not x.is_cuda else function)(x, *rest)
+        if torch.compiler.is_compiling() or x.requires_grad or not x.is_cuda:
+            return op(x, *rest)
+        return function(x, *rest)
 
     return call
 
@@ -58,21 +45,21 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device, early_start: bool) -> Any:
+def _load_function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device, early_start: bool) -> Any:
     if not has_kernels(device):
-        raise PtqError(f"The CUDA kernels need an NVIDIA card of compute capability 8.0 or later, not {device}.")
-    major, minor = card(device).major, card(device).minor
-    image = cached_kernel(name, dict(constants), f"sm_{major}{minor}{'a' if is_hopper(device) else ''}")
+        raise PtqError(f"The CUDA kernels need an NVIDIA GPU of compute capability 8.0 or later, not {device}.")
+    image = cached_kernel(name, dict(constants), architecture(device))
     from cuda.bindings import driver
 
     # A thread that has only allocated from PyTorch's pool may have no context yet.
     context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
     checked(driver.cuCtxSetCurrent(context))
-    function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(image)), name.encode()))
+    module = checked(driver.cuModuleLoadData(image))
+    function = checked(driver.cuModuleGetFunction(module, name.encode()))
     attributes = driver.CUfunction_attribute
-    fixed = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    room = card(device).shared_memory_per_block_optin - fixed
-    checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+    static = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    dynamic = properties(device).shared_memory_per_block_optin - static
+    checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     if early_start:  # kernels can overlap only if they divide a multiprocessor's memory alike
         checked(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
     return function
@@ -85,10 +72,12 @@ def _argument(value: Any) -> Any:
         return ctypes.c_int(value)
     if value is None or isinstance(value, Tensor):
         return ctypes.c_void_p(None if value is None else value.data_ptr())
-    return ctypes.c_float(value) if isinstance(value, float) else value
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return value
 
 
-def prepared(*arguments: Any) -> list[Any]:
+def prepare_arguments(*arguments: Any) -> list[Any]:
     """Arguments converted once, for a loop of launches. The caller keeps the tensors alive."""
     return [_argument(value) for value in arguments]
 
@@ -97,12 +86,20 @@ def prepared(*arguments: Any) -> list[Any]:
 def _attributes(early_start: bool, cluster: int) -> list[Any]:
     from cuda.bindings import driver
 
-    early, together = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
-    together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
-    return [early] * early_start + [together] * (cluster > 1)
+    attributes = []
+    if early_start:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x = cluster
+        attribute.value.clusterDim.y = 1
+        attribute.value.clusterDim.z = 1
+        attributes.append(attribute)
+    return attributes
 
 
 def launch(
@@ -118,12 +115,12 @@ def launch(
 ) -> None:
     """Run the kernel `name` of csrc/<name>.cu, compiled with `constants`.
 
-    With `early_start`, a kernel may begin before the one ahead of it has finished, on cards that
-    can. It must call `wait_for_inputs` before it touches anything but its weights.
+    With `early_start` (programmatic dependent launch, from Hopper on), a kernel may begin before the one
+    ahead of it has finished. It must call `wait_for_inputs` before it touches anything but its weights.
     A `cluster` of blocks along the first dimension runs together, and can reach each other's shared memory.
     """
     with nullcontext() if torch.cuda.current_device() == device.index else torch.cuda.device(device):
-        function = _function(name, tuple(constants.items()), device, early_start)
+        function = _load_function(name, tuple(constants.items()), device, early_start)
         from cuda.bindings import driver
 
         config = driver.CUlaunchConfig()
@@ -131,15 +128,16 @@ def launch(
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
         config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
-        if attributes := _attributes(early_start and card(device).major >= 9, cluster):
-            config.attrs, config.numAttrs = attributes, len(attributes)
-        values = prepared(*arguments)
+        if attributes := _attributes(early_start and properties(device).major >= 9, cluster):
+            config.attrs = attributes
+            config.numAttrs = len(attributes)
+        values = prepare_arguments(*arguments)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
-    """Describes a matrix to Hopper's copy engine, in swizzled tiles 128 bytes wide."""
+    """Describes a matrix to Hopper's TMA, in swizzled tiles 128 bytes wide."""
     return _tensor_map(matrix.data_ptr(), len(matrix), matrix.shape[1] * matrix.itemsize, tile_rows)
 
 

@@ -1,26 +1,31 @@
-"""Each op in plain torch: the CPU back end, and what the kernels are tested against."""
+"""Each inference op in plain torch: the CPU backend, and what the kernels are tested against."""
 
 import torch
 from torch import Tensor
 
-from ptq.formats.compressed import Layer
-from ptq.formats.grid import Quantized, cover, round_to_grid, tiles
+from ptq.formats.grid import QuantizedLayer, QuantizedTensor, minmax_qparams, quantize_matrix
+from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import Grid
 
 
-def cast(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None = None) -> Quantized:
-    """Quantize activations [tokens, in] over their own range, or with a stored scale (for NVFP4, the global one)."""
+def cast(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None = None) -> QuantizedTensor:
+    """Quantize activations [tokens, in] over their own range, or with a static scale (for NVFP4, the global one)."""
     x = x.float()
-    if scale is not None and grid.element.has_global_scale:
-        low, high = tiles(x * scale, grid).aminmax(dim=-1)
-        return round_to_grid(x, grid, cover(low, high, grid, torch.float8_e4m3fn)[0] / scale, None)
-    if scale is not None:
-        return round_to_grid(x, grid, scale.float().view(1, 1), None if zero is None else zero.float().view(1, 1))
-    return round_to_grid(x, grid, *cover(*tiles(x, grid).aminmax(dim=-1), grid, torch.float32))
+    codec = scale_codec(grid.element)
+    if scale is None:
+        return quantize_matrix(x, grid, *minmax_qparams(x, grid, codec))
+    if codec.has_global_scale:
+        group_scales = minmax_qparams(x * scale, grid, codec).scales
+        return quantize_matrix(x, grid, group_scales / scale, None)
+    if zero is not None:
+        zero = zero.float().view(1, 1)
+    return quantize_matrix(x, grid, scale.float().view(1, 1), zero)
 
 
-def linear(x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
-    if layer.scheme.activations is None or not len(x):
-        return torch.nn.functional.linear(x, layer.weight.dense(x.dtype), bias)
-    rounded = cast(x, layer.scheme.activations, layer.input_scale, layer.input_zero).dense()
-    return torch.nn.functional.linear(rounded, layer.weight.dense(), None if bias is None else bias.float()).to(x.dtype)
+def linear(x: Tensor, layer: QuantizedLayer, bias: Tensor | None) -> Tensor:
+    if layer.scheme.activations is None or len(x) == 0:
+        return torch.nn.functional.linear(x, layer.weight.dequantize(x.dtype), bias)
+    rounded = cast(x, layer.scheme.activations, layer.input_scale, layer.input_zero).dequantize()
+    if bias is not None:
+        bias = bias.float()
+    return torch.nn.functional.linear(rounded, layer.weight.dequantize(), bias).to(x.dtype)

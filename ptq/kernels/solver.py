@@ -1,141 +1,108 @@
-"""The solvers' inner loops. Each has a plain-torch form, which is the CPU path and the kernel's oracle."""
+"""Launch the solver's kernels. Their plain-torch forms are in solver_reference.py and methods/."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ptq.formats.grid import nearest_
-from ptq.formats.scheme import Element, Grid
-from ptq.kernels.launch import has_kernels, launch, prepared
+from ptq.formats.grid import QParams, QuantSpec
+from ptq.formats.scheme import Element
+from ptq.kernels.launch import launch, prepare_arguments
+from ptq.util.arithmetic import ceil_div
 
-WIDEST_SWEEP = 128
-SWEEP_BYTES = 72192  # sweep.cu's shared memory
-PANEL = 16
-CACHED_VALUES = 2**17  # what a CPU works on at a time, so that twenty passes stay in its cache
+MAX_SWEEP_COLUMNS = 128
+SWEEP_THREADS = 128
+SWEEP_SHARED_BYTES = 72192
+RANGE_THREADS = 256
+FIT_WARPS = 4  # each takes a row
+
+
+class RangeSearch(NamedTuple):
+    pivots: Tensor  # [batch, in]: what a unit of squared residual costs in each column
+    ratios: Tensor  # [2, candidates]: the candidates, as multiples of a group's lowest and highest value
+
+
+class ScaleFitTerms(NamedTuple):
+    """See methods/refine.py."""
+
+    levels: Tensor
+    weighted_levels: Tensor
+    slopes: Tensor
+    curvatures: Tensor
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def _element_constants(element: Element) -> dict[str, int]:
     return {"EXPONENT_BITS": element.exponent_bits, "MANTISSA_BITS": element.mantissa_bits}
 
 
-def plain_range_errors(
-    weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, width: int, element: Element
-) -> Tensor:
-    errors = torch.empty_like(scales)
-    weight, importance = (pad(x, (0, -x.shape[-1] % width)).unflatten(-1, (-1, width)) for x in (weight, importance))
-    step = max(1, (2**26 if weight.is_cuda else CACHED_VALUES) // importance[0].numel())
-    for matrix in range(len(weight)):
-        for start in range(0, weight.shape[1], step):
-            rows = (matrix, slice(start, start + step))
-            for candidate in range(scales.shape[-1]):
-                exact = weight[rows] / scales[rows][..., candidate, None]
-                if zeros is not None:
-                    exact += zeros[rows][..., candidate, None]
-                error = nearest_(exact.clone(), element).sub_(exact).square_()
-                errors[rows][..., candidate] = error.mul_(importance[matrix]).sum(-1)
-    return errors * scales.square()
-
-
-def range_errors(
-    weight: Tensor, importance: Tensor, scales: Tensor, zeros: Tensor | None, width: int, element: Element
-) -> Tensor:
-    """Σ importance · error² for each group of `width` columns under each candidate range.
-
-    weight [batch, out, in]; importance [batch, in]; scales, zeros and the result [batch, out, groups, candidates].
-    """
-    if not has_kernels(weight.device):
-        return plain_range_errors(weight, importance, scales, zeros, width, element)
-    errors = torch.empty(scales.shape, device=scales.device)
-    tensors = [None if x is None else x.contiguous() for x in (weight, importance, scales, zeros)]
-    sizes = (*weight.shape[1:], width, *scales.shape[2:], float(element.lowest), float(element.highest))
-    blocks = (-(-errors[0].numel() // 256), len(weight))
-    launch("range_errors", _element_constants(element), weight.device, blocks, 256, (*tensors, errors, *sizes))
-    return errors
-
-
-def plain_sweep(
-    weight: Tensor, feedback: Tensor, upper: Tensor, scales: Tensor, zeros: Tensor | None, element: Element
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Round columns in turn, each from weight + feedback + the earlier errors times `upper`.
-
-    Returns codes, errors and misses, [batch, width, candidates, out], from ranges [batch, 1 or width, candidates, out].
-    """
-    batch, rows, width = weight.shape
-    shape = (batch, width, scales.shape[2], rows)
-    weight, start = weight.mT[:, :, None].contiguous(), (weight + feedback).mT[:, :, None].contiguous()
-    values, codes, errors = start.expand(shape).contiguous(), weight.new_empty(shape), weight.new_empty(shape)
-    flat_values, flat_errors, lower = values.flatten(2), errors.flatten(2), upper.mT.contiguous()
-    scales = scales.contiguous().expand(shape)
-    zeros = None if zeros is None else zeros.contiguous().expand(shape)
-    for column in range(width):
-        first = column - column % PANEL
-        if column > first:
-            flat_values[:, column, None].baddbmm_(lower[:, column, None, first:column], flat_errors[:, first:column])
-        elif column:
-            flat_values[:, first : first + PANEL].baddbmm_(
-                lower[:, first : first + PANEL, :first], flat_errors[:, :first]
-            )
-        scale, value = scales[:, column], values[:, column]
-        code = torch.div(value, scale, out=codes[:, column])
-        level = (
-            nearest_(code, element)
-            if zeros is None
-            else nearest_(code.add_(zeros[:, column]), element) - zeros[:, column]
-        )
-        torch.addcmul(weight[:, column], level, scale, value=-1, out=errors[:, column])
-        value.addcmul_(level, scale, value=-1)
-    return codes, errors, values
-
-
-def _range_constants(grid: Grid, dtype: torch.dtype, signed: bool) -> dict[str, int]:
-    stored = torch.finfo(dtype)
-    return _element_constants(grid.element) | {
-        "ZEROS": not grid.symmetric,
-        "SIGNED": signed,
+def _spec_constants(spec: QuantSpec) -> dict[str, int]:
+    stored = torch.finfo(spec.codec.dtype)
+    return _element_constants(spec.grid.element) | {
+        "ZEROS": not spec.grid.symmetric,
+        "SIGNED": spec.signed_scales,
         "SCALE_MANTISSA": -round(math.log2(stored.eps)),
         "SCALE_EXPONENT": round(math.log2(stored.tiny)),
     }
 
 
-def sweep_on_card(
+def range_errors(weight: Tensor, importance: Tensor, candidates: QParams, group_size: int, element: Element) -> Tensor:
+    """As solver_reference.range_errors."""
+    errors = torch.empty(candidates.scales.shape, device=weight.device)
+    inputs = _contiguous(weight, importance, *candidates)
+    sizes = (*weight.shape[1:], group_size, *errors.shape[2:])
+    arguments = (*inputs, errors, *sizes, float(element.lowest), float(element.highest))
+    blocks = (ceil_div(errors[0].numel(), RANGE_THREADS), len(weight))
+    launch("range_errors", _element_constants(element), weight.device, blocks, RANGE_THREADS, arguments)
+    return errors
+
+
+def sweep(
     weight: Tensor,
     feedback: Tensor,
     upper: Tensor,
-    ranges: tuple[Tensor, Tensor | None],
-    choice: Tensor | tuple[Tensor, Tensor],
-    width: int,
-    form: tuple[Grid, torch.dtype, bool],
+    qparams: QParams,
+    spec: QuantSpec,
+    block_size: int,
+    *,
+    groups: Tensor | None = None,
+    search: RangeSearch | None = None,
 ) -> Tensor:
-    """The codes of all columns, `width` at a time. `form` is the grid, the scales' dtype, and if they are signed.
+    """GPTQ's codes for all columns, `block_size` at a time.
 
-    `choice` is each column's place among the ranges; or the pivots and ratios of a search, which fills them in.
+    Give `groups`, which says which of `qparams` each column has; or `search`, which fills `qparams` in.
     """
-    (batch, rows, columns), (grid, dtype, _) = weight.shape, form
-    pivots, ratios, groups = (None, None, choice) if isinstance(choice, Tensor) else (*choice, None)
+    batch, rows, columns = weight.shape
+    element = spec.grid.element
+    pivots, ratios = search or (None, None)
     candidates = 0 if ratios is None else ratios.shape[1]
-    constants = _range_constants(*form) | {"CANDIDATES": candidates}
-    blocks = (-(-rows // (128 // max(4, candidates))), batch)
-    given = [None if x is None else x.contiguous() for x in (weight, feedback, upper, pivots, ratios, groups, *ranges)]
-    codes, errors = weight.new_empty(weight.shape), weight.new_empty(weight.shape)
-    limits = (float(grid.element.lowest), float(grid.element.highest), torch.finfo(dtype).max)
-    fixed = prepared(*given, codes, errors, rows, columns, ranges[0].shape[2], *limits)
-    for start in range(0, columns, width):
-        carried = errors.narrow(2, 0, start).bmm(upper[:, :start, start : start + width]) if start else None
-        arguments = (*fixed, carried, start, min(width, columns - start))
-        launch("sweep", constants, weight.device, blocks, 128, arguments, SWEEP_BYTES)
+    constants = _spec_constants(spec) | {"CANDIDATES": candidates}
+    rows_per_block = SWEEP_THREADS // max(4, candidates)
+    blocks = (ceil_div(rows, rows_per_block), batch)
+    inputs = _contiguous(weight, feedback, upper, pivots, ratios, groups, *qparams)
+    codes = weight.new_empty(weight.shape)
+    errors = weight.new_empty(weight.shape)
+    limits = (float(element.lowest), float(element.highest), torch.finfo(spec.codec.dtype).max)
+    fixed = prepare_arguments(*inputs, codes, errors, rows, columns, qparams.scales.shape[2], *limits)
+    for start in range(0, columns, block_size):
+        carried = errors.narrow(2, 0, start).bmm(upper[:, :start, start : start + block_size]) if start else None
+        arguments = (*fixed, carried, start, min(block_size, columns - start))
+        launch("sweep", constants, weight.device, blocks, SWEEP_THREADS, arguments, SWEEP_SHARED_BYTES)
     return codes
 
 
-def fit_scales_on_card(
-    terms: tuple[Tensor, ...], scales: Tensor, errors: Tensor, ratios: Tensor, form: tuple[Grid, torch.dtype, bool]
-) -> None:
-    """refine.py's loop over the groups. `terms` are the levels, weighted levels, slopes and curvatures."""
-    (batch, rows, columns), constants = errors.shape, _range_constants(*form)
-    width, terms = columns // scales.shape[2], tuple(term.contiguous() for term in terms)
-    fixed = prepared(*terms, scales, errors, batch * rows, columns, width, torch.finfo(form[1]).max)
-    for group, part in enumerate(ratios.split(width, 2)):
-        launch(
-            "fit_scale", constants, errors.device, (-(-batch * rows // 4), 1), 128, (*fixed, errors.bmm(part), group)
-        )
+def fit_scales_(terms: ScaleFitTerms, scales: Tensor, errors: Tensor, ratios: Tensor, spec: QuantSpec) -> None:
+    """refine.py's loop over the groups. It updates `scales` and `errors`."""
+    batch, rows, columns = errors.shape
+    group_size = columns // scales.shape[2]
+    inputs = _contiguous(*terms)
+    largest_scale = torch.finfo(spec.codec.dtype).max
+    fixed = prepare_arguments(*inputs, scales, errors, batch * rows, columns, group_size, largest_scale)
+    constants = _spec_constants(spec)
+    blocks = (ceil_div(batch * rows, FIT_WARPS), 1)
+    for group, group_ratios in enumerate(ratios.split(group_size, 2)):
+        launch("fit_scale", constants, errors.device, blocks, 32 * FIT_WARPS, (*fixed, errors.bmm(group_ratios), group))

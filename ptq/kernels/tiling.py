@@ -1,72 +1,95 @@
-"""How a product is cut into blocks, from its shape and the card's size."""
+"""How a GEMM is cut into thread blocks, from its shape and the GPU's size."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from ptq.kernels.layout import SIDE, Layout
+from ptq.util.arithmetic import ceil_div, padding_to
 
-MOST_STAGES = 32
-MOST_SHARES = 8  # the largest cluster that every Hopper card runs
-RESERVED = 2 * 1024  # shared memory for the driver and for the barriers
-PACKING = 0.88  # of a card that clusters can fill: one cannot span two groups of multiprocessors
+MAX_STAGES = 32
+MAX_SPLIT_K = 8  # the largest cluster that every Hopper GPU runs
+BARRIER_BYTES = 1024  # of shared memory
+DRIVER_BYTES = 1024
+CLUSTER_PACKING = 0.88  # of a GPU that clusters can fill: one cannot span two groups of multiprocessors
+TALL_TILE_SPEEDUP = 1.1  # a tile of 256 tokens does each token's work this much faster than one of 128
 
 
 class Tiling(NamedTuple):
-    tokens: int  # in a tile
-    shares: int  # blocks that split a tile's columns
+    tokens: int  # in an output tile
+    split_k: int  # blocks that share one output tile, each taking some of the input columns
     resident: int  # blocks on a multiprocessor
 
 
-def prefers_single_warps(tile: int, layout: Layout) -> bool:
-    """For so few tokens, a warpgroup's product holds decoding up longer than a warp's own."""
-    return tile == 8 and layout.x_bits == 16
+def prefers_single_warps(tile_tokens: int, layout: Layout) -> bool:
+    """For so few tokens, a warpgroup's wgmma holds decoding up longer than a warp's own mma."""
+    return tile_tokens == 8 and layout.x_bits == 16
 
 
 def has_own_inbox(tiling: Tiling) -> bool:
+    """Whether split-K partial sums get shared memory of their own, and need not wait for the pipeline's."""
     return tiling.tokens <= 32
 
 
 def _tile_tokens(tokens: int, layout: Layout, hopper: bool) -> int:
-    most = 128 if hopper or layout.x_bits == 8 else 64
-    return min(most, max(8, 1 << (tokens - 1).bit_length()))
+    largest = 128 if hopper or layout.x_bits == 8 else 64
+    next_power_of_two = 1 << (tokens - 1).bit_length()
+    return min(largest, max(8, next_power_of_two))
 
 
-def _residents(tile: int, layout: Layout, hopper: bool) -> range:
+def _resident_choices(tile_tokens: int, layout: Layout, hopper: bool) -> tuple[int, ...]:
     """Decoding needs many warps to hide its waits. Registers set the limit."""
-    if tile > 32 or (not hopper and tile > 16):
-        return range(1, 2)
-    return range(2, 3 if tile == 32 or not hopper else 5 if prefers_single_warps(tile, layout) else 4)
+    if tile_tokens > 32 or (not hopper and tile_tokens > 16):
+        return (1,)
+    if tile_tokens == 32 or not hopper:
+        return (2,)
+    if prefers_single_warps(tile_tokens, layout):
+        return (2, 3, 4)
+    return (2, 3)
 
 
 @lru_cache(1024)
 def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multiprocessors: int, hopper: bool) -> Tiling:
-    """Fills the card as fully as it can in one wave, so that no multiprocessor gets more than its share."""
-    steps, tile = -(-columns // SIDE), _tile_tokens(tokens, layout, hopper)
+    """Fills the GPU as fully as it can in one wave, so that no multiprocessor gets more than its share."""
+    steps = ceil_div(columns, SIDE)
+    tile_tokens = _tile_tokens(tokens, layout, hopper)
     if hopper and tokens > 128 and not layout.x_group:
-        short, tall = (-(-panels * -(-tokens // height) // multiprocessors) for height in (128, 256))
-        tile = 256 if 2 * tall <= 1.1 * short else 128  # the taller does each token's work a tenth faster
-    tiles, best, fullest = -(-tokens // tile) * panels, Tiling(tile, 1, 1), 0.0
-    for resident in _residents(tile, layout, hopper):
-        places = resident * multiprocessors
-        shares = max(int(PACKING * places) // tiles, min(2, places // tiles))
-        shares = max(1, min(shares, MOST_SHARES, steps // 3))
-        fullness = shares * tiles / (places * -(-shares * tiles // places))
-        if fullness > fullest and (not fullest or steps >= 8 * shares):  # more blocks pay only if each has enough to do
-            best, fullest = Tiling(tile, shares, resident), fullness
+        short_waves = ceil_div(panels * ceil_div(tokens, 128), multiprocessors)
+        tall_waves = ceil_div(panels * ceil_div(tokens, 256), multiprocessors)
+        tile_tokens = 256 if 2 * tall_waves <= TALL_TILE_SPEEDUP * short_waves else 128
+    tiles = ceil_div(tokens, tile_tokens) * panels
+
+    best = None
+    best_occupancy = 0.0
+    for resident in _resident_choices(tile_tokens, layout, hopper):
+        slots = resident * multiprocessors
+        split_k = max(int(CLUSTER_PACKING * slots) // tiles, min(2, slots // tiles))
+        split_k = max(1, min(split_k, MAX_SPLIT_K, steps // 3))
+        blocks = split_k * tiles
+        occupancy = blocks / (slots * ceil_div(blocks, slots))
+        has_enough_work = steps >= 8 * split_k  # or else more blocks do not pay
+        if best is None or (occupancy > best_occupancy and has_enough_work):
+            best = Tiling(tile_tokens, split_k, resident)
+            best_occupancy = occupancy
+    assert best is not None
     return best
 
 
-def routed_tiling(tokens: int, experts: int, layout: Layout, hopper: bool) -> Tiling:
+def expert_tiling(tokens: int, experts: int, layout: Layout, hopper: bool) -> Tiling:
     """A tile has room for twice an even share of the tokens, since routing is uneven."""
-    tile = _tile_tokens(2 * tokens // experts, layout, hopper)
-    return Tiling(tile, 1, _residents(tile, layout, hopper)[0])
+    tile_tokens = _tile_tokens(2 * tokens // experts, layout, hopper)
+    return Tiling(tile_tokens, 1, _resident_choices(tile_tokens, layout, hopper)[0])
 
 
-def ring(tiling: Tiling, layout: Layout, piece_bytes: int, turns: int, memory: int, hopper: bool) -> tuple[int, int]:
+def pipeline_size(
+    tiling: Tiling, layout: Layout, tile_bytes: int, steps: int, memory: int, hopper: bool
+) -> tuple[int, int]:
     """The number of stages, and the shared memory to ask for. What is left lets the next kernel start early."""
-    scales = 4 * SIDE // layout.run if layout.x_group else 0
-    stage = piece_bytes + tiling.tokens * (SIDE * layout.x_bits // 8 + scales)
-    inbox = 512 * (tiling.tokens + -tiling.tokens % tiling.shares) if hopper and tiling.shares > 1 else 0
-    own = inbox * has_own_inbox(tiling)
-    stages = max(2, min(MOST_STAGES, turns, (memory // tiling.resident - RESERVED - own) // stage))
-    return stages, 1024 + max(stages * stage + own, inbox)
+    scale_bytes = 4 * SIDE // layout.run if layout.x_group else 0
+    stage_bytes = tile_bytes + tiling.tokens * (SIDE * layout.x_bits // 8 + scale_bytes)
+    inbox_bytes = 0
+    if hopper and tiling.split_k > 1:
+        inbox_bytes = 4 * SIDE * (tiling.tokens + padding_to(tiling.tokens, tiling.split_k))
+    own_inbox_bytes = inbox_bytes if has_own_inbox(tiling) else 0
+    available = memory // tiling.resident - BARRIER_BYTES - DRIVER_BYTES - own_inbox_bytes
+    stages = max(2, min(MAX_STAGES, steps, available // stage_bytes))
+    return stages, BARRIER_BYTES + max(stages * stage_bytes + own_inbox_bytes, inbox_bytes)

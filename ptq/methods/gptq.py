@@ -7,38 +7,49 @@ All tensors here have their columns in the order of rounding.
 import torch
 from torch import Tensor
 
-from ptq.kernels.launch import has_kernels
-from ptq.kernels.solver import WIDEST_SWEEP, plain_sweep, sweep_on_card
+from ptq.formats.grid import QParams, QuantSpec, concatenate_qparams
+from ptq.kernels import solver, solver_reference
+from ptq.kernels.gpu import has_kernels
+from ptq.kernels.solver import MAX_SWEEP_COLUMNS, RangeSearch
 from ptq.methods.hessian import Factors
-from ptq.methods.ranges import CANDIDATES, Ranges, Rounded, Target, candidate_ranges, range_ratios
+from ptq.methods.ranges import CANDIDATES, RoundedWeight, candidate_qparams, candidate_ratios
 
-TRIED_ROWS = 512  # at a time on a CPU: more leave its cache, and their large temporaries break up the heap
+SEARCH_ROWS_AT_ONCE = 512  # more leave a CPU's cache, and their large temporaries fragment the heap
 
 
 def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
-    """What to add to each column so as to aim at the original model's output, and the share of it taken.
+    """What to add to each column so as to aim at the original model's output, and the share of it that is taken.
 
     Aiming at W + (H⁻¹XᵀM)ᵀ adds (D⁻¹U⁻¹XᵀM)ᵀ to the values that are rounded. Part of that only fits the
     calibration tokens. `drift` [batch, 2, out, in] holds (XᵀM)ᵀ for two halves of them, and the share
     is how far the halves agree.
     """
-    scaled = drift.flatten(1, 2) / factors.units.clamp(min=1e-30)[:, None, None]
-    first, second = torch.linalg.solve_triangular(
-        factors.upper.mT, scaled, upper=False, left=False, unitriangular=True
-    ).chunk(2, 1)
+
+    def inner_product(a: Tensor, b: Tensor) -> Tensor:
+        return ((a * b).sum(1) / factors.pivots).sum(1)
+
+    scaled = drift.flatten(1, 2) / factors.mean_diagonal.clamp(min=1e-30)[:, None, None]
+    solved = torch.linalg.solve_triangular(factors.upper.mT, scaled, upper=False, left=False, unitriangular=True)
+    first, second = solved.chunk(2, 1)
     whole = first + second
-    agreed, total = (((a * b).sum(1) / factors.pivots).sum(1) for a, b in ((first, second), (whole, whole)))
-    share = (4 * agreed / total.clamp(min=1e-30)).clamp(0, 1)
-    return whole.mul_(share[:, None, None]).div_(factors.pivots[:, None]), share
+    share = 4 * inner_product(first, second) / inner_product(whole, whole).clamp(min=1e-30)
+    share = share.clamp(0, 1)
+    feedback = whole.mul_(share[:, None, None]).div_(factors.pivots[:, None])
+    return feedback, share
 
 
-def _carried(errors: Tensor, feedback: Tensor, upper: Tensor, columns: slice) -> Tensor:
-    return (errors[..., : columns.start] @ upper[:, : columns.start, columns]).add_(feedback[..., columns])
+def _feedback_into(columns: slice, errors: Tensor, feedback: Tensor, upper: Tensor) -> Tensor:
+    """What all earlier columns pass on to these, plus the feedback that they start with."""
+    earlier = slice(columns.start)
+    return (errors[..., earlier] @ upper[:, earlier, columns]).add_(feedback[..., columns])
 
 
-def _sweep(weight: Tensor, carried: Tensor, upper: Tensor, ranges: Ranges, target: Target) -> tuple[Tensor, Tensor]:
-    """Codes and errors, under one range to a row or to a column."""
-    codes, errors, _ = plain_sweep(weight, carried, upper, *ranges.map(lambda x: x.mT[:, :, None]), target.grid.element)
+def _sweep_block(
+    weight: Tensor, feedback: Tensor, upper: Tensor, qparams: QParams, spec: QuantSpec
+) -> tuple[Tensor, Tensor]:
+    """Codes and errors, under one scale to a row or one to a value."""
+    one_candidate = qparams.map(lambda table: table.mT[:, :, None])
+    codes, errors, _ = solver_reference.sweep(weight, feedback, upper, one_candidate, spec.grid.element)
     return codes[:, :, 0].mT, errors[:, :, 0].mT
 
 
@@ -46,59 +57,69 @@ def sweep_fixed(
     weight: Tensor,
     feedback: Tensor,
     upper: Tensor,
-    ranges: Ranges,
+    qparams: QParams,
     groups: Tensor,
-    target: Target,
-    block_size: int = WIDEST_SWEEP,
+    spec: QuantSpec,
+    block_size: int = MAX_SWEEP_COLUMNS,
 ) -> Tensor:
-    """The codes under given ranges. `groups` [batch, in] says which range each column has."""
+    """The codes under given scales. `groups` [batch, in] is each column's group."""
     if has_kernels(weight.device):
-        return sweep_on_card(weight, feedback, upper, ranges, groups, block_size, target.form)
-    codes, errors = torch.empty_like(weight), torch.empty_like(weight)
+        return solver.sweep(weight, feedback, upper, qparams, spec, block_size, groups=groups)
+    codes = torch.empty_like(weight)
+    errors = torch.empty_like(weight)
     for start in range(0, weight.shape[-1], block_size):
         columns = slice(start, start + block_size)
-        here = ranges.pick(groups[:, None, columns])
-        carried = _carried(errors, feedback, upper, columns)
-        codes[..., columns], errors[..., columns] = _sweep(
-            weight[..., columns], carried, upper[:, columns, columns], here, target
+        block_qparams = qparams.select(groups[:, None, columns])
+        block_feedback = _feedback_into(columns, errors, feedback, upper)
+        codes[..., columns], errors[..., columns] = _sweep_block(
+            weight[..., columns], block_feedback, upper[:, columns, columns], block_qparams, spec
         )
     return codes
 
 
-def can_search(target: Target) -> bool:
-    grid = target.grid
-    return target.calibrator == "mse" and grid.granularity == "group" and (grid.group_size or 0) <= WIDEST_SWEEP
+def can_search_while_sweeping(spec: QuantSpec) -> bool:
+    is_small_group = spec.grid.granularity == "group" and (spec.grid.group_size or 0) <= MAX_SWEEP_COLUMNS
+    return spec.calibrator == "mse" and is_small_group
 
 
-def _best_range(weight: Tensor, carried: Tensor, upper: Tensor, pivots: Tensor, target: Target) -> Ranges:
-    candidates = candidate_ranges(*(weight + carried).aminmax(dim=-1), target)
+def _best_qparams(weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, spec: QuantSpec) -> QParams:
+    """For one group of each row."""
+    candidates = candidate_qparams(*(weight + feedback).aminmax(dim=-1), spec)
 
-    def costs(rows: slice) -> Tensor:
+    def losses_of(rows: slice) -> Tensor:
         tried = candidates.map(lambda table: table[:, None, rows].mT)
-        misses = plain_sweep(weight[:, rows], carried[:, rows], upper, *tried, target.grid.element)[2]
-        return (pivots[:, None] @ misses.square_().flatten(2)).view_as(misses[:, 0]).mT
+        _, _, residuals = solver_reference.sweep(weight[:, rows], feedback[:, rows], upper, tried, spec.grid.element)
+        losses = pivots[:, None] @ residuals.square_().flatten(2)
+        return losses.view_as(residuals[:, 0]).mT
 
-    slabs = (slice(start, start + TRIED_ROWS) for start in range(0, weight.shape[1], TRIED_ROWS))
-    return candidates.pick(torch.cat(list(map(costs, slabs)), 1).argmin(-1, True))
+    starts = range(0, weight.shape[1], SEARCH_ROWS_AT_ONCE)
+    losses = torch.cat([losses_of(slice(start, start + SEARCH_ROWS_AT_ONCE)) for start in starts], 1)
+    return candidates.select(losses.argmin(-1, keepdim=True))
 
 
-def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, target: Target) -> Rounded:
+def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, spec: QuantSpec) -> RoundedWeight:
     """Sweep each group under every candidate range, and keep the range that really errs least.
 
     A range chosen beforehand cannot know where the earlier errors will have pushed the weights.
     """
-    width = target.width(weight.shape[-1])
+    batch, rows, column_count = weight.shape
+    group_size = spec.group_size(column_count)
     if has_kernels(weight.device):
-        table = weight.new_empty(*weight.shape[:2], weight.shape[2] // width)
-        ranges = Ranges(table, None if target.grid.symmetric else torch.empty_like(table))
-        search = factors.pivots, torch.stack(range_ratios(target.grid, CANDIDATES, weight.device))
-        return Rounded(sweep_on_card(weight, feedback, factors.upper, ranges, search, width, target.form), ranges)
-    codes, errors, chosen = torch.empty_like(weight), torch.empty_like(weight), []
-    for start in range(0, weight.shape[-1], width):
-        columns = slice(start, start + width)
-        part, upper = weight[..., columns].contiguous(), factors.upper[:, columns, columns].contiguous()
-        carried = _carried(errors, feedback, factors.upper, columns)
-        chosen.append(_best_range(part, carried, upper, factors.pivots[:, columns], target))
-        codes[..., columns], errors[..., columns] = _sweep(part, carried, upper, chosen[-1], target)
-    scales, zeros = zip(*chosen, strict=True)
-    return Rounded(codes, Ranges(torch.cat(scales, -1), None if target.grid.symmetric else torch.cat(zeros, -1)))
+        scales = weight.new_empty(batch, rows, column_count // group_size)
+        qparams = QParams(scales, None if spec.grid.symmetric else torch.empty_like(scales))
+        search = RangeSearch(factors.pivots, torch.stack(candidate_ratios(spec, CANDIDATES, weight.device)))
+        codes = solver.sweep(weight, feedback, factors.upper, qparams, spec, group_size, search=search)
+        return RoundedWeight(codes, qparams)
+
+    codes = torch.empty_like(weight)
+    errors = torch.empty_like(weight)
+    chosen = []
+    for start in range(0, column_count, group_size):
+        columns = slice(start, start + group_size)
+        group = weight[..., columns].contiguous()
+        upper = factors.upper[:, columns, columns].contiguous()
+        group_feedback = _feedback_into(columns, errors, feedback, factors.upper)
+        qparams = _best_qparams(group, group_feedback, upper, factors.pivots[:, columns], spec)
+        codes[..., columns], errors[..., columns] = _sweep_block(group, group_feedback, upper, qparams, spec)
+        chosen.append(qparams)
+    return RoundedWeight(codes, concatenate_qparams(chosen, -1))

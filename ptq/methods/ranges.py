@@ -1,4 +1,4 @@
-"""The range that each of a weight's scales covers.
+"""Choose the range that each of a weight's scales covers.
 
 Weights come in batches, [batch, out, in], so that experts are solved together. Scales and zero
 points are [batch, out, groups]: rows that share a scale each hold a copy of it.
@@ -6,7 +6,6 @@ points are [batch, out, groups]: rows that share a scale each hold a copy of it.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -14,145 +13,142 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ptq.calibrate.calibrators import threshold
-from ptq.calibrate.histogram import Histogram
-from ptq.formats.grid import cover, decode, encode, per_row, tiles
-from ptq.formats.scheme import Grid
-from ptq.kernels.solver import range_errors
+from ptq.formats.grid import QParams, QuantSpec, compute_qparams, dequantize, expand_to_rows, quantize, values_by_scale
+from ptq.formats.histogram import Histogram
+from ptq.formats.scheme import Element, Grid
+from ptq.formats.thresholds import choose_threshold
+from ptq.kernels import solver, solver_reference
+from ptq.kernels.gpu import has_kernels
+from ptq.util.arithmetic import padding_to
 
 CANDIDATES = 20
 
 
-@dataclass(frozen=True)
-class Target:
-    """Everything about the stored form that a method needs."""
-
-    grid: Grid
-    dtype: torch.dtype  # of the stored scales
-    signed: bool = False
-    calibrator: str = "mse"
-    percentile: float = 100.0
-
-    @property
-    def has_own_rows(self) -> bool:
-        """Whether a row's scales can change without touching any other row."""
-        return self.grid.granularity in ("group", "channel")
-
-    @property
-    def form(self) -> tuple[Grid, torch.dtype, bool]:
-        return self.grid, self.dtype, self.signed
-
-    def width(self, columns: int) -> int:
-        return min(columns, self.grid.tile(1, columns)[1])
-
-
-class Ranges(NamedTuple):
-    scales: Tensor
-    zeros: Tensor | None
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Ranges":
-        return Ranges(change(self.scales), None if self.zeros is None else change(self.zeros))
-
-    def pick(self, index: Tensor) -> "Ranges":
-        return self.map(lambda table: table.take_along_dim(index, -1))
-
-    def spread(self, width: int, columns: int) -> "Ranges":
-        """A copy for each column."""
-        return self.map(lambda table: table.repeat_interleave(width, -1)[..., :columns])
-
-
-class Rounded(NamedTuple):
+class RoundedWeight(NamedTuple):
     codes: Tensor  # [batch, out, in], as floats
-    ranges: Ranges
+    qparams: QParams
 
-    def dense(self, target: Target) -> Tensor:
+    def dequantize(self, spec: QuantSpec) -> Tensor:
         columns = self.codes.shape[-1]
-        return decode(self.codes, *self.ranges.spread(target.width(columns), columns))
+        return dequantize(self.codes, *self.qparams.per_column(spec.group_size(columns), columns))
 
 
-def _over_rows(table: Tensor, grid: Grid, reduce: Callable[..., Tensor]) -> Tensor:
+def round_to_nearest(weight: Tensor, qparams: QParams, spec: QuantSpec) -> RoundedWeight:
+    columns = weight.shape[-1]
+    codes = quantize(weight, *qparams.per_column(spec.group_size(columns), columns), spec.grid.element)
+    return RoundedWeight(codes, qparams)
+
+
+def _reduce_shared_rows(table: Tensor, grid: Grid, reduce: Callable[..., Tensor]) -> Tensor:
     """Reduce over the rows that share a scale, and give each of them the result."""
     rows = table.shape[1]
-    height = grid.tile(rows, 1)[0]
+    height = grid.rows_per_scale(rows)
     if height == 1:
         return table
-    padded = pad(table, (0, 0) * (table.dim() - 2) + (0, -rows % height))
-    return reduce(padded.unflatten(1, (-1, height)), 2).repeat_interleave(height, 1)[:, :rows]
+    later_dimensions = (0, 0) * (table.dim() - 2)
+    padded = pad(table, (*later_dimensions, 0, padding_to(rows, height)))
+    reduced = reduce(padded.unflatten(1, (-1, height)), 2)
+    return reduced.repeat_interleave(height, 1)[:, :rows]
 
 
-def extremes(weight: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    width = target.width(weight.shape[-1])
-    groups = (pad(weight, (0, -weight.shape[-1] % width)) if weight.shape[-1] % width else weight).unflatten(
-        -1, (-1, width)
-    )
-    return _over_rows(groups.amin(-1), target.grid, torch.amin), _over_rows(groups.amax(-1), target.grid, torch.amax)
+def group_extremes(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest value under each scale."""
+    group_size = spec.group_size(weight.shape[-1])
+    if padding := padding_to(weight.shape[-1], group_size):
+        weight = pad(weight, (0, padding))
+    groups = weight.unflatten(-1, (-1, group_size))
+    low = _reduce_shared_rows(groups.amin(-1), spec.grid, torch.amin)
+    high = _reduce_shared_rows(groups.amax(-1), spec.grid, torch.amax)
+    return low, high
+
+
+def _float_ratios(spec: QuantSpec, count: int, device: torch.device) -> Tensor:
+    """Sliding a float's levels within an octave can fit them better. Clipping helps only the coarsest, FP4."""
+    if spec.codec.is_power_of_two:
+        return torch.tensor([0.0, -1.0, 1.0], device=device).exp2()
+    octaves = torch.arange(count, device=device) / count
+    if spec.grid.element.is_fp4:
+        octaves = 1.25 * octaves - 0.4
+    return octaves.exp2()
+
+
+def _integer_ratio_limits(element: Element) -> tuple[float, float]:
+    """The largest and the smallest candidate. The fewer the levels, the more clipping pays."""
+    if element.is_ternary_or_binary:
+        return 1.0, 0.15 * element.bits  # 1.0 keeps weights that are ternary or binary already
+    if element.bits < 4:
+        return 1.1, 0.45
+    if element.bits == 4:
+        return 1.1, 0.7
+    if element.bits < 8:
+        return 1.1, 0.8
+    return 1.04, 0.85
 
 
 @cache
-def range_ratios(grid: Grid, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Candidate ranges, as multiples of the lowest and of the highest weight."""
-    bits = grid.element.bits
-    if grid.element.is_float:
-        # Sliding a float's levels within an octave can fit them better. Clipping helps only the coarsest.
-        octaves = torch.arange(count, device=device) / count
-        if bits == 4:
-            octaves = 1.25 * octaves - 0.4 if grid.element.has_global_scale else octaves.new_tensor([0, -1, 1])
-        return octaves.exp2(), octaves.exp2()
-    widest, narrowest = (1.1, 0.45) if bits < 4 else (1.1, 0.7) if bits < 8 else (1.04, 0.85)
-    if grid.element.lowest == -1:
-        widest, narrowest = 1.0, 0.15 * bits  # the first keeps weights that are ternary or binary already
-    elif bits in (5, 6):
-        narrowest = 0.8
-    if grid.symmetric:
-        ratios = torch.linspace(widest, narrowest, count, device=device)
+def candidate_ratios(spec: QuantSpec, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """About `count` candidate ranges, as multiples of the lowest and of the highest weight."""
+    element = spec.grid.element
+    if element.is_float:
+        ratios = _float_ratios(spec, count, device)
         return ratios, ratios
-    ratios = torch.linspace(1.0, narrowest, math.isqrt(count) + 1 + (bits < 4), device=device)
-    return ratios.repeat_interleave(len(ratios)), ratios.repeat(len(ratios))
+    largest, smallest = _integer_ratio_limits(element)
+    if spec.grid.symmetric:
+        ratios = torch.linspace(largest, smallest, count, device=device)
+        return ratios, ratios
+    # With zero points, each end moves by itself.
+    steps = math.isqrt(count) + (2 if element.bits < 4 else 1)
+    ratios = torch.linspace(1.0, smallest, steps, device=device)
+    return ratios.repeat_interleave(steps), ratios.repeat(steps)
 
 
-def candidate_ranges(low: Tensor, high: Tensor, target: Target, count: int = CANDIDATES) -> Ranges:
-    """Ranges around low..high, along a new last dimension."""
-    low_ratios, high_ratios = range_ratios(target.grid, count, low.device)
-    low, high = low[..., None] * low_ratios, high[..., None] * high_ratios
-    return Ranges(*cover(low, high, target.grid, target.dtype, target.signed))
+def candidate_qparams(low: Tensor, high: Tensor, spec: QuantSpec, count: int = CANDIDATES) -> QParams:
+    """For ranges around low..high, along a new last dimension."""
+    low_ratios, high_ratios = candidate_ratios(spec, count, low.device)
+    lows = low[..., None] * low_ratios
+    highs = high[..., None] * high_ratios
+    return compute_qparams(lows, highs, spec.grid, spec.codec, spec.signed_scales)
 
 
-def search_ranges(weight: Tensor, importance: Tensor, target: Target, count: int = CANDIDATES) -> tuple[Ranges, Tensor]:
-    """The ranges with the least Σ importance · error², and that sum for each weight of the batch."""
-    candidates = candidate_ranges(*extremes(weight, target), target, count)
-    errors = range_errors(weight, importance, *candidates, target.width(weight.shape[-1]), target.grid.element)
-    best = _over_rows(errors, target.grid, torch.sum).argmin(-1, keepdim=True)
-    return candidates.pick(best).map(lambda table: table[..., 0]), errors.gather(-1, best).sum((1, 2, 3))
+def search_qparams(
+    weight: Tensor, importance: Tensor, spec: QuantSpec, count: int = CANDIDATES
+) -> tuple[QParams, Tensor]:
+    """The candidates with the least Σ importance · error², and that sum for each weight of the batch."""
+    candidates = candidate_qparams(*group_extremes(weight, spec), spec, count)
+    range_errors = solver.range_errors if has_kernels(weight.device) else solver_reference.range_errors
+    errors = range_errors(weight, importance, candidates, spec.group_size(weight.shape[-1]), spec.grid.element)
+    best = _reduce_shared_rows(errors, spec.grid, torch.sum).argmin(-1, keepdim=True)
+    qparams = candidates.select(best).map(lambda table: table[..., 0])
+    return qparams, errors.gather(-1, best).sum((1, 2, 3))
 
 
-def _percentile_limits(matrix: Tensor, target: Target) -> Tensor:
-    magnitudes = tiles(matrix, target.grid).abs()
-    rank = (magnitudes.shape[-1] - 1) * (1 - target.percentile / 100)  # counted from the largest
-    top = magnitudes.topk(min(int(rank) + 2, magnitudes.shape[-1])).values
-    return per_row(top[..., int(rank)].lerp(top[..., -1], rank % 1), target.grid, len(matrix))
+def _percentile_limits(matrix: Tensor, spec: QuantSpec) -> Tensor:
+    magnitudes = values_by_scale(matrix, spec.grid).abs()
+    count = magnitudes.shape[-1]
+    rank = (count - 1) * (1 - spec.percentile / 100)  # counted from the largest
+    top = magnitudes.topk(min(int(rank) + 2, count)).values
+    limits = top[..., int(rank)].lerp(top[..., -1], rank % 1)
+    return expand_to_rows(limits, spec.grid, len(matrix))
 
 
-def _entropy_limits(matrix: Tensor, peaks: Tensor, target: Target) -> Tensor:
+def _kl_limits(matrix: Tensor, peaks: Tensor, spec: QuantSpec) -> Tensor:
     """A group is too small for a histogram, so all groups are pooled, each relative to its own peak."""
     columns = matrix.shape[1]
+    peak_of_column = peaks.repeat_interleave(spec.group_size(columns), -1)[:, :columns]
     histogram = Histogram.empty(columns, matrix.device)
-    histogram.add(matrix / Ranges(peaks, None).spread(target.width(columns), columns).scales.clamp(min=1e-30))
-    return peaks * threshold(histogram, "kl", target.grid, target.percentile).item()
+    histogram.add(matrix / peak_of_column.clamp(min=1e-30))
+    return peaks * choose_threshold(histogram, "kl", spec.grid, spec.percentile).item()
 
 
-def choose_ranges(weight: Tensor, importance: Tensor, target: Target) -> Ranges:
-    if target.calibrator == "mse":
-        return search_ranges(weight, importance, target)[0]
-    low, high = extremes(weight, target)
+def choose_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QParams:
+    """By the spec's calibrator."""
+    if spec.calibrator == "mse":
+        return search_qparams(weight, importance, spec)[0]
+    low, high = group_extremes(weight, spec)
     limits = torch.maximum(high, -low)
-    if target.calibrator == "percentile":
-        limits = torch.stack([_percentile_limits(matrix, target) for matrix in weight])
-    elif target.calibrator == "kl":
-        limits = torch.stack([_entropy_limits(*pair, target) for pair in zip(weight, limits, strict=True)])
+    if spec.calibrator == "percentile":
+        limits = torch.stack([_percentile_limits(matrix, spec) for matrix in weight])
+    elif spec.calibrator == "kl":
+        limits = torch.stack([_kl_limits(matrix, peaks, spec) for matrix, peaks in zip(weight, limits, strict=True)])
     # Unsigned: these calibrators promise that the range is covered, which a signed scale's short side is not.
-    return Ranges(*cover(torch.maximum(low, -limits), torch.minimum(high, limits), target.grid, target.dtype))
-
-
-def round_to_nearest(weight: Tensor, ranges: Ranges, target: Target) -> Rounded:
-    columns = weight.shape[-1]
-    return Rounded(encode(weight, *ranges.spread(target.width(columns), columns), target.grid.element), ranges)
+    return compute_qparams(torch.maximum(low, -limits), torch.minimum(high, limits), spec.grid, spec.codec)

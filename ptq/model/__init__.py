@@ -1,1 +1,1 @@
-"""Checkpoints in and out, block streaming, and all use of transformers internals."""
+"""A model without its weights, streamed a block at a time. All use of transformers' internals is here."""

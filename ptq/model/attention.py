@@ -1,4 +1,4 @@
-"""A stand-in for transformers' attention, which sees keys and values as the cache would hold them."""
+"""A stand-in for transformers' attention, which sees keys and values as the KV cache would hold them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,12 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ptq.errors import PtqError
-from ptq.formats.grid import decode, encode
-from ptq.formats.scheme import ELEMENTS
+from ptq.formats.grid import fake_quantize
+from ptq.formats.scheme import KV_CACHE_GRID
+from ptq.util.errors import PtqError
 
-NAME = "ptq_sdpa"
-SCALES = ("k_scale", "v_scale")
+IMPLEMENTATION = "ptq_sdpa"
+KV_SCALES = ("k_scale", "v_scale")
+
+
+def _as_cached(x: Tensor, scale: Tensor) -> Tensor:
+    return fake_quantize(x.float(), scale.float(), None, KV_CACHE_GRID.element).to(x.dtype)
 
 
 def _attend(
@@ -22,32 +26,32 @@ def _attend(
     if watch := getattr(module, "watch_cache", None):
         watch(key, value)
     if hasattr(module, "k_scale"):
-        key, value = (
-            decode(encode(x.float(), scale.float(), None, ELEMENTS["fp8"]), scale.float(), None).to(x.dtype)
-            for x, scale in ((key, module.k_scale), (value, module.v_scale))
-        )
-    if query.is_cpu and query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None:
-        # In bfloat16, a CPU is several times faster on the heads that share a key as one query than one by one.
-        together = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        output = nn.functional.scaled_dot_product_attention(together, key, value, scale=kwargs.get("scaling"))
+        key = _as_cached(key, module.k_scale)
+        value = _as_cached(value, module.v_scale)
+    is_plain_decoding = query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None
+    if query.is_cpu and is_plain_decoding:
+        # In bfloat16, a CPU is several times faster if the heads that share a key come as one sequence of queries.
+        grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        output = nn.functional.scaled_dot_product_attention(grouped, key, value, scale=kwargs.get("scaling"))
         return output.reshape(len(query), 1, query.shape[1], -1), None
     return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
 
 
 def can_intercept(model: Any) -> bool:
-    return model.config.get_text_config()._attn_implementation in ("sdpa", NAME) and model._supports_attention_backend
+    uses_sdpa = model.config.get_text_config()._attn_implementation in ("sdpa", IMPLEMENTATION)
+    return uses_sdpa and model._supports_attention_backend
 
 
 def intercept_attention(model: Any) -> None:
     if not can_intercept(model):
         raise PtqError(f"ptq cannot reach the keys and values of {type(model).__name__}, so it has no FP8 KV cache.")
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    model.config.get_text_config()._attn_implementation_internal = NAME
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+    model.config.get_text_config()._attn_implementation_internal = IMPLEMENTATION
 
 
 @contextmanager
-def on_cache(block: nn.Module, watch: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
+def on_kv_cache(block: nn.Module, watch: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
     """Call `watch(name, keys, values)` from each attention module, once attention is intercepted."""
     for name, module in block.named_modules():
         vars(module)["watch_cache"] = partial(watch, name)

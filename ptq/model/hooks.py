@@ -6,18 +6,18 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ptq.model.stream import Call, Stop, hidden_of
-
-Watcher = Callable[[str, Tensor], Tensor | None]
+from ptq.model.call import BlockCall, StopForward, hidden_states_of
 
 
 @contextmanager
-def on_inputs(block: nn.Module, names: Iterable[str], watch: Watcher) -> Iterator[None]:
+def on_inputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Tensor], Tensor | None]) -> Iterator[None]:
     """Call `watch(name, input)` ahead of each named module. What it returns, if anything, is used instead."""
 
-    def hook(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    def hook(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         replacement = watch(name, args[0]) if args else None
-        return None if replacement is None else (replacement, *args[1:])
+        if replacement is None:
+            return None
+        return (replacement, *args[1:])
 
     with ExitStack() as stack:
         for name in names:
@@ -27,8 +27,10 @@ def on_inputs(block: nn.Module, names: Iterable[str], watch: Watcher) -> Iterato
 
 @contextmanager
 def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Tensor], None]) -> Iterator[None]:
-    def hook(name: str, _: nn.Module, __: object, output: object) -> None:
-        watch(name, hidden_of(output))
+    """Call `watch(name, output)` after each named module."""
+
+    def hook(name: str, _module: nn.Module, _args: object, output: object) -> None:
+        watch(name, hidden_states_of(output))
 
     with ExitStack() as stack:
         for name in names:
@@ -37,30 +39,38 @@ def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Ten
 
 
 def capture(
-    block: nn.Module, call: Call, inputs: Iterable[str], outputs: Iterable[str] = (), settled: Collection[str] = ()
+    block: nn.Module,
+    call: BlockCall,
+    inputs_of: Iterable[str],
+    outputs_of: Iterable[str] = (),
+    finished: Collection[str] = (),
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The inputs and outputs of the named modules. The block stops once it has given them, and what is `settled`."""
-    wanted, awaited = set(inputs), set(settled if call.remembers else ())
-    seen: dict[str, Tensor] = {}
-    produced: dict[str, Tensor] = {}
+    """The inputs and outputs of the named modules.
+
+    The block stops once it has given those inputs, and the outputs of its `finished` children are cached.
+    """
+    wanted = set(inputs_of)
+    to_cache = set(finished) if call.can_cache_outputs else set()
+    inputs: dict[str, Tensor] = {}
+    outputs: dict[str, Tensor] = {}
 
     def stop_if_done(*_: object) -> None:
-        if len(seen) == len(wanted) and awaited.issubset(call.known or ()):
-            raise Stop
+        if len(inputs) == len(wanted) and to_cache.issubset(call.cache or ()):
+            raise StopForward
 
-    def keep(name: str, x: Tensor) -> None:
-        seen[name] = x
+    def keep_input(name: str, x: Tensor) -> None:
+        inputs[name] = x
         stop_if_done()
 
     def keep_output(name: str, y: Tensor) -> None:
-        produced[name] = y.clone()  # some blocks add to an output in place
+        outputs[name] = y.clone()  # some blocks add to an output in place
 
-    children = [name for name, _ in block.named_children()]
+    stopping_points = [name for name, _ in block.named_children()] if to_cache else []
     with (
-        on_inputs(block, wanted, keep),
-        on_inputs(block, children if awaited else (), stop_if_done),
-        on_outputs(block, outputs, keep_output),
-        suppress(Stop),
+        on_inputs(block, wanted, keep_input),
+        on_inputs(block, stopping_points, stop_if_done),
+        on_outputs(block, outputs_of, keep_output),
+        suppress(StopForward),
     ):
-        call.run(block, settled)
-    return seen, produced
+        call.run(block, finished)
+    return inputs, outputs

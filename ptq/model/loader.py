@@ -4,28 +4,31 @@ import copy
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import PretrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
-from ptq.errors import PtqError
-from ptq.formats.compressed import layer_keys, read_layer
-from ptq.formats.config import check_config, read_scheme
+from ptq.formats.compressed_config import check_config, find_scheme
+from ptq.formats.compressed_layer import decode_layer, layer_keys
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
-from ptq.model.attention import SCALES, intercept_attention
+from ptq.model.attention import KV_SCALES, intercept_attention
 from ptq.model.norms import fuse_norms
 from ptq.model.skeleton import Skeleton
+from ptq.util.devices import CPU
+from ptq.util.errors import PtqError
 
 
-def clone(block: nn.Module) -> nn.Module:
+def clone_block(block: nn.Module) -> nn.Module:
     """A copy with weights of its own, sharing the model's config."""
-    configs = (getattr(module, "config", None) for module in block.modules())
-    return copy.deepcopy(block, {id(config): config for config in configs if isinstance(config, PretrainedConfig)})
+    configs = [getattr(module, "config", None) for module in block.modules()]
+    shared = {id(config): config for config in configs if isinstance(config, PretrainedConfig)}
+    return copy.deepcopy(block, shared)
 
 
 def _assign(model: nn.Module, name: str, value: Tensor) -> None:
@@ -36,159 +39,170 @@ def _assign(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(module, leaf, value)
 
 
-def _load_plain(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, pinned: bool) -> None:
-    model, source = skeleton.model, skeleton.source
-    keys = {name: skeleton.stored[name] for name in empty if skeleton.stored.get(name) in source.headers}
+def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, pinned: bool) -> None:
+    source = skeleton.source
+    keys = {name: skeleton.keys[name] for name in empty if skeleton.keys.get(name) in source.headers}
     tensors = source.read(keys.values())
-    kept_wide = model._get_dtype_plan(skeleton.dtype)
+    kept_in_float32 = skeleton.model._get_dtype_plan(skeleton.dtype)
     for name, key in keys.items():
-        tensor = tensors.pop(key)
-        tensor = tensor.T if name in skeleton.transposed else tensor
-        if tensor.shape != empty[name].shape or (tensor.element_size() == 1 and empty[name].is_floating_point()):
+        tensor = skeleton.oriented(name, tensors.pop(key))
+        expected = empty[name]
+        holds_codes = tensor.element_size() == 1 and expected.is_floating_point()
+        if tensor.shape != expected.shape or holds_codes:
             raise PtqError(
                 f"{key} is {tensor.dtype} {list(tensor.shape)}, but the model's config asks for "
-                f"{empty[name].dtype} {list(empty[name].shape)}. The checkpoint does not match its config."
+                f"{expected.dtype} {list(expected.shape)}. The checkpoint does not match its config."
             )
-        dtype = next((wide for part, wide in kept_wide.items() if re.search(part, name)), empty[name].dtype)
+        dtype = next((dtype for pattern, dtype in kept_in_float32.items() if re.search(pattern, name)), expected.dtype)
         # Always a copy: the file's pages are released, and the weights may be changed in place.
-        _assign(model, name, torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned).copy_(tensor))
+        value = torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned).copy_(tensor)
+        _assign(skeleton.model, name, value)
 
 
-def _load_converted(skeleton: Skeleton, names: Iterable[str], device: torch.device) -> None:
-    wanted, model = set(names), skeleton.model
-    if keys := [key for key, name in skeleton.converted.items() if name in wanted]:
-        settings = LoadStateDictConfig(
-            device_map={"": device},
-            dtype=skeleton.dtype,
-            dtype_plan=model._get_dtype_plan(skeleton.dtype),
-            weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
-        )
-        report, _ = convert_and_load_state_dict_in_model(model, skeleton.source.read(keys), settings)
-        if failed := [*report.conversion_errors, *(entry[0] for entry in report.mismatched_keys)]:
-            raise PtqError(f"transformers could not build {failed[0]}. The checkpoint does not match its config.")
-        model.requires_grad_(False)
+def _load_converted(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device) -> None:
+    model = skeleton.model
+    keys = [key for key, name in skeleton.converted.items() if name in empty]
+    if not keys:
+        return
+    settings = LoadStateDictConfig(
+        device_map={"": device},
+        dtype=skeleton.dtype,
+        dtype_plan=model._get_dtype_plan(skeleton.dtype),
+        weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
+    )
+    report, _ = convert_and_load_state_dict_in_model(model, skeleton.source.read(keys), settings)
+    if failed := [*report.conversion_errors, *(entry[0] for entry in report.mismatched_keys)]:
+        raise PtqError(f"transformers could not build {failed[0]}. The checkpoint does not match its config.")
+    model.requires_grad_(False)
 
 
-def _load_quantized(skeleton: Skeleton, names: Iterable[str], device: torch.device, backend: str) -> set[str]:
-    """Swap in the layers that are stored quantized, and return the names of the weights that they replace."""
-    if not (config := skeleton.quantization):
+def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch.device, backend: str) -> set[str]:
+    """Swap in the layers that are stored quantized. Returns the names of the weights that they replace."""
+    if not skeleton.quantization:
         return set()
-    check_config(config)
-    model, source, replaced = skeleton.model, skeleton.source, set()
-    for name in (name.removesuffix(".weight") for name in names if name.endswith(".weight")):
-        dense, stored = model.get_submodule(name), skeleton.stored_name(name)
-        keys = layer_keys(stored, source.headers)
-        if not keys.keys() - {"weight"}:
+    check_config(skeleton.quantization)
+    replaced = set()
+    for name in [parameter.removesuffix(".weight") for parameter in parameters if parameter.endswith(".weight")]:
+        stored_name = skeleton.stored_name(name)
+        keys = layer_keys(stored_name, skeleton.source.headers)
+        if keys.keys() <= {"weight"}:
             continue
-        scheme = read_scheme(config, [name, stored])
-        if scheme is None or not isinstance(dense, nn.Linear):
-            raise PtqError(f"{stored} is stored quantized, but the config has no scheme for it as a Linear.")
-        found = source.read(keys.values())
-        tensors = {suffix: found[key].to(device, copy=True) for suffix, key in keys.items()}
-        layer = read_layer(stored, tensors, scheme, dense.out_features, dense.in_features)
-        rest = dense.bias, dense.weight.dtype
-        model.set_submodule(
-            name, KernelLinear([[layer]], *rest) if backend == "cuda" else ReferenceLinear(layer, *rest)
-        )
+        linear = skeleton.model.get_submodule(name)
+        scheme = find_scheme(skeleton.quantization, [name, stored_name])
+        if scheme is None or not isinstance(linear, nn.Linear):
+            raise PtqError(f"{stored_name} is stored quantized, but the config has no scheme for it as a Linear.")
+        stored = skeleton.source.read(keys.values())
+        tensors = {suffix: stored[key].to(device, copy=True) for suffix, key in keys.items()}
+        layer = decode_layer(stored_name, tensors, scheme, linear.out_features, linear.in_features)
+        if backend == "cuda":
+            skeleton.model.set_submodule(name, KernelLinear([[layer]], linear.bias, linear.weight.dtype))
+        else:
+            skeleton.model.set_submodule(name, ReferenceLinear(layer, linear.bias, linear.weight.dtype))
         replaced.add(f"{name}.weight")
     return replaced
 
 
-def _fill(
-    skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, backend: str, pinned: bool = False
-) -> None:
+def _tie_weights(skeleton: Skeleton, empty: dict[str, Tensor]) -> None:
+    """Either of a tied pair may be the one that is stored."""
     model = skeleton.model
+    for first, second in skeleton.tied.items():
+        if first not in empty or second not in empty:
+            continue
+        if model.get_parameter(first).is_meta:
+            _assign(model, first, model.get_parameter(second))
+        elif model.get_parameter(second).is_meta:
+            _assign(model, second, model.get_parameter(first))
+
+
+def _fill(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, backend: str, pinned: bool) -> None:
     replaced = _load_quantized(skeleton, empty, device, backend)
     empty = {name: tensor for name, tensor in empty.items() if name not in replaced}
-    _load_plain(skeleton, empty, device, pinned)
+    _load_direct(skeleton, empty, device, pinned)
     _load_converted(skeleton, empty, device)
-    # Either of a tied pair may be the one that is stored.
-    for pair in skeleton.tied.items():
-        for name, other in (pair, pair[::-1]):
-            if name in empty and other in empty and model.get_parameter(name).is_meta:
-                _assign(model, name, model.get_parameter(other))
+    _tie_weights(skeleton, empty)
     for name in empty:
         owner, _, leaf = name.rpartition(".")
-        if getattr(model.get_submodule(owner), leaf).is_meta:
+        if getattr(skeleton.model.get_submodule(owner), leaf).is_meta:
             raise PtqError(f"{skeleton.source.name} has no tensor for {name}. The checkpoint is incomplete.")
 
 
-def stored_parents(skeleton: Skeleton, index: int) -> dict[str, str]:
-    """For each module of a block that holds a Linear: what the checkpoint would call that module."""
-    return {
-        name.rpartition(".")[0]: skeleton.stored_name(skeleton.prefix(index) + name).rpartition(".")[0]
-        for name, module in skeleton.blocks[index].named_modules()
-        if isinstance(module, nn.Linear)
-    }
-
-
-def _load_cache_scales(skeleton: Skeleton, index: int, block: nn.Module) -> None:
-    for name, stored in stored_parents(skeleton, index).items():
-        if f"{stored}.{SCALES[0]}" in skeleton.source.headers:
-            for key, scale in skeleton.source.read(f"{stored}.{leaf}" for leaf in SCALES).items():
-                block.get_submodule(name).register_buffer(key.rpartition(".")[2], scale.clone())
-
-
-def _has_quantized_cache(skeleton: Skeleton) -> bool:
+def _has_quantized_kv_cache(skeleton: Skeleton) -> bool:
     return bool(skeleton.quantization and skeleton.quantization.get("kv_cache_scheme"))
 
 
-def load_outside(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
+def _load_kv_scales(skeleton: Skeleton, index: int, block: nn.Module) -> None:
+    for name, stored_name in skeleton.stored_parents(index).items():
+        keys = {leaf: f"{stored_name}.{leaf}" for leaf in KV_SCALES}
+        if keys["k_scale"] in skeleton.source.headers:
+            scales = skeleton.source.read(keys.values())
+            for leaf, key in keys.items():
+                block.get_submodule(name).register_buffer(leaf, scales[key].clone())
+
+
+def load_outside_blocks(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
     """Load the embeddings, the head and whatever else is not in a block."""
     model = skeleton.model
     state = model.state_dict(keep_vars=True)
-    _fill(skeleton, {name: value for name, value in state.items() if not skeleton.is_in_block(name)}, device, backend)
+    outside = {name: value for name, value in state.items() if not skeleton.is_in_block(name)}
+    _fill(skeleton, outside, device, backend, pinned=False)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         _assign(model, name, buffer.to(device))
-    if _has_quantized_cache(skeleton):
+    if _has_quantized_kv_cache(skeleton):
         intercept_attention(model)
 
 
-def load_block(
-    skeleton: Skeleton, index: int, device: torch.device, backend: str = "reference", pinned: bool = False
+def _with_submodule(root: nn.Module, path: str, module: nn.Module) -> nn.Module:
+    """A shallow copy of `root` that has `module` at `path`. `root` itself is not changed."""
+    child, _, rest = path.partition(".")
+    replacement = _with_submodule(root.get_submodule(child), rest, module) if rest else module
+    shallow = copy.copy(root)
+    shallow._modules = root._modules | {child: replacement}
+    return shallow
+
+
+def _fill_block(
+    skeleton: Skeleton, index: int, block: nn.Module, device: torch.device, backend: str, pinned: bool
 ) -> nn.Module:
-    """A new module with the block's weights. The skeleton stays empty, so dropping the module frees them."""
-    hollow = skeleton.blocks[index]
-    block = skeleton.blocks[index] = clone(hollow)
-    try:
-        _fill(skeleton, block.state_dict(prefix=skeleton.prefix(index), keep_vars=True), device, backend, pinned)
-    finally:
-        skeleton.blocks[index] = hollow
-    if _has_quantized_cache(skeleton):
-        _load_cache_scales(skeleton, index, block)
+    # transformers loads by names within a whole model. Another thread may be running the real one.
+    prefix = skeleton.prefix(index)
+    private = replace(skeleton, model=_with_submodule(skeleton.model, prefix.removesuffix("."), block))
+    _fill(private, block.state_dict(prefix=prefix, keep_vars=True), device, backend, pinned)
+    if _has_quantized_kv_cache(skeleton):
+        _load_kv_scales(skeleton, index, block)
     return block.to(device)
 
 
-def read_ahead(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
-    """Each block of an unquantized model. For a card, the next is read from disk while it works on the last."""
-    indices, host = range(len(skeleton.blocks)), torch.device("cpu")
-    if device == host:
-        yield from (load_block(skeleton, index, host) for index in indices)
+def load_block(skeleton: Skeleton, index: int, device: torch.device, backend: str = "reference") -> nn.Module:
+    """A new module with the block's weights. The skeleton stays empty, so dropping the module frees them."""
+    return _fill_block(skeleton, index, clone_block(skeleton.blocks[index]), device, backend, pinned=False)
+
+
+def prefetch_blocks(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
+    """Each block of an unquantized model. While a GPU works on one, the next is read from disk."""
+    if device == CPU:
+        for index in range(skeleton.depth):
+            yield load_block(skeleton, index, CPU)
         return
 
-    def read(index: int) -> nn.Module:
+    def read(index: int, block: nn.Module) -> nn.Module:
         if device.type != "cuda":
-            return load_block(skeleton, index, host)
+            return _fill_block(skeleton, index, block, CPU, "reference", pinned=False)
         with torch.cuda.device(device):  # from pinned memory, a copy is many times faster
-            return load_block(skeleton, index, host, pinned=True)
+            return _fill_block(skeleton, index, block, CPU, "reference", pinned=True)
 
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(read, 0)
-        for index in indices:
-            block = coming.result()
-            if index + 1 in indices:
-                coming = reader.submit(read, index + 1)
+        # Empty blocks are cloned on this thread, since a running Stream patches their `forward`.
+        upcoming = reader.submit(read, 0, clone_block(skeleton.blocks[0]))
+        for index in range(1, skeleton.depth + 1):
+            block = upcoming.result()
+            if index < skeleton.depth:
+                upcoming = reader.submit(read, index, clone_block(skeleton.blocks[index]))
             yield fuse_norms(block.to(device, non_blocking=True))
 
 
-def load_whole(skeleton: Skeleton, device: torch.device) -> Any:
+def load_whole_model(skeleton: Skeleton, device: torch.device) -> Any:
     """The skeleton's model with all of its weights. The skeleton cannot stream afterwards."""
-    load_outside(skeleton, device)
-    for index in range(len(skeleton.blocks)):
+    load_outside_blocks(skeleton, device)
+    for index in range(skeleton.depth):
         skeleton.blocks[index] = load_block(skeleton, index, device)
     return skeleton.model
-
-
-def load_generation_config(skeleton: Skeleton) -> None:
-    if (skeleton.source.folder / "generation_config.json").exists():
-        skeleton.model.generation_config = GenerationConfig.from_pretrained(skeleton.source.folder)

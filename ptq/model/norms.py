@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
+PROBE_SIZES = (1e-3, 1.0, 1e5)  # tiny inputs show where epsilon enters, and huge ones any clamp
 
-def _forward(norm: nn.Module, epsilon: float, x: Tensor) -> Tensor:
+
+def _fused_forward(norm: nn.Module, epsilon: float, x: Tensor) -> Tensor:
     weight = norm.get_parameter("weight")
     if x.dtype != weight.dtype or x.shape[-1:] != weight.shape:
         return type(norm).forward(norm, x)
@@ -17,19 +19,18 @@ def _forward(norm: nn.Module, epsilon: float, x: Tensor) -> Tensor:
 
 
 def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
-    shapes = {name: value.shape for name, value in module.named_parameters()}
-    if (
-        list(shapes) != ["weight"]
-        or len(shapes["weight"]) != 1
-        or len(inspect.signature(module.forward).parameters) != 1
-    ):
+    parameters = dict(module.named_parameters())
+    if list(parameters) != ["weight"] or parameters["weight"].dim() != 1:
         return False
-    probe, generator = copy.deepcopy(module).to("cpu", torch.float32), torch.Generator().manual_seed(0)
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    probe = copy.deepcopy(module).to("cpu", torch.float32)
     probe.get_parameter("weight").data.uniform_(0.5, 1.5, generator=generator)
-    # Tiny inputs show where epsilon enters, and huge ones any clamp.
-    x = torch.randn(1, 3, *shapes["weight"], generator=generator).add(0.5) * torch.tensor([[1e-3], [1], [1e5]])
+    x = torch.randn(1, len(PROBE_SIZES), len(parameters["weight"]), generator=generator).add(0.5)
+    x *= torch.tensor(PROBE_SIZES)[:, None]
     try:
-        return torch.allclose(probe.forward(x), _forward(probe, epsilon, x), rtol=1e-4, atol=0)
+        return torch.allclose(probe.forward(x), _fused_forward(probe, epsilon, x), rtol=1e-4, atol=0)
     except RuntimeError:  # it wants another shape
         return False
 
@@ -39,5 +40,5 @@ def fuse_norms(block: nn.Module) -> nn.Module:
     for module in block.modules():
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if isinstance(epsilon, float) and _is_rms_norm(module, epsilon):
-            vars(module)["forward"] = partial(_forward, module, epsilon)
+            vars(module)["forward"] = partial(_fused_forward, module, epsilon)
     return block

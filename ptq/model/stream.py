@@ -1,110 +1,51 @@
 """Carry batches of tokens through a model one block at a time.
 
-To learn a block's arguments, the model's own forward is entered again with every earlier block
-answering at once from the saved output. The model thus builds each mask and rotary table itself.
+To learn a block's arguments, the model's own forward is entered again, with every earlier block
+returning the saved output at once. The model thus builds each mask and rotary table itself.
 """
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from ptq.errors import PtqError
+from ptq.model.activation_store import ActivationStore, Fetch
+from ptq.model.call import BlockCall, OutputCache, StopForward, hidden_states_of, replaced_forward, returning
 from ptq.model.skeleton import Skeleton
-from ptq.model.store import Store
-
-Mark = tuple[int, list[Callable[[], Any]]]
+from ptq.util.errors import PtqError
 
 
-class Stop(Exception):
-    """Raised from inside a forward pass that has given all that was wanted of it."""
-
-
-@dataclass(frozen=True)
-class Call:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    # Outputs of the block's settled parts, which need not run again. Each has its tensor's version.
-    known: dict[str, tuple[Any, int]] | None = None
-
-    def run(self, block: nn.Module, settled: Iterable[str] = ()) -> Any:
-        """`settled` names children whose weights and inputs will not change again."""
-        with ExitStack() as stack:
-            for name, (output, version) in (self.known or {}).items():
-                if hidden_of(output)._version == version:  # unless the block has since added to it in place
-                    stack.enter_context(_answering([block.get_submodule(name)], lambda *_, kept=output, **__: kept))
-            if self.known is not None and self.remembers:
-                for name in settled:
-                    remember = partial(_remember, self.known, name)
-                    stack.enter_context(block.get_submodule(name).register_forward_hook(remember))
-            return block(*self.args, **self.kwargs)
-
-    @property
-    def remembers(self) -> bool:
-        return self.known is not None and not self.mappings()  # a child that fills a mapping must really run
-
-    @property
-    def can_be_kept(self) -> bool:
-        """Whether it holds nothing that a pass could change, such as a cache, and little but the hidden states."""
-        leaves = tree_leaves((self.args, tuple(self.kwargs.values())), lambda x: not isinstance(x, tuple))
-        plain = all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in leaves)
-        return plain and sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)) <= 1.25 * self.hidden.nbytes
-
-    @property
-    def hidden(self) -> Tensor:
-        return self.args[0] if self.args else self.kwargs["hidden_states"]
-
-    def with_hidden(self, hidden: Tensor) -> "Call":
-        if self.args:
-            return Call((hidden, *self.args[1:]), self.kwargs)
-        return Call((), self.kwargs | {"hidden_states": hidden})
-
-    def mappings(self) -> dict[int | str, MutableMapping[Any, Any]]:
-        """Arguments that blocks write to for later blocks to read, such as shared keys and values."""
-        named: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
-        return {place: value for place, value in named if isinstance(value, MutableMapping)}
+def _no_block_passed() -> tuple[None, dict[Any, Any]]:
+    return None, {}
 
 
 @dataclass
 class Batch:
     tokens: Tensor
-    # Gives the output of the last block passed, and what the blocks so far have put in their mappings.
-    fetch: Callable[[], tuple[Any, dict[int | str, dict[Any, Any]]]] = field(default_factory=lambda: lambda: (None, {}))
-    known: dict[str, tuple[Any, int]] = field(default_factory=dict)  # within the next block
-    call: Call | None = None  # of the next block, since making a mask leaves a card idle
+    fetch: Fetch = _no_block_passed  # gives the last block's output, and the blocks' shared state
+    cache: OutputCache = field(default_factory=dict)  # within the next block
+    call: BlockCall | None = None  # of the next block; it is kept because making a mask leaves a GPU idle
+
+    def output(self) -> Any:
+        """Of the last block passed."""
+        return self.fetch()[0]
 
 
-def hidden_of(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
+class Snapshot(NamedTuple):
+    position: int
+    fetches: list[Fetch]
 
 
-def _remember(known: dict[str, tuple[Any, int]], name: str, _: nn.Module, __: object, output: Any) -> None:
-    known[name] = output, hidden_of(output)._version
-
-
-def batched(rows: Sequence[Tensor], tokens_per_batch: int) -> list[Tensor]:
-    """Only rows of one length share a batch, so that no padding can enter a statistic."""
+def make_batches(sequences: Sequence[Tensor], tokens_per_batch: int) -> list[Tensor]:
+    """Only sequences of one length share a batch, so that no padding can enter a statistic."""
     batches: list[Tensor] = []
-    for length, alike in groupby(sorted(rows, key=len), key=len):
+    for length, alike in groupby(sorted(sequences, key=len), key=len):
         batches += torch.stack(list(alike)).split(max(1, tokens_per_batch // length))
     return batches
-
-
-@contextmanager
-def _answering(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    for block in blocks:
-        vars(block)["forward"] = forward
-    try:
-        yield
-    finally:
-        for block in blocks:
-            del vars(block)["forward"]
 
 
 class Stream:
@@ -115,81 +56,96 @@ class Stream:
         skeleton: Skeleton,
         batches: Sequence[Tensor],
         device: torch.device,
-        store: Store | None = None,
-        remembers: bool = True,
+        store: ActivationStore | None = None,
+        caching: bool = True,
     ) -> None:
-        """With `remembers`, a block's arguments and its settled parts' outputs stay on the device, beside the store."""
-        self.device, self.store, self.remembers = device, store or Store(), remembers
-        self.model, self.blocks = skeleton.model, list(skeleton.blocks)
+        """With `caching`, a block's arguments and its finished children's outputs stay on the device."""
+        self.model = skeleton.model
+        self.blocks = list(skeleton.blocks)
+        self.device = device
+        self.store = store or ActivationStore()
+        self.caching = caching
         self.batches = [Batch(tokens.to(device)) for tokens in batches]
         self.position = 0
 
-    def enter(self, batch: Batch) -> Call:
-        def capture(*args: Any, **kwargs: Any) -> None:
-            raise Stop(Call(args, kwargs, batch.known if self.remembers else None))
+    @property
+    def token_count(self) -> int:
+        return sum(batch.tokens.numel() for batch in self.batches)
 
+    def call_for(self, batch: Batch) -> BlockCall:
+        """The arguments that the next block gets for this batch."""
         if batch.call:
             return batch.call
-        passed, current = self.blocks[: self.position], [self.blocks[self.position]]
-        output, mappings = batch.fetch()
+
+        def capture(*args: Any, **kwargs: Any) -> None:
+            raise StopForward(BlockCall(args, kwargs, batch.cache if self.caching else None))
+
+        output, shared_state = batch.fetch()
+        passed = self.blocks[: self.position]
         try:
-            with _answering(passed, lambda *_, **__: output), _answering(current, capture):
+            with replaced_forward(passed, returning(output)), replaced_forward([self.blocks[self.position]], capture):
                 self.model(input_ids=batch.tokens, use_cache=False)
-        except Stop as stop:
-            call: Call = stop.args[0]
+        except StopForward as stop:
+            call: BlockCall = stop.args[0]
             stop.__traceback__ = None  # its frames hold the embeddings, in a cycle
         else:
             raise PtqError(f"{type(self.model).__name__} skips block {self.position}, so ptq cannot stream it.")
-        for place, mapping in call.mappings().items():
-            mapping.update(mappings.get(place, {}))
-        batch.call = call if self.remembers and call.can_be_kept else None
+        for name, mapping in call.shared_state().items():
+            mapping.update(shared_state.get(name, {}))
+        if self.caching and call.can_be_kept:
+            batch.call = call
         return call
 
-    def mark(self) -> Mark:
-        """The batches as they are now. They take room in the store until the mark is dropped."""
-        return self.position, [batch.fetch for batch in self.batches]
-
-    def go_back(self, mark: Mark) -> None:
-        self.position, fetches = mark
-        for batch, fetch in zip(self.batches, fetches, strict=True):
-            batch.fetch, batch.call = fetch, None
-
-    def calls(self, every: int = 1) -> Iterator[Call]:
-        return map(self.enter, self.batches[::every])
+    def calls(self, stride: int = 1) -> Iterator[BlockCall]:
+        return map(self.call_for, self.batches[::stride])
 
     def advance(self, block: nn.Module) -> None:
         for batch in self.batches:
-            call = self.enter(batch)
-            passed = call.run(block), {place: dict(mapping) for place, mapping in call.mappings().items()}
-            del batch.fetch  # first, so that its room can be used again
-            batch.fetch, batch.known, batch.call = self.store.keep(passed, self.device), {}, None
+            call = self.call_for(batch)
+            output = call.run(block)
+            shared_state = {name: dict(mapping) for name, mapping in call.shared_state().items()}
+            batch.fetch = _no_block_passed  # first, so that its room in the store can be used again
+            batch.fetch = self.store.keep((output, shared_state), self.device)
+            batch.cache = {}
+            batch.call = None
         self.position += 1
+
+    def snapshot(self) -> Snapshot:
+        """The batches as they are now. They take room in the store until the snapshot is dropped."""
+        return Snapshot(self.position, [batch.fetch for batch in self.batches])
+
+    def rewind(self, snapshot: Snapshot) -> None:
+        self.position = snapshot.position
+        for batch, fetch in zip(self.batches, snapshot.fetches, strict=True):
+            batch.fetch = fetch
+            batch.call = None
+
+    def is_finite(self) -> bool:
+        verdicts = [hidden_states_of(batch.output()).isfinite().all() for batch in self.batches]
+        return bool(torch.stack(verdicts).all())
 
     def head_input(self, batch: Batch, output: Any) -> Tensor:
         """What the head would receive if `output` were the last block's."""
+        inputs: list[Tensor] = []
 
         def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-            seen.append(args[0])
-            raise Stop
+            inputs.append(args[0])
+            raise StopForward
 
-        seen: list[Tensor] = []
         hook = self.model.get_output_embeddings().register_forward_pre_hook(capture)
-        with hook, _answering(self.blocks, lambda *_, **__: output), suppress(Stop):
+        with hook, replaced_forward(self.blocks, returning(output)), suppress(StopForward):
             self.model(input_ids=batch.tokens, use_cache=False)
-        return seen[0]
+        return inputs[0]
 
-    def is_finite(self) -> bool:
-        return bool(torch.stack([hidden_of(batch.fetch()[0]).isfinite().all() for batch in self.batches]).all())
-
-    def row_logits(self, tokens: Tensor, hidden: Tensor, output: Any) -> Tensor:
-        """One row's logits, if `hidden` were that row of the last block's `output`."""
-        answer = hidden if isinstance(output, Tensor) else (hidden, *output[1:])
-        with _answering(self.blocks, lambda *_, **__: answer):
+    def sequence_logits(self, tokens: Tensor, hidden_states: Tensor, output: Any) -> Tensor:
+        """One sequence's logits, if `hidden_states` were its part of the last block's `output`."""
+        own_output = hidden_states if isinstance(output, Tensor) else (hidden_states, *output[1:])
+        with replaced_forward(self.blocks, returning(own_output)):
             return self.model(input_ids=tokens[None], use_cache=False).logits[0]
 
     def logits(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each row's tokens and logits, once all blocks are passed. Only one row's logits exist at a time."""
+        """Each sequence's tokens and logits, once all blocks are passed. One sequence's logits exist at a time."""
         for batch in self.batches:
-            output, _ = batch.fetch()
-            for tokens, hidden in zip(batch.tokens, hidden_of(output).split(1), strict=True):
-                yield tokens, self.row_logits(tokens, hidden, output)
+            output = batch.output()
+            for tokens, hidden_states in zip(batch.tokens, hidden_states_of(output).split(1), strict=True):
+                yield tokens, self.sequence_logits(tokens, hidden_states, output)

@@ -1,1 +1,1 @@
-"""What can be decided before any weight is read."""
+"""Everything that is decided or refused before a weight is read. Defaults adapt; requests do not."""

@@ -1,73 +1,86 @@
-"""The size of the result, and how much of a target is left for the layers whose width it chooses."""
+"""The size of the result, and how much of a target is left for the layers whose bit width it chooses."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ptq.errors import PtqError
-from ptq.formats.compressed import stored_bits, stored_bytes
-from ptq.formats.scheme import ELEMENTS, Scheme
-from ptq.plan import Plan
-from ptq.planning.presets import weight_count
-from ptq.recipe import byte_count
-from ptq.words import size
-
-WIDTHS = (2, 3, 4, 5, 6, 8)
-HEADER_BYTES = 120  # at most, for a tensor's entry in its shard, beside its name
+from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
+from ptq.model.linears import weight_count
+from ptq.model.skeleton import Skeleton
+from ptq.planning.layers import LayerPlan
+from ptq.planning.plan import Plan
+from ptq.util.errors import PtqError
+from ptq.util.text import format_size, parse_size
 
 
-def at_width(scheme: Scheme, bits: int) -> Scheme:
-    return replace(scheme, weights=replace(scheme.weights, element=ELEMENTS[f"int{bits}"]))
+def layer_bits(plan: Plan, name: str, scheme: Scheme) -> int:
+    return plan.exporter.layer_bits(scheme, plan.layers.shapes[name], plan.skeleton.stored_dtype)
 
 
-def bits_per_weight(plan: Plan, names: list[str]) -> float:
-    bits = sum(stored_bits(plan.schemes[name], *plan.shapes[name], plan.skeleton.stored_dtype) for name in names)
-    return bits / weight_count(plan.shapes, names)
+def layer_bytes(plan: Plan, name: str, scheme: Scheme) -> int:
+    return plan.exporter.layer_bytes(scheme, plan.layers.shapes[name], plan.skeleton.stored_dtype)
 
 
-def layer_bytes(plan: Plan, name: str) -> int:
-    return stored_bytes(plan.schemes[name], *plan.shapes[name], plan.skeleton.stored_dtype)
+def bits_per_weight(plan: Plan, names: Sequence[str]) -> float:
+    bits = sum(layer_bits(plan, name, plan.layers.schemes[name]) for name in names)
+    return bits / weight_count(plan.layers.shapes, names)
 
 
-def kept_tensors(plan: Plan) -> dict[str, int]:
+def kept_tensors(skeleton: Skeleton, layers: LayerPlan) -> dict[str, int]:
     """The bytes of each tensor that is copied as it is."""
-    skeleton = plan.skeleton
-    gone = {skeleton.stored[f"{name}.weight"] for name in plan.shapes}
-    gone |= {
-        skeleton.stored[copy] for copy, original in skeleton.tied.items() if {copy, original} <= skeleton.stored.keys()
-    }
-    return {key: header.nbytes for key, header in skeleton.source.headers.items() if key not in gone}
+    left_out = {skeleton.weight_key(name) for name in layers.shapes}
+    for copy, original in skeleton.tied.items():
+        if copy in skeleton.keys and original in skeleton.keys:
+            left_out.add(skeleton.keys[copy])
+    return {key: header.nbytes for key, header in skeleton.source.headers.items() if key not in left_out}
 
 
-def layer_price(plan: Plan, name: str, scheme: Scheme) -> int:
-    """In the target's unit: bits, or bytes."""
-    measure = stored_bits if plan.recipe.target_bits else stored_bytes
-    return measure(scheme, *plan.shapes[name], plan.skeleton.stored_dtype)
+def target_options(layers: LayerPlan) -> list[Scheme]:
+    """The schemes that a target chooses among, smallest first."""
+    scheme = layers.default_scheme
+    grids = [replace(scheme.weights, element=ELEMENTS[f"int{bits}"]) for bits in INTEGER_BIT_WIDTHS]
+    return [replace(scheme, weights=grid) for grid in grids]
 
 
-def spendable(plan: Plan) -> int:
-    """What the target leaves for the free layers. Refuses a target that even the narrowest would exceed."""
-    recipe, free = plan.recipe, set(plan.free)
-    fixed = sum(layer_price(plan, name, scheme) for name, scheme in plan.schemes.items() if name not in free)
-    narrowest = sum(layer_price(plan, name, at_width(plan.scheme, WIDTHS[0])) for name in free)
-    if recipe.target_size is None:
-        count = weight_count(plan.shapes)
-        total, least = int((recipe.target_bits or 0) * count), f"{(fixed + narrowest) / count + 0.005:.2f} bits"
+def size_towards_target(plan: Plan, name: str, scheme: Scheme) -> int:
+    """In the target's unit: bits for --target-bits, and bytes for --target-size."""
+    if plan.recipe.target_bits:
+        return layer_bits(plan, name, scheme)
+    return layer_bytes(plan, name, scheme)
+
+
+def target_budget(plan: Plan) -> int:
+    """What the target leaves for the unclaimed layers. Refuses a target that even the fewest bits would exceed."""
+    layers = plan.layers
+    unclaimed = set(layers.unclaimed)
+    smallest_scheme = target_options(layers)[0]
+    fixed = sum(size_towards_target(plan, name, layers.schemes[name]) for name in layers.schemes.keys() - unclaimed)
+    smallest = sum(size_towards_target(plan, name, smallest_scheme) for name in unclaimed)
+    if plan.recipe.target_size is None:
+        count = weight_count(layers.shapes)
+        target = int((plan.recipe.target_bits or 0) * count)
+        least = f"{(fixed + smallest) / count + 0.005:.2f} bits"  # rounded up
     else:
-        headers = plan.skeleton.source.headers
-        entries = len(headers) + 3 * len(plan.shapes) + 3 * len(plan.skeleton.blocks)
-        fixed += sum(kept_tensors(plan).values()) + entries * (HEADER_BYTES + max(map(len, headers)))
-        total, least = byte_count("target_size", recipe.target_size), size(fixed + narrowest)
-    if total < fixed + narrowest:
-        raise PtqError(f"At {WIDTHS[0]} bits the result would still take {least}. Raise the target.")
-    return total - fixed
+        fixed += sum(kept_tensors(plan.skeleton, layers).values())
+        fixed += plan.exporter.header_bytes(plan.skeleton, layers.shapes)
+        target = parse_size("target_size", plan.recipe.target_size)
+        least = format_size(fixed + smallest)
+    if target < fixed + smallest:
+        raise PtqError(f"At {INTEGER_BIT_WIDTHS[0]} bits the result would still take {least}. Raise the target.")
+    return target - fixed
 
 
-def with_even_widths(plan: Plan) -> Plan:
-    """A stand-in, of the right size, for the widths that a target will choose once it has measured."""
-    options = [at_width(plan.scheme, bits) for bits in WIDTHS]
-    left, rest, mixed = spendable(plan), weight_count(plan.shapes, plan.free), {}
-    for name in plan.free:
-        count = weight_count(plan.shapes, [name])
-        fitting = [option for option in options if layer_price(plan, name, option) <= left * count / rest]
-        mixed[name] = (fitting or options[:1])[-1]
-        left, rest = left - layer_price(plan, name, mixed[name]), rest - count
-    return replace(plan, schemes=plan.schemes | mixed)
+def with_even_bit_widths(plan: Plan) -> Plan:
+    """A stand-in, of the right size, for the bit widths that a target will choose once it has measured."""
+    layers = plan.layers
+    options = target_options(layers)
+    budget = target_budget(plan)
+    weights_left = weight_count(layers.shapes, layers.unclaimed)
+    chosen = {}
+    for name in layers.unclaimed:
+        weights = weight_count(layers.shapes, [name])
+        even_share = budget * weights / weights_left
+        fitting = [option for option in options if size_towards_target(plan, name, option) <= even_share]
+        chosen[name] = fitting[-1] if fitting else options[0]
+        budget -= size_towards_target(plan, name, chosen[name])
+        weights_left -= weights
+    return replace(plan, layers=layers.with_schemes(chosen))

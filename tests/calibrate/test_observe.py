@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from ptq.calibrate.observe import observe
-from ptq.model.loader import clone, load_block, load_outside
+from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
+from ptq.model.call import BlockCall
+from ptq.model.linears import block_linears, names_under
+from ptq.model.loader import clone_block, load_block, load_outside_blocks
 from ptq.model.skeleton import build_skeleton
-from ptq.model.source import open_source
-from ptq.model.stream import Call, Stream, batched
-from ptq.model.structure import Surveyor
-from ptq.planning.layers import block_linears, layers_under
+from ptq.model.stream import Stream, make_batches
+from ptq.model.tracer import BlockTracer
+from ptq.sources.opening import open_source
 from tests.tiny import gap, some_tokens, stock
 
 CPU = torch.device("cpu")
@@ -17,9 +18,9 @@ CPU = torch.device("cpu")
 
 def first_block(folder):
     skeleton = build_skeleton(open_source(folder))
-    load_outside(skeleton, CPU)
-    block, layers = load_block(skeleton, 0, CPU), layers_under(skeleton.prefix(0), block_linears(skeleton))
-    return skeleton, block, Surveyor(skeleton, CPU, False).next_block(block, layers)
+    load_outside_blocks(skeleton, CPU)
+    block, layers = load_block(skeleton, 0, CPU), names_under(skeleton.prefix(0), block_linears(skeleton))
+    return skeleton, block, BlockTracer(skeleton, CPU, False).trace_next(block, layers)
 
 
 def inputs_of(model, rows, *names, block=0):
@@ -36,16 +37,16 @@ def inputs_of(model, rows, *names, block=0):
 def test_rows_of_any_length_are_counted_without_padding(batch_tokens, llama):
     rows = [some_tokens(1, length)[0] for length in (3, 9, 32, 9)]
     skeleton, block, structure = first_block(llama)
-    group = structure.groups[2]
-    moments = observe(block, Stream(skeleton, batched(rows, batch_tokens), CPU), [group])[group]
+    group = structure.inputs[2]
+    stats = observe_hessians(BlockRun(block, Stream(skeleton, make_batches(rows, batch_tokens), CPU)), [group])[group]
     (x,) = inputs_of(stock(llama), rows, "mlp.gate_proj")
-    assert moments.tokens == 53
-    assert gap(moments.gram, x.T @ (x / x.square().mean(1, True))) < 1e-5
+    assert stats.tokens == 53
+    assert gap(stats.hessian, x.T @ (x / x.square().mean(1, True))) < 1e-5
 
 
 def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama):
     skeleton, block, structure = first_block(llama)
-    original, rows, changed = clone(block), list(some_tokens(4)), stock(llama)
+    original, rows, changed = clone_block(block), list(some_tokens(4)), stock(llama)
     noise = torch.randn(128, 128) * 0.02
     block.self_attn.o_proj.weight += noise
     changed.model.layers[0].self_attn.o_proj.weight += noise
@@ -55,36 +56,38 @@ def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama
     weighted = x / r0.square().mean(1, True)
     expected = weighted.T @ ((x0 - x) @ block.mlp.down_proj.weight.T + r0 - r)
 
-    streams, (down,) = [Stream(skeleton, batched(rows, 48), CPU) for _ in range(2)], structure.stages[3]
-    runs, settled = [], (structure.settled(3), structure.settled(4))
+    streams, (down,) = [Stream(skeleton, make_batches(rows, 48), CPU) for _ in range(2)], structure.stages[3]
+    runs, finished = [], (structure.finished_children(3), structure.finished_children(4))
     block.self_attn.q_proj.register_forward_hook(lambda *_: runs.append(1))
-    for reach in (settled[0], settled[1]):
-        moments = observe(block, streams[0], [down], (original, streams[1]), settled=(settled[0], reach))[down]
-        assert gap(moments.drift.sum(0), expected) < 1e-4
-        assert gap(moments.gram, weighted.T @ x) < 1e-5
+    for reach in (finished[0], finished[1]):
+        stats = observe_with_drift(
+            BlockRun(block, streams[0], finished[0]), BlockRun(original, streams[1], reach), [down], {}, {}
+        )[down]
+        assert gap(stats.drift.sum(0), expected) < 1e-4
+        assert gap(stats.hessian, weighted.T @ x) < 1e-5
     assert len(runs) == 2  # once a batch: the second pass reuses the attention's output
 
     original.mlp.up_proj.register_forward_hook(lambda *_: runs.append(1))
     streams[1].advance(original)
     assert len(runs) == 2  # the original had finished already
     (wanted,) = inputs_of(stock(llama), rows, "input_layernorm", block=1)
-    assert gap(torch.cat([call.hidden.flatten(0, 1) for call in streams[1].calls()]), wanted) < 1e-5
+    assert gap(torch.cat([call.hidden_states.flatten(0, 1) for call in streams[1].calls()]), wanted) < 1e-5
 
 
-@pytest.mark.parametrize("remembers", [False, True])
-def test_a_blocks_arguments_are_made_once_if_there_is_room(remembers, llama):
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_blocks_arguments_are_made_once_if_there_is_room(caching, llama):
     skeleton, block, _ = first_block(llama)
-    stream, entries = Stream(skeleton, [some_tokens(4)], CPU, remembers=remembers), []
+    stream, entries = Stream(skeleton, [some_tokens(4)], CPU, caching=caching), []
     skeleton.model.register_forward_pre_hook(lambda *_: entries.append(1))
     (first,), (second,) = stream.calls(), stream.calls()
-    assert len(entries) == 2 - remembers
+    assert len(entries) == 2 - caching
     stream.advance(block)
-    assert torch.equal(next(stream.calls()).hidden, first.run(block))
-    assert torch.equal(first.hidden, second.hidden)
+    assert torch.equal(next(stream.calls()).hidden_states, first.run(block))
+    assert torch.equal(first.hidden_states, second.hidden_states)
 
 
 @pytest.mark.parametrize("extra", [{}, [], object(), torch.ones(64, 64)], ids=lambda extra: type(extra).__name__)
 def test_arguments_that_may_change_or_are_large_are_made_anew(extra):
     hidden = torch.ones(1, 64, 64)
-    assert Call((hidden,), {"tables": (torch.ones(64), None)}).can_be_kept
-    assert not Call((hidden,), {"extra": extra}).can_be_kept
+    assert BlockCall((hidden,), {"tables": (torch.ones(64), None)}).can_be_kept
+    assert not BlockCall((hidden,), {"extra": extra}).can_be_kept

@@ -1,11 +1,11 @@
-"""Every kernel compiles for every supported generation of card. This needs NVRTC, but no card."""
+"""Every kernel compiles for every supported generation of GPU. This needs NVRTC, but no GPU."""
 
 import multiprocessing
 
 import pytest
 
-from ptq.errors import PtqError
 from ptq.kernels import compiler
+from ptq.util.errors import PtqError
 
 pytest.importorskip("cuda.bindings", reason="needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc")
 
@@ -18,7 +18,7 @@ MANY = FEW | {"TOKENS": 128, "SPLIT": 0}
 GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_MANTISSA": 7, "SCALE_EXPONENT": -126}
 VARIANTS = {
     "cast": [CAST | {"ZEROS": 1}, CAST | {"FLOAT": 1, "GROUP": 128, "BF16": 0}, CAST | {"FLOAT": 1, "STATIC": 1}],
-    "product": [
+    "gemm": [
         W4A16 | FEW | {"GATED": 1},
         W4A16 | FEW | {"BF16": 0, "BITS": 3, "RUN": 32, "ZEROS": 1, "FINISH": 1},
         W4A16 | FEW | {"X_BITS": 8, "X_FLOAT": 1},
@@ -26,13 +26,13 @@ VARIANTS = {
         INT8 | MANY | {"ROUTED": 1},
         FP8 | FEW,
     ],
-    "widen": [
+    "dequantize": [
         W4A16 | {"BITS": 1},
         W4A16 | {"EXPONENT_BITS": 2, "RUN": 16},
         W4A16 | {"BITS": 8},
         W4A16 | {"BITS": 8, "EXPONENT_BITS": 4},
     ],
-    "long_product": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
+    "large_gemm": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [GRID | {"CANDIDATES": 20}],
@@ -40,11 +40,12 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
+@pytest.mark.slow
 def test_every_source_compiles(arch):
     for name in (path.stem for path in compiler.SOURCES.glob("*.cu")):
-        for constants in VARIANTS[name] if arch == "sm_90a" or name != "long_product" else ():
-            card = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a", "WARPGROUPS": arch == "sm_90a"}
-            image = compiler.compile_kernel(name, constants | card, arch)
+        for constants in VARIANTS[name] if arch == "sm_90a" or name != "large_gemm" else ():
+            gpu = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a", "WARPGROUPS": arch == "sm_90a"}
+            image = compiler.compile_kernel(name, constants | gpu, arch)
             assert image.startswith(b"\x7fELF")
             assert f".text.{name}".encode() in image
 

@@ -4,13 +4,15 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ptq.calibrate.moments import Accumulator
+from ptq.calibrate.hessian import HessianAccumulator
+from ptq.formats.grid import QuantSpec
+from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.kernels.solver import range_errors
+from ptq.kernels import solver, solver_reference
 from ptq.methods.gptq import sweep_fixed, sweep_searching
 from ptq.methods.hessian import Factors
-from ptq.methods.ranges import Target, candidate_ranges, choose_ranges, extremes, round_to_nearest
-from ptq.methods.refine import _fit_scales
+from ptq.methods.ranges import candidate_qparams, choose_qparams, group_extremes, round_to_nearest
+from ptq.methods.refine import fit_scales
 from tests.tiny import gap
 
 pytestmark = pytest.mark.gpu
@@ -22,13 +24,13 @@ GRIDS = [
 ]
 
 
-TARGETS = [
-    Target(GRIDS[0], torch.bfloat16, signed=True),
-    Target(GRIDS[1], torch.float16),
-    Target(GRIDS[2], torch.float32),
-    Target(GRIDS[3], torch.float8_e8m0fnu),
-    Target(GRIDS[4], torch.bfloat16),
-    Target(Grid(ELEMENTS["nvfp4"], "group", 16), torch.float8_e4m3fn),
+SPECS = [
+    QuantSpec(GRIDS[0], ScaleCodec(torch.bfloat16), signed_scales=True),
+    QuantSpec(GRIDS[1], ScaleCodec(torch.float16)),
+    QuantSpec(GRIDS[2], ScaleCodec(torch.float32)),
+    QuantSpec(GRIDS[3], scale_codec(ELEMENTS["mxfp4"])),
+    QuantSpec(GRIDS[4], ScaleCodec(torch.bfloat16)),
+    QuantSpec(Grid(ELEMENTS["nvfp4"], "group", 16), scale_codec(ELEMENTS["nvfp4"])),
 ]
 
 
@@ -44,40 +46,42 @@ def agree(found, expected):
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_range_errors(grid):
-    weight, target = torch.randn(3, 37, 200), Target(grid, torch.bfloat16)
-    candidates = candidate_ranges(*extremes(weight, target), target)
-    found, expected = on_both(range_errors, weight, torch.rand(3, 200), *candidates, grid.group_size, grid.element)
+    weight, spec = torch.randn(3, 37, 200), QuantSpec(grid, ScaleCodec(torch.bfloat16))
+    candidates = candidate_qparams(*group_extremes(weight, spec), spec)
+    arguments = (weight, torch.rand(3, 200), candidates, grid.group_size, grid.element)
+    found = solver.range_errors(*tree_map_only(torch.Tensor, torch.Tensor.cuda, arguments))
+    expected = solver_reference.range_errors(*arguments)
     assert gap(found.cpu(), expected) < 1e-4
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_sweeps(target):
-    columns = 3 * target.grid.group_size
+@pytest.mark.parametrize("spec", SPECS)
+def test_sweeps(spec):
+    columns = 3 * spec.grid.group_size
     weight, feedback, upper = *torch.randn(2, 3, 70, columns), torch.randn(3, columns, columns).mul(0.02).mT
 
     def search(weight, feedback, upper, pivots):
-        return sweep_searching(weight, feedback, Factors(None, upper, pivots, None, []), target)
+        return sweep_searching(weight, feedback, Factors(None, upper, pivots, None, []), spec)
 
     found, expected = on_both(search, weight, feedback * 0.1, upper, torch.rand(3, columns))
-    assert agree(found.dense(target), expected.dense(target))
-    assert agree(found.ranges.scales, expected.ranges.scales)
+    assert agree(found.dequantize(spec), expected.dequantize(spec))
+    assert agree(found.qparams.scales, expected.qparams.scales)
     groups = torch.randint(3, (3, columns))
-    assert agree(*on_both(sweep_fixed, weight, feedback * 0.1, upper, expected.ranges, groups, target))
+    assert agree(*on_both(sweep_fixed, weight, feedback * 0.1, upper, expected.qparams, groups, spec))
 
 
-@pytest.mark.parametrize("target", [*TARGETS[:3], Target(Grid(ELEMENTS["int8"], "channel"), torch.bfloat16)])
-def test_fitting_scales(target):
+@pytest.mark.parametrize("spec", [*SPECS[:3], QuantSpec(Grid(ELEMENTS["int8"], "channel"), ScaleCodec(torch.bfloat16))])
+def test_fitting_scales(spec):
     weight, x = torch.randn(2, 37, 384), torch.randn(2, 900, 384)
-    gram, rounded = x.mT @ x, round_to_nearest(weight, choose_ranges(weight, torch.ones(2, 384), target), target)
-    diagonal = gram.diagonal(dim1=1, dim2=2)[:, None]
-    found, expected = on_both(_fit_scales, weight * 1.05, rounded, gram / diagonal, diagonal, weight * 0.01, target)
+    hessian, rounded = x.mT @ x, round_to_nearest(weight, choose_qparams(weight, torch.ones(2, 384), spec), spec)
+    diagonal = hessian.diagonal(dim1=1, dim2=2)[:, None]
+    found, expected = on_both(fit_scales, weight * 1.05, rounded, hessian / diagonal, diagonal, weight * 0.01, spec)
     assert agree(found.scales, expected.scales)
-    assert not agree(found.scales, rounded.ranges.scales)
+    assert not agree(found.scales, rounded.qparams.scales)
 
 
-def test_float16_inputs_cannot_overflow_the_gram_matrix():
+def test_float16_inputs_cannot_overflow_the_hessian():
     x = (torch.randn(300, 4500, device="cuda") * 9000).half()
-    sums = Accumulator(x[:8], batches=2)
+    sums = HessianAccumulator(x[:8], batches=2)
     for part in x.chunk(2):
         sums.add(part, torch.full((150, 1), 8.0, device="cuda"))
-    assert gap(sums.finish().gram, 64 * x.double().T @ x.double()) < 5e-3
+    assert gap(sums.finish().hessian, 64 * x.double().T @ x.double()) < 5e-3

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ptq.formats.grid import round_to_grid
+from ptq.formats.grid import QuantSpec, quantize_matrix
+from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.methods.ranges import Target, candidate_ranges, choose_ranges, extremes, round_to_nearest, search_ranges
+from ptq.methods.ranges import candidate_qparams, choose_qparams, group_extremes, round_to_nearest, search_qparams
 from ptq.methods.scaling import awq_scales, smoothing_scales
 
 INT4, FP8 = ELEMENTS["int4"], ELEMENTS["fp8"]
@@ -24,16 +25,20 @@ def heavy_tailed(*shape):
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_the_search_finds_the_best_candidate(grid):
-    weight, importance, target = heavy_tailed(1, 70, 96), torch.rand(1, 96) ** 4, Target(grid, torch.bfloat16)
-    height, width = grid.tile(70, 96)
-    candidates = candidate_ranges(*extremes(weight, target), target)
+    weight, importance, spec = (
+        heavy_tailed(1, 70, 96),
+        torch.rand(1, 96) ** 4,
+        QuantSpec(grid, ScaleCodec(torch.bfloat16)),
+    )
+    height, width = grid.rows_per_scale(70), grid.columns_per_scale(96)
+    candidates = candidate_qparams(*group_extremes(weight, spec), spec)
     errors = []
     for index in range(candidates.scales.shape[-1]):
         tables = candidates.map(lambda table, index=index: table[0, ::height, :, index])
-        squares = (round_to_grid(weight[0], grid, *tables).dense() - weight[0]).square() * importance
+        squares = (quantize_matrix(weight[0], grid, *tables).dequantize() - weight[0]).square() * importance
         errors.append([tile.sum() for band in squares.split(height) for tile in band.split(width, 1)])
-    ranges, total = search_ranges(weight, importance, target)
-    achieved = ((round_to_nearest(weight, ranges, target).dense(target) - weight).square() * importance).sum()
+    ranges, total = search_qparams(weight, importance, spec)
+    achieved = ((round_to_nearest(weight, ranges, spec).dequantize(spec) - weight).square() * importance).sum()
     torch.testing.assert_close(total[0], torch.tensor(errors).amin(0).sum(), rtol=1e-3, atol=0)
     torch.testing.assert_close(achieved, total[0], rtol=1e-3, atol=0)
 
@@ -41,14 +46,14 @@ def test_the_search_finds_the_best_candidate(grid):
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("calibrator", ["minmax", "percentile", "kl"])
 def test_no_calibrator_beats_the_search_or_overshoots(grid, calibrator):
-    weight, target = heavy_tailed(1, 128, 256), Target(grid, torch.float32, percentile=99.0)
+    weight, spec = heavy_tailed(1, 128, 256), QuantSpec(grid, ScaleCodec(torch.float32), percentile=99.0)
     weight[0, 0] = 0
 
     def ranges(name):
-        return choose_ranges(weight, torch.ones(1, 256), replace(target, calibrator=name))
+        return choose_qparams(weight, torch.ones(1, 256), replace(spec, calibrator=name))
 
     def error(name):
-        return (round_to_nearest(weight, ranges(name), target).dense(target) - weight).norm()
+        return (round_to_nearest(weight, ranges(name), spec).dequantize(spec) - weight).norm()
 
     assert error("mse") <= error(calibrator) < weight.norm()
     assert (ranges(calibrator).scales <= ranges("minmax").scales * 1.0001).all()
@@ -56,23 +61,23 @@ def test_no_calibrator_beats_the_search_or_overshoots(grid, calibrator):
 
 def test_the_percentile_of_a_row_is_torchs():
     weight = heavy_tailed(1, 5, 1000)
-    target = Target(GRIDS[2], torch.float32, calibrator="percentile", percentile=99.25)
+    spec = QuantSpec(GRIDS[2], ScaleCodec(torch.float32), calibrator="percentile", percentile=99.25)
     torch.testing.assert_close(
-        choose_ranges(weight, None, target).scales[..., 0] * 127.5, weight.abs().quantile(0.9925, -1)
+        choose_qparams(weight, None, spec).scales[..., 0] * 127.5, weight.abs().quantile(0.9925, -1)
     )
 
 
 def test_awq_protects_loud_channels_and_ties_shared_rows():
     weight, x = torch.randn(64, 128), torch.randn(512, 128)
     x[:, 3] *= 50
-    target, gram = Target(GRIDS[0], torch.float32, True), x.T @ x
+    spec, hessian = QuantSpec(GRIDS[0], ScaleCodec(torch.float32), True), x.T @ x
 
     def error(scales):
         scaled = (weight * scales)[None]
-        ranges, _ = search_ranges(scaled, (gram.diagonal() / scales**2)[None], target)
-        return (x @ (round_to_nearest(scaled, ranges, target).dense(target)[0] / scales - weight).T).norm()
+        ranges, _ = search_qparams(scaled, (hessian.diagonal() / scales**2)[None], spec)
+        return (x @ (round_to_nearest(scaled, ranges, spec).dequantize(spec)[0] / scales - weight).T).norm()
 
-    scales = awq_scales(weight, gram.diagonal(), gram, torch.arange(128) % 64, target, 64.0)
+    scales = awq_scales(weight, hessian.diagonal(), hessian, torch.arange(128) % 64, spec, 64.0)
     assert torch.equal(scales[:64], scales[64:])
     assert error(scales) < 0.9 * error(torch.ones(128))
 
@@ -80,10 +85,10 @@ def test_awq_protects_loud_channels_and_ties_shared_rows():
 def test_awq_survives_dead_channels_and_may_decline():
     weight, x, rows = torch.randn(64, 128), torch.randn(512, 128), torch.arange(128)
     weight[:, :32], x[:, 40] = 0, 0
-    target, gram = Target(GRIDS[0], torch.float32, True), x.T @ x
-    assert awq_scales(weight, gram.diagonal(), gram, rows, target, 64.0).log().isfinite().all()
+    spec, hessian = QuantSpec(GRIDS[0], ScaleCodec(torch.float32), True), x.T @ x
+    assert awq_scales(weight, hessian.diagonal(), hessian, rows, spec, 64.0).log().isfinite().all()
     on_the_grid = torch.zeros(64, 128)
-    assert (awq_scales(on_the_grid, gram.diagonal(), gram, rows, target, 64.0) == 1).all()
+    assert (awq_scales(on_the_grid, hessian.diagonal(), hessian, rows, spec, 64.0) == 1).all()
 
 
 def test_smoothing_lowers_the_real_error():
@@ -92,7 +97,8 @@ def test_smoothing_lowers_the_real_error():
 
     def error(scales):
         a, b = (
-            round_to_grid(m, grid, m.abs().amax(1, True) / 127.5, None).dense() for m in (x / scales, weight * scales)
+            quantize_matrix(m, grid, m.abs().amax(1, True) / 127.5, None).dequantize()
+            for m in (x / scales, weight * scales)
         )
         return (a @ b.T - x @ weight.T).norm()
 

@@ -5,16 +5,17 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
-from ptq.block.solve import NO_RESIDUAL
 from ptq.model.attention import can_intercept, intercept_attention
+from ptq.model.call import hidden_states_of
 from ptq.model.folds import apply_fold
 from ptq.model.hooks import capture
-from ptq.model.loader import load_block, load_outside
+from ptq.model.linears import block_linears
+from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import build_skeleton
-from ptq.model.source import open_source
-from ptq.model.stream import Stream, hidden_of
-from ptq.model.structure import Surveyor
-from ptq.planning.layers import block_linears
+from ptq.model.stream import Stream
+from ptq.model.tracer import BlockTracer
+from ptq.pipeline.block import NO_RESIDUAL
+from ptq.sources.opening import open_source
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
@@ -25,12 +26,12 @@ PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon"}
 def walk(folder):
     """Yields each block with its structure and the stream at its entrance, and advances through it."""
     skeleton = build_skeleton(open_source(folder))
-    load_outside(skeleton, CPU)
-    stream, surveyor = Stream(skeleton, [some_tokens()], CPU), Surveyor(skeleton, CPU, with_folds=True)
+    load_outside_blocks(skeleton, CPU)
+    stream, tracer = Stream(skeleton, [some_tokens()], CPU), BlockTracer(skeleton, CPU, with_folds=True)
     for index in range(len(skeleton.blocks)):
         block, prefix = load_block(skeleton, index, CPU), skeleton.prefix(index)
         layers = [name.removeprefix(prefix) for name in block_linears(skeleton) if name.startswith(prefix)]
-        yield block, surveyor.next_block(block, layers), stream
+        yield block, tracer.trace_next(block, layers), stream
         stream.advance(block)
 
 
@@ -45,6 +46,7 @@ def test_folds_and_streaming_change_no_logit(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quick):
     folder, ids = save_tiny(tmp_path / "in", family), tmp_path / "ids.jsonl"
     ids.write_text("\n".join(map(str, some_tokens(8, 32).tolist())))  # some families insist on their own tokenizer
@@ -62,6 +64,7 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_bfloat16_model_is_probed_as_a_float32_one_is(family, tmp_path):
     def found(dtype):
         blocks = walk(save_tiny(tmp_path, family, dtype=dtype))
@@ -129,16 +132,16 @@ def test_the_folds_found(family, overrides, expected, tmp_path):
 )
 def test_a_residual_plus_the_layers_output_is_the_stream(family, overrides, end, factor, tmp_path):
     block, structure, stream = next(walk(save_tiny(tmp_path, family, **overrides)))
-    assert sum(bool(group.residual) for group in structure.groups) == 2
-    last, call = structure.groups[-1], next(stream.calls())
+    assert sum(bool(group.residual) for group in structure.inputs) == 2
+    last, call = structure.inputs[-1], next(stream.calls())
     names = [name for name, _ in last.residual if name]
     inputs, outputs = capture(block, call, [end] if end else [], [*names, last.layers[0]])
-    outputs[""] = call.hidden
+    outputs[""] = call.hidden_states
     total = sum(outputs[name].flatten() * weight for name, weight in (*last.residual, (last.layers[0], 1)))
-    assert gap(total * factor, (inputs[end] if end else hidden_of(call.run(block))).flatten()) < 1e-4
+    assert gap(total * factor, (inputs[end] if end else hidden_states_of(call.run(block))).flatten()) < 1e-4
 
 
 def test_no_residual_is_claimed_behind_a_norm(tmp_path, quick):
     _, structure, _ = next(walk(save_tiny(tmp_path, "gemma2")))
-    assert not any(group.residual for group in structure.groups)
+    assert not any(group.residual for group in structure.inputs)
     assert len(ptq.quantize(tmp_path, tmp_path / "out", method="gptq", **quick)["fallbacks"][NO_RESIDUAL]) == 4

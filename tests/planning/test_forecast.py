@@ -9,8 +9,9 @@ from click.testing import CliRunner
 
 import ptq
 from ptq.cli import main
-from ptq.model import source as source_module
-from ptq.planning.forecast import advise
+from ptq.planning.advice import advice_for_gpu
+from ptq.sources import hub
+from ptq.sources.folder import FolderSource
 from tests.tiny import save_tiny, tensors_in
 
 
@@ -28,7 +29,7 @@ from tests.tiny import save_tiny, tensors_in
 def test_the_plan_reads_no_weight_and_gives_the_exact_size(family, settings, tmp_path, quick, monkeypatch):
     source, settings = save_tiny(tmp_path / "in", family), quick | {"method": "rtn"} | settings
     with monkeypatch.context() as patch:
-        patch.delattr(source_module.Source, "read_stored")
+        patch.delattr(FolderSource, "read")
         plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
     assert not (tmp_path / "out").exists()
     result = ptq.quantize(source, tmp_path / "out", **settings)
@@ -48,10 +49,8 @@ def test_a_hub_model_is_planned_and_refused_without_its_weights(llama, tmp_path,
             (tmp_path / "on-the-hub").rename(snapshot / name)
         return snapshot
 
-    monkeypatch.setattr(source_module, "snapshot_download", download)
-    monkeypatch.setattr(
-        source_module, "parse_safetensors_file_metadata", lambda *_, **__: types.SimpleNamespace(tensors=listed)
-    )
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "parse_safetensors_file_metadata", lambda *_, **__: types.SimpleNamespace(tensors=listed))
     assert ptq.quantize("some/model", tmp_path / "out", dry_run=True)["layers"] == 14
     with pytest.raises(ptq.PtqError, match="do not divide"):
         ptq.quantize("some/model", tmp_path / "out", group_size=48)
@@ -110,10 +109,10 @@ def test_schemes_that_vllm_lacks_are_announced(settings, obstacle, llama, tmp_pa
 
 @pytest.mark.parametrize(
     ("gigabytes", "capability", "advice"),
-    [(80, (9, 0), "16 bits"), (16, (8, 9), "--method fp8"), (16, (8, 6), "in 4 bits"), (6, (8, 9), "several cards")],
+    [(80, (9, 0), "16 bits"), (16, (8, 9), "--method fp8"), (16, (8, 6), "in 4 bits"), (6, (8, 9), "several GPUs")],
 )
 def test_the_advice_for_an_8b_model(gigabytes, capability, advice):
-    assert advice in advise("the card", gigabytes * 10**9, capability, 7 * 10**9, 2 * 10**9)
+    assert advice in advice_for_gpu("the GPU", gigabytes * 10**9, capability, 7 * 10**9, 2 * 10**9)
 
 
 def test_widths_that_no_group_divides(tmp_path, quick):

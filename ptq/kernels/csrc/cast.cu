@@ -3,7 +3,7 @@
 // FLOAT    E4M3, else INT8          GROUP    values to a scale; 0 for the whole token
 // STATIC   use the stored range     ZEROS    with a zero point
 // THREADS hold CHUNKS of 8 values each, which together cover a token.
-// EMULATE_FP8 is for cards that cannot convert to E4M3.
+// EMULATE_FP8 is for GPUs that cannot convert to E4M3.
 
 constexpr float LOWEST = FLOAT ? -448.f : -128.f, HIGHEST = FLOAT ? 448.f : 127.f;
 constexpr float SMALLEST_SCALE = 0x1p-60f;
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   float values[8], scale, zero = 0.f;
-  auto cover = [&](const Reach& reach) {
+  auto compute_qparams = [&](const Reach& reach) {
     scale = larger((ZEROS ? reach.above + reach.below : 2.f * reach.above) / (HIGHEST - LOWEST), SMALLEST_SCALE);
     if (ZEROS) zero = rintf(fminf(LOWEST + reach.below / scale, HIGHEST));
   };
@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = {reach.below, reach.above};
   __syncthreads();
   UNROLL for (int w = 0; w < THREADS / 32; ++w) reach.include(by_warp[w].x, by_warp[w].y);
-  cover(reach);
+  compute_qparams(reach);
 #endif
   if (GROUP == 0 && threadIdx.x == 0) {
     scales[token] = scale;
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Reach reach;
     UNROLL for (int i = 0; i < 8; ++i) reach.include(-values[i], values[i]);
     reach.share(GROUP / 8);
-    cover(reach);
+    compute_qparams(reach);
     if (index < count && index % (GROUP / 8) == 0) scales[u64(index / (GROUP / 8)) * M + token] = scale;
 #endif
     const float inverse = 1.f / scale;

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(128)
   for (int i = threadIdx.x % 32; i < width; i += 32) slope += pushes[row * width + i] * weighted[first + i];
   UNROLL for (int gap = 16; gap; gap /= 2) slope += __shfl_xor_sync(WHOLE_WARP, slope, gap);
   slope += slopes[place];
-  const float fitted = storable(scale + slope / fmaxf(curvature, 1e-20f), largest_scale), step = fitted - scale;
+  const float fitted = snap_scale(scale + slope / fmaxf(curvature, 1e-20f), largest_scale), step = fitted - scale;
   if (!(step * (step * curvature - 2 * slope) < 0) || (fitted < 0) != (scale < 0)) return;
   for (int i = threadIdx.x % 32; i < width; i += 32) errors[first + i] -= levels[first + i] * step;
   __syncwarp();

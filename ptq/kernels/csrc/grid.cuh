@@ -22,7 +22,7 @@ INLINE float nearest_code(float value, float lowest, float highest) {
 }
 
 #ifdef SCALE_MANTISSA
-INLINE float storable(float scale, float largest) {
+INLINE float snap_scale(float scale, float largest) {
   if (SCALE_MANTISSA == 0) return __uint_as_float((__float_as_uint(fmaxf(scale * (6.f / 7), 0x1p-60f)) + 0x7fffff) & 0x7f800000);
   const float normal = __uint_as_float((127 + SCALE_EXPONENT) << 23);
   const float size = fminf(fmaxf(fabsf(scale), fmaxf(normal / (1 << SCALE_MANTISSA), 0x1p-60f)), largest);
@@ -30,9 +30,9 @@ INLINE float storable(float scale, float largest) {
 }
 
 // The scale (x) and zero point (y) whose grid spans low..high, where low <= 0 <= high.
-INLINE float2 cover(float low, float high, float lowest, float highest, float largest_scale) {
+INLINE float2 compute_qparams(float low, float high, float lowest, float highest, float largest_scale) {
   const float reach = ZEROS ? fabsf(high - low) : 2 * fabsf(fmaxf(high, -low));
-  const float scale = storable(SIGNED ? (high > -low ? high : low) / lowest : reach / (highest - lowest), largest_scale);
+  const float scale = snap_scale(SIGNED ? (high > -low ? high : low) / lowest : reach / (highest - lowest), largest_scale);
   return {scale, ZEROS ? nearest_code(lowest - low / scale, lowest, highest) : 0.f};
 }
 #endif

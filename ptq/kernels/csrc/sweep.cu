@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (CANDIDATES) {
       float low = 0.f, high = 0.f;
       UNROLL for (int j = 0; j < WIDEST; ++j) low = fminf(low, values[j]), high = fmaxf(high, values[j]);
-      range = cover(low * ratios[thread % TRIALS], high * ratios[TRIALS + thread % TRIALS], lowest, highest, largest_scale);
+      range = compute_qparams(low * ratios[thread % TRIALS], high * ratios[TRIALS + thread % TRIALS], lowest, highest, largest_scale);
     }
     const float inverse = 1.f / range.x, *factors = shared.factors;
     float cost = 0.f;

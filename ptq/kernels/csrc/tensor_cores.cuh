@@ -1,6 +1,6 @@
 // sums[16 rows of each warp x WIDTH tokens] += weights in registers * activations in shared memory, over
 // COUNT slices of a tile from the `first`.
-// With WARPGROUPS, four warps do that together and in the background. EMULATE_FP8 is for cards without FP8.
+// With WARPGROUPS, four warps do that together and in the background. EMULATE_FP8 is for GPUs without FP8.
 
 #if X_BITS == 8 && !X_FLOAT
 using Sum = int;
@@ -48,7 +48,7 @@ using Sum = float;
 
 #if WARPGROUPS
 
-constexpr float WIDENING = 1.f;
+constexpr float FP8_EMULATION_FACTOR = 1.f;
 
 // Rows of 128 bytes, swizzled, with 1,024 bytes from one set of eight to the next.
 INLINE u64 describe(u32 tile, int slice) { return u64(1) << 62 | u64(1024 >> 4) << 32 | ((tile & 0x3ffff) / 16 + 2 * slice); }
@@ -70,19 +70,19 @@ INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int fi
   }
 }
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int STILL_PENDING>
-INLINE void wait_for_products() {
+INLINE void wait_for_mma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
 }
 
 #else
 
 // Moving E4M3's bits into an fp16 divides it by 256; the epilogue makes up for that.
-constexpr float WIDENING = !(X_BITS == 8 && X_FLOAT && EMULATE_FP8) ? 1.f : EXPONENT_BITS == 5 ? 256.f : 65536.f;
+constexpr float FP8_EMULATION_FACTOR = !(X_BITS == 8 && X_FLOAT && EMULATE_FP8) ? 1.f : EXPONENT_BITS == 5 ? 256.f : 65536.f;
 
-INLINE u32 widen_fp8(u32 bytes, int odd, bool is_e5m2) {
+INLINE u32 fp8_to_half(u32 bytes, int odd, bool is_e5m2) {
   const u32 high = (odd ? bytes : bytes << 8) & 0xff00ff00;
   return is_e5m2 ? high : (high & 0x80008000) | (high & 0x7f007f00) >> 1;
 }
@@ -100,8 +100,8 @@ INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int fi
       : SUMS_4(i) : "r"(W(w[s][0])), "r"(W(w[s][1])), "r"(W(w[s][2])), "r"(W(w[s][3])), "r"(X(x[s % 2 * 2])), "r"(X(x[s % 2 * 2 + 1])))
 #if X_BITS == 8 && X_FLOAT && EMULATE_FP8
     UNROLL for (int odd = 0; odd < 2; ++odd) {
-      auto weights = [&](u32 bytes) { return widen_fp8(bytes, odd, EXPONENT_BITS == 5); };
-      auto inputs = [&](u32 bytes) { return widen_fp8(bytes, odd, false); };
+      auto weights = [&](u32 bytes) { return fp8_to_half(bytes, odd, EXPONENT_BITS == 5); };
+      auto inputs = [&](u32 bytes) { return fp8_to_half(bytes, odd, false); };
       MMA("k16.row.col.f32.f16.f16.f32", weights, inputs);
     }
 #else
@@ -110,10 +110,10 @@ INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int fi
   }
 }
 
-INLINE void begin_products() {}
-INLINE void commit_products() {}
+INLINE void begin_mma() {}
+INLINE void commit_mma() {}
 template <int>
-INLINE void wait_for_products() {}
+INLINE void wait_for_mma() {}
 
 #endif
 

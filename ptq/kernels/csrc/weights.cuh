@@ -1,12 +1,12 @@
 // Packed weights, and how a thread turns them into its share of a tensor core's operand.
 //
 // BITS, EXPONENT_BITS (0 for integers)   a code         X_BITS, X_FLOAT   the activations that it meets
-// RUN     columns that share a range: 8 to 128, or 0 if the epilogue has a scale for the whole row
+// RUN     columns that share a scale: 8 to 128, or 0 if the epilogue has a scale for the whole row
 // ZEROS   with zero points: the weights' beside 16-bit activations, else the activations'
 //
-// A Piece is 128 rows by 128 columns. Lane 4g + t of warp w holds its rows 16w + 2g and 16w + 2g + 1,
+// A WeightTile is 128 rows by 128 columns. Lane 4g + t of warp w holds its rows 16w + 2g and 16w + 2g + 1,
 // which mma takes for its rows g and g + 8, so that a thread's outputs are neighbours. A slice is the
-// depth of one product: 32 bytes of activations. layout.py puts the codes in the order of mma's registers.
+// depth of one mma: 32 bytes of activations. layout.py puts the codes in the order of mma's registers.
 
 constexpr int SIDE = 128, WARPS = 8, SLICES = SIDE * X_BITS / 256, RUNS = RUN ? SIDE / RUN : 0;
 constexpr int VECTOR = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;  // words per load
@@ -29,9 +29,9 @@ struct alignas(4 * VECTOR) Words {
 
 // For a thread's two rows.
 #if X_BITS == 8
-using Range = float2;
+using QParams = float2;
 #else
-struct alignas(ZEROS ? 8 : 4) Range {
+struct alignas(ZEROS ? 8 : 4) QParams {
   u32 scales;
 #if ZEROS
   u32 zeros;
@@ -39,12 +39,12 @@ struct alignas(ZEROS ? 8 : 4) Range {
 };
 #endif
 
-struct Piece {
+struct WeightTile {
   Words codes[2][LOADS][32 * WARPS];  // by halves of the columns; but 8 bits that meet 8 are plain rows, swizzled
 #if BYTE_SCALES
   uint2 scales[2][8 * WARPS];  // by halves; a word has two runs, the second rotated by a byte
 #elif RUN
-  Range ranges[RUNS][8 * WARPS];
+  QParams qparams[RUNS][8 * WARPS];
 #endif
 };
 
@@ -84,7 +84,7 @@ INLINE u32 fields(const Words (&codes)[LOADS], int pair) {
 }
 
 // The pair's weights, rounded just as a dense copy of them would be.
-INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
+INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, QParams qparams) {
   constexpr u32 mask = both((1 << BITS) - 1);
   const int row = pair % 2;
 #if EXPONENT_BITS && BITS == 4 && BF16
@@ -92,31 +92,31 @@ INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
   // it is multiplied. The scales already make up for the exponent's bias.
   const u32 word = codes[0].word[pair / 4];
   const u32 placed = pair % 4 < 3 ? __funnelshift_r(word, word, 3 * (pair % 4)) : (word & both(0x1b)) * (1 << 3 | 1 << 8 | 1 << 14);
-  return times(placed & both(0x81c0), twice(range.scales, row));
+  return times(placed & both(0x81c0), twice(qparams.scales, row));
 #elif EXPONENT_BITS
   constexpr int place = MANTISSA - (BITS - 1 - EXPONENT_BITS), bias = (1 << (EXPONENT_BITS - 1)) - 1;
   constexpr u32 magnitudes = both((1 << (BITS - 1)) - 1) << place;
   u32 small;
   if constexpr (place + BITS <= 16 - BITS) {
-    // One product makes two copies of a code: one lies right for the magnitude, and one for the sign.
+    // One multiplication makes two copies of a code: one lies right for the magnitude, and one for the sign.
     small = (fields(codes, pair) & mask) * (1 << place | 1 << (16 - BITS)) & (SIGNS | magnitudes);
   } else {
     small = mask_or(fields(codes, pair) << (16 - BITS), SIGNS, fields(codes, pair) << place & magnitudes);
   }
   constexpr u32 factor = power_of_two(BIAS - bias - SHRINK_EXPONENT);
-  return ONE_FMA ? times(small, twice(times(range.scales, factor), row)) : times(times(small, factor), twice(range.scales, row));
+  return ONE_FMA ? times(small, twice(times(qparams.scales, factor), row)) : times(times(small, factor), twice(qparams.scales, row));
 #elif BITS == 1
-  return times(mask_or(~fields(codes, pair) << 15, SIGNS, ONE), twice(range.scales, row));
+  return times(mask_or(~fields(codes, pair) << 15, SIGNS, ONE), twice(qparams.scales, row));
 #elif ONE_FMA
   // Integers are stored with 2^(BITS-1) added. One that lies within a byte needs no shift of its own.
   const int index = pair * BITS / 16, shift = pair * BITS % 16, offset = shift % 8 + BITS <= 8 ? shift % 8 : 0;
   const u32 code = offset ? codes[index / VECTOR].word[index % VECTOR] >> (shift - offset) : fields(codes, pair);
-  return fma_halves(code & mask << offset, twice(times(range.scales, power_of_two(133 - SHRINK_EXPONENT - offset)), row),
-                    twice(times(range.scales, SIGNS | power_of_two(BITS - 1 - SHRINK_EXPONENT)), row));
+  return fma_halves(code & mask << offset, twice(times(qparams.scales, power_of_two(133 - SHRINK_EXPONENT - offset)), row),
+                    twice(times(qparams.scales, SIGNS | power_of_two(BITS - 1 - SHRINK_EXPONENT)), row));
 #else
   const u32 code = fields(codes, pair);
 #if ZEROS
-  auto less_zero = [&](u32 value) { return fma_halves(twice(range.zeros, row), ONE | SIGNS, value); };
+  auto less_zero = [&](u32 value) { return fma_halves(twice(qparams.zeros, row), ONE | SIGNS, value); };
 #else
   auto less_zero = [](u32 value) { return value; };
 #endif
@@ -124,42 +124,42 @@ INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, Range range) {
   const u32 level = BITS > MANTISSA
       ? less_zero(fma_halves(mask_or(code, both(0x7f), UNITS), ONE, mask_or(~code, both(0x80), UNITS | SIGNS)))
       : fma_halves(mask_or(code, mask, UNITS), ONE, less_zero(SIGNS | UNITS | both(1 << (BITS - 1))));
-  return times(level, twice(range.scales, row));
+  return times(level, twice(qparams.scales, row));
 #endif
 }
 
-INLINE Range range_of(const Piece& piece, int half, int column) {
+INLINE QParams qparams_of(const WeightTile& weight_tile, int half, int column) {
 #if BYTE_SCALES
-  const uint2 words = piece.scales[half][threadIdx.x / 4];
+  const uint2 words = weight_tile.scales[half][threadIdx.x / 4];
   const u32 word = column < 32 ? words.x : words.y;
   return {mask_or(__funnelshift_r(word, word, column / 16 % 2 * 8), both(0x0ff0), both(0x6000))};
 #else
-  return piece.ranges[(64 * half + column) / RUN][threadIdx.x / 4];
+  return weight_tile.qparams[(64 * half + column) / RUN][threadIdx.x / 4];
 #endif
 }
 
-INLINE void decode(Operand* slices, const Piece& piece, int half) {
+INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
   Words codes[LOADS];
-  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = piece.codes[half][i][threadIdx.x];
+  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = weight_tile.codes[half][i][threadIdx.x];
   UNROLL for (int pair = 0; pair < 16; ++pair)
-    slices[pair / 4][pair % 4] = weights_of(codes, pair, range_of(piece, half, pair / 2 * 8));
+    slices[pair / 4][pair % 4] = weights_of(codes, pair, qparams_of(weight_tile, half, pair / 2 * 8));
 }
 
 #elif BITS == 8
 
-INLINE void decode(Operand* slices, const Piece& piece, int half) {
+INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
   UNROLL for (int i = 0; i < 2; ++i)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(slices[i][0]), "=r"(slices[i][1]), "=r"(slices[i][2]), "=r"(slices[i][3])
-                 : "r"(shared_address(&piece) + swizzled(row, 4 * half + 2 * i + lane / 16)) : "memory");
+                 : "r"(shared_address(&weight_tile) + swizzled(row, 4 * half + 2 * i + lane / 16)) : "memory");
 }
 
 #else
 
 // Four bits become eight: E4M3 by table, or INT8 at 16 times their value, which the scales make up for.
-INLINE void decode(Operand* slices, const Piece& piece, int half) {
-  const Words codes = piece.codes[half][0][threadIdx.x];
+INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
+  const Words codes = weight_tile.codes[half][0][threadIdx.x];
   UNROLL for (int i = 0; i < 8; ++i) {
     const u32 word = codes.word[i / 2];
 #if X_FLOAT

@@ -1,1 +1,0 @@
-"""The work on one block: its scaling, its rounding, and their division among ranks."""

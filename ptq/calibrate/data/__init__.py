@@ -1,0 +1,1 @@
+"""From a dataset to tokens: location.py finds it, reading.py streams its records, and tokens.py encodes them."""

@@ -1,0 +1,137 @@
+"""The Hessian H = XᵀX of a layer's input, summed a batch at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptq.util.arithmetic import ceil_div, odd_stride
+from ptq.util.distributed import all_gather, all_reduce
+
+# H is symmetric, so it is summed in panels of rows, each from the diagonal on.
+MAX_PANEL_ROWS = 2048
+MIN_PANEL_ROWS = 256
+SAMPLE_TOKENS = 512
+
+
+def inverse_rms(x: Tensor) -> Tensor:
+    """[tokens, 1]: 1 / root mean square of each token, or 0 for a token of zeros."""
+    rms = token_norms(x) / x.shape[1] ** 0.5
+    return torch.where(rms == 0, 0, 1 / rms.clamp(min=1e-12))
+
+
+def token_norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+
+
+@dataclass
+class InputStats:
+    """What was measured of one input."""
+
+    hessian: Tensor  # [in, in], over weighted tokens
+    tokens: int
+    sample: Tensor  # some of the weighted tokens
+    peaks: Tensor  # each channel's largest unweighted magnitude
+    # XᵀM over each half of the tokens, [2, in, out], where M is how far the outputs are from the original model's
+    drift: Tensor | None
+
+    def rescale(self, scales: Tensor) -> None:
+        """Become the statistics of X / scales."""
+        self.hessian = self.hessian / scales / scales[:, None]
+        self.sample = self.sample / scales
+        self.peaks = self.peaks / scales
+
+
+def _add_gemm(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += aᵀb, summed in float32."""
+    if a.dtype == torch.float32:
+        total.addmm_(a.T, b)
+    else:
+        torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
+
+
+def _panel_rows(columns: int, on_gpu: bool) -> int:
+    if on_gpu and columns <= MAX_PANEL_ROWS:
+        return columns  # more launches would cost more than they save
+    quarter = columns // 4 // 64 * 64
+    return min(MAX_PANEL_ROWS, max(MIN_PANEL_ROWS, quarter))
+
+
+class HessianAccumulator:
+    def __init__(self, weight: Tensor, batches: int, with_drift: bool = False) -> None:
+        """`weight` is all the layers that read the input, stacked."""
+        columns = weight.shape[1]
+        device = weight.device
+        self.weight = weight
+        self.tokens = 0
+        # bfloat16 has float32's range, so float16 inputs cannot overflow in it.
+        self.dtype = torch.bfloat16 if weight.is_cuda and weight.dtype != torch.float32 else torch.float32
+        self.panel_rows = _panel_rows(columns, weight.is_cuda)
+        self.panels = {
+            start: torch.zeros(min(self.panel_rows, columns - start), columns - start, device=device)
+            for start in range(0, columns, self.panel_rows)
+        }
+        self.samples_per_batch = ceil_div(SAMPLE_TOKENS, batches)
+        self.samples = [torch.zeros(0, columns, device=device)]
+        self.peaks = torch.zeros(columns, device=device)
+        self.with_drift = with_drift
+        self.drift: Tensor | None = None
+        self.drift_is_of_outputs = True
+
+    def _weighted(self, x: Tensor, token_weights: Tensor) -> Tensor:
+        # Token weights need no precision, and multiplying within one dtype is twice as fast.
+        return torch.mul(x, token_weights.to(self.dtype), out=torch.empty_like(x, dtype=self.dtype))
+
+    def add(self, x: Tensor, token_weights: Tensor, with_peaks: bool = False) -> Tensor:
+        """Returns the weighted tokens."""
+        weighted = self._weighted(x, token_weights)
+        for start, panel in self.panels.items():
+            _add_gemm(panel, weighted[:, start : start + self.panel_rows], weighted[:, start:])
+        self.tokens += len(x)
+        if with_peaks:
+            stride = odd_stride(len(x), self.samples_per_batch)
+            self.samples.append(weighted[::stride].to(torch.float32, copy=True))
+            self.peaks = torch.maximum(self.peaks, x.abs().amax(0))
+        return weighted
+
+    def add_drift(
+        self, weighted: Tensor, token_weights: Tensor, input_gap: Tensor, residual_gap: Tensor | None
+    ) -> None:
+        """The gaps are the original model's values minus the quantized model's."""
+        rows, columns = self.weight.shape
+        # XᵀΔX Wᵀ is cheaper with W applied to each batch if the layer has few outputs, and else once at the end.
+        self.drift_is_of_outputs = residual_gap is not None or 2 * rows < columns
+        gap = input_gap @ self.weight.T if self.drift_is_of_outputs else input_gap
+        if residual_gap is not None:
+            gap = gap + residual_gap
+        if self.drift is None:
+            self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
+        gap = self._weighted(gap, token_weights)
+        for total, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
+            _add_gemm(total, x, y)
+
+    def _finish_hessian(self) -> Tensor:
+        columns = self.weight.shape[1]
+        hessian = torch.zeros(columns, columns, device=self.weight.device)
+        for start, own_panel in self.panels.items():
+            panel = all_reduce(own_panel)
+            hessian[start:, start : start + self.panel_rows] = panel.T
+            hessian[start : start + self.panel_rows, start:] = panel
+        self.panels.clear()
+        return hessian
+
+    def _finish_drift(self) -> Tensor:
+        if self.drift is None:  # an expert that got no tokens on this rank
+            rows, columns = self.weight.shape
+            return all_reduce(torch.zeros(2, columns, rows, device=self.weight.device))
+        if self.drift_is_of_outputs:
+            return all_reduce(self.drift)
+        return all_reduce(self.drift @ self.weight.float().T)
+
+    def finish(self) -> InputStats:
+        """The statistics of all ranks' tokens."""
+        hessian = self._finish_hessian()
+        drift = self._finish_drift() if self.with_drift else None
+        by_rank = all_gather((self.tokens, torch.cat(self.samples), self.peaks), self.weight.device)
+        tokens, samples, peaks = zip(*by_rank, strict=True)
+        return InputStats(hessian, sum(tokens), torch.cat(samples), torch.stack(peaks).amax(0), drift)

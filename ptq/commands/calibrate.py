@@ -1,0 +1,163 @@
+"""`ptq calibrate`: one streamed pass that keeps a histogram of every layer's input."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.file import Calibration, write_calibration
+from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
+from ptq.calibrate.sequences import calibration_samples, gather_sequences
+from ptq.formats.histogram import Histogram
+from ptq.formats.scheme import ELEMENTS, Grid
+from ptq.formats.thresholds import choose_threshold, squared_error
+from ptq.model.architecture import choose_seq_len
+from ptq.model.attention import KV_SCALES, can_intercept, intercept_attention
+from ptq.model.linears import block_linears, names_under
+from ptq.model.loader import load_block, load_outside_blocks
+from ptq.model.skeleton import Skeleton
+from ptq.model.stream import Stream, make_batches
+from ptq.model.tracer import BlockTracer
+from ptq.planning.plan import open_original
+from ptq.recipe import Recipe, defaults_of
+from ptq.report.histogram_plot import check_plottable, plot_histograms
+from ptq.util.devices import choose_device, tokens_per_batch
+from ptq.util.errors import PtqError
+from ptq.util.progress import progress
+from ptq.util.torch_settings import without_cudnn_attention
+
+PLOTTED_INPUTS = 12
+MAX_SNR = 1e15  # for an input that rounds exactly
+
+
+@torch.no_grad()
+@without_cudnn_attention()
+def collect(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    method: str = "mse",
+    percentile: float | None = None,
+    activations: str = "int8",
+    plot: str | Path | None = None,
+    dataset: str = "self",
+    samples: int | None = None,
+    seq_len: int | None = None,
+    seed: int = 0,
+    chat_options: dict[str, Any] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
+    recipe = Recipe(
+        calibrator=method,
+        percentile=percentile,
+        activations=activations,
+        dataset=dataset,
+        samples=samples,
+        seq_len=seq_len,
+        seed=seed,
+        chat_options=chat_options or {},
+        device=device,
+        dtype=dtype,
+        validate=False,
+    )
+    if activations not in ("int8", "fp8"):
+        raise PtqError("The activations to calibrate for must be int8 or fp8.")
+    if percentile is not None and method != "percentile" and not plot:
+        raise PtqError("--percentile needs --method percentile.")
+    path = Path(output or f"{Path(model).resolve().name}-calibration.safetensors")
+    _check_writable(path, overwrite)
+    if plot:
+        _check_writable(Path(plot), overwrite)
+        check_plottable(Path(plot))
+    chosen_device = choose_device(device)
+    skeleton = open_original(model, dtype, chosen_device, trust_remote_code)
+    source = skeleton.source
+    if path.resolve() in {file.resolve() for file in source.origin.weight_files}:
+        raise PtqError(f"{path} holds the model's weights, which ptq never changes. Choose another name.")
+
+    source.fetch()
+    seq_len = choose_seq_len(skeleton.model, seq_len, defaults_of(recipe).seq_len)
+    samples = calibration_samples(recipe, block_linears(skeleton), seq_len)
+    sequences = gather_sequences(skeleton, recipe, samples, seq_len, chosen_device).calibration
+    histograms, readers = _observe_model(skeleton, sequences, chosen_device)
+
+    grid = Grid(ELEMENTS[activations], "tensor")
+    percentile = percentile or defaults_of(recipe).percentile
+    thresholds = {
+        name: choose_threshold(histogram, method, grid, percentile)
+        for name, histogram in progress(histograms.items(), "Choosing thresholds")
+    }
+    calibration = Calibration(str(model), source.fingerprint(), method, percentile, histograms, thresholds, readers)
+    write_calibration(path, calibration)
+    inputs = _describe_inputs(calibration, grid)
+    if plot:
+        worst = [entry["layers"][0] for entry in inputs[:PLOTTED_INPUTS]]
+        plot_histograms(Path(plot), {name: histograms[name] for name in worst}, grid, percentile)
+    tokens = sum(map(len, sequences))
+    return {"output": str(path), "method": method, "type": activations, "tokens": tokens, "layers": inputs}
+
+
+def _check_writable(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise PtqError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    if path.exists() and not overwrite:
+        raise PtqError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
+def _observe_model(
+    skeleton: Skeleton, sequences: Sequence[Tensor], device: torch.device
+) -> tuple[dict[str, Histogram], dict[str, list[str]]]:
+    """Each input's histogram, and the layers that read it."""
+    load_outside_blocks(skeleton, device)
+    if can_intercept(skeleton.model):
+        intercept_attention(skeleton.model)
+    stream = Stream(skeleton, make_batches(sequences, tokens_per_batch(device)), device)
+    tracer = BlockTracer(skeleton, device, with_folds=False)
+    linears = block_linears(skeleton)
+    histograms = {}
+    readers = {}
+    for index in progress(range(skeleton.depth), "Observing"):
+        prefix = skeleton.prefix(index)
+        block = load_block(skeleton, index, device)
+        inputs = tracer.trace_next(block, names_under(prefix, linears)).inputs
+        block_histograms = observe_histograms(BlockRun(block, stream), inputs, advance=True)
+        check_finite_histograms(prefix, block_histograms, skeleton.dtype)
+        layers_of = {shared.name: shared.layers for shared in inputs}
+        for name, histogram in block_histograms.items():
+            histograms[prefix + name] = histogram.to("cpu")
+            readers[prefix + name] = [prefix + layer for layer in layers_of.get(name, [name])]
+    return histograms, readers
+
+
+def _describe(histogram: Histogram, threshold: Tensor, grid: Grid) -> dict[str, float]:
+    peaks = histogram.peaks
+    clipped = 0.0
+    if threshold < peaks.max():
+        clipped = 1 - histogram.count_below(threshold).item() / histogram.counts.sum().item()
+    signal = max(histogram.squares.sum().item(), 1e-300)
+    noise = max(squared_error(histogram, threshold[None], grid).item(), signal / MAX_SNR, 1e-300)
+    return {
+        "min": histogram.low.min().item(),
+        "max": histogram.high.max().item(),
+        "threshold": threshold.item(),
+        "clipped": clipped,
+        "snr_db": 10 * math.log10(signal / noise),
+        "outlier_ratio": (peaks.max() / peaks.median().clamp(min=1e-30)).item(),
+    }
+
+
+def _describe_inputs(calibration: Calibration, grid: Grid) -> list[dict[str, Any]]:
+    inputs: list[dict[str, Any]] = []
+    for name, histogram in calibration.histograms.items():
+        if histogram.tokens and not name.endswith(KV_SCALES):
+            figures = _describe(histogram, calibration.thresholds[name], grid)
+            inputs.append({"layers": calibration.readers[name], **figures})
+    return sorted(inputs, key=lambda entry: entry["snr_db"])

@@ -1,0 +1,77 @@
+"""`ptq generate`: a whole model, decoding at batch 1."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from ptq.commands.load import load
+from ptq.runtime.runnable import check_total_length, describe_placement
+from ptq.sources.opening import open_source
+from ptq.util.errors import PtqError
+from ptq.util.torch_settings import without_cudnn_attention
+
+
+class _TimingStreamer(TextStreamer):
+    """Passes text on as it comes, and notes when the prompt and each token did."""
+
+    def __init__(self, tokenizer: Any, emit: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.emit = emit
+        self.times: list[float] = []
+        self.text = ""
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        self.emit(text)
+
+
+def _encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    if tokenizer.chat_template and not raw:
+        messages = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ids = tokenizer(prompt).input_ids
+    if not ids:
+        raise PtqError("The prompt is empty. Give --prompt some text.")
+    return ids
+
+
+@without_cudnn_attention()
+def generate(
+    model: str | Path,
+    prompt: str,
+    emit: Callable[[str], None],
+    *,
+    tokens: int = 128,
+    raw: bool = False,
+    trust_remote_code: bool = False,
+    **load_options: Any,
+) -> dict[str, Any]:
+    """Decodes greedily. Unless `raw`, the prompt is a user's turn in the model's chat template, if it has one."""
+    tokenizer = open_source(model, trust_remote_code).load_tokenizer()
+    ids = _encode_prompt(tokenizer, prompt, raw)
+    loaded = load(model, trust_remote_code=trust_remote_code, **load_options)
+    check_total_length(loaded, len(ids) + tokens)
+    input_ids = torch.tensor([ids], device=loaded.device)
+    streamer = _TimingStreamer(tokenizer, emit)
+    loaded.generate(
+        input_ids, attention_mask=torch.ones_like(input_ids), max_new_tokens=tokens, do_sample=False, streamer=streamer
+    )
+    prompt_time, *token_times = streamer.times
+    tokens_per_second = None
+    if len(token_times) > 1:
+        tokens_per_second = (len(token_times) - 1) / (token_times[-1] - token_times[0])
+    return {
+        "text": streamer.text,
+        "tokens": len(token_times),
+        "first_token_seconds": token_times[0] - prompt_time,
+        "tokens_per_second": tokens_per_second,
+        **describe_placement(loaded),
+    }

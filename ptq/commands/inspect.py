@@ -1,0 +1,166 @@
+"""`ptq inspect`: what a compressed-tensors checkpoint holds, whoever wrote it, and whether it is damaged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ptq.export.exporter import RECORD
+from ptq.formats.compressed_config import READABLE_METHODS, check_config, find_scheme
+from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer_keys
+from ptq.formats.scheme import Scheme
+from ptq.model.linears import weight_of
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.recipe import RECORD_VERSION
+from ptq.sources.folder import FolderSource
+from ptq.sources.opening import open_source
+from ptq.sources.source import Source
+from ptq.util.errors import PtqError
+from ptq.util.files import checksums, escapes_folder, read_json
+from ptq.util.progress import progress
+
+VALUES_AT_ONCE = 2**24
+
+
+@dataclass
+class Inspection:
+    damage: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    schemes: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+def inspect(model: str | Path, trust_remote_code: bool = False) -> dict[str, Any]:
+    source = open_source(model, trust_remote_code)
+    source.fetch()
+    config = source.config.get("quantization_config") or {}
+    if config.get("quant_method") not in READABLE_METHODS:
+        state = f"in the {config.get('quant_method')!r} format" if config else "not quantized"
+        raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints.")
+    record = _read_record(source)
+
+    damage = list(_file_damage(source, record))
+    unchecked = [] if record else ["There are no checksums, so a changed code would go unseen."]
+    skeleton = None
+    try:
+        skeleton = build_skeleton(source)
+        damage += _missing_tensors(skeleton)
+        check_config(config)
+    except PtqError as error:
+        unchecked.append(str(error))
+    layers = _inspect_layers(source, config, skeleton)
+    return {
+        "model": source.name,
+        "architecture": source.config.get("model_type"),
+        "bytes": source.size,
+        "schemes": layers.schemes,
+        "kv_cache": bool(config.get("kv_cache_scheme")),
+        "validation": record.get("result", {}).get("validation"),
+        "damage": [*damage, *layers.damage, *_non_finite_tensors(source)],
+        "unchecked": list(dict.fromkeys(unchecked + layers.unchecked)),
+    }
+
+
+def _read_record(source: FolderSource) -> dict[str, Any]:
+    if not (source.folder / RECORD).exists():
+        return {}
+    record = read_json(source.folder / RECORD)
+    if record.get("version", 1) not in range(1, RECORD_VERSION + 1):
+        raise PtqError(f"A newer ptq wrote {source.name}. Upgrade ptq.")
+    return record
+
+
+def _file_damage(source: FolderSource, record: dict[str, Any]) -> Iterator[str]:
+    index = source.folder / "model.safetensors.index.json"
+    if index.exists():
+        for key, shard in read_json(index)["weight_map"].items():
+            if source.files.get(key) != source.folder / shard:
+                yield f"{key} is not in {shard}, where the index puts it."
+    recorded = record.get("files", {})
+    present = [name for name in recorded if not escapes_folder(name) and (source.folder / name).is_file()]
+    found = checksums(source.folder, present)
+    for name, checksum in recorded.items():
+        if name not in found:
+            yield f"{name} is missing."
+        elif found[name] != checksum:
+            yield f"{name} has changed since it was written."
+
+
+def _missing_tensors(skeleton: Skeleton) -> Iterator[str]:
+    supplied = {*skeleton.keys, *skeleton.converted.values()}
+    for pair in skeleton.tied.items():
+        if supplied.intersection(pair):
+            supplied.update(pair)
+    for name, _ in skeleton.model.named_parameters():
+        if name not in supplied:
+            yield f"There is no tensor for {name}."
+
+
+def _non_finite_tensors(source: Source) -> Iterator[str]:
+    keys = [key for key, header in source.headers.items() if header.is_floating_point()]
+    for key in progress(keys, "Checking values"):
+        values = source.read([key])[key].flatten()
+        if not all(part.float().isfinite().all() for part in values.split(VALUES_AT_ONCE)):
+            yield f"{key} holds inf or NaN."
+
+
+def _quantized_layers(source: Source) -> list[str]:
+    names = set()
+    for key, header in source.headers.items():
+        name, _, suffix = key.rpartition(".")
+        holds_codes = suffix == "weight" and header.element_size() == 1
+        if holds_codes or suffix in QUANTIZED_SUFFIXES:
+            names.add(name)
+    return sorted(names)
+
+
+def _stated_shape(source: Source, name: str, scheme: Scheme) -> tuple[int, ...]:
+    """For a layer that the model does not know. Empty if the checkpoint does not tell."""
+    if (key := f"{name}.weight_shape") in source.headers:
+        return tuple(source.read([key])[key].flatten().tolist())
+    packed = source.headers.get(f"{name}.weight_packed")
+    if packed is not None and packed.dim() == 2:
+        bits_per_row = 8 * packed.element_size() * packed.shape[1]
+        return len(packed), bits_per_row // scheme.weights.element.bits
+    codes = source.headers.get(f"{name}.weight")
+    return () if codes is None else tuple(codes.shape)
+
+
+def _decoding_damage(source: Source, name: str, scheme: Scheme, rows: int, columns: int) -> list[str]:
+    keys = layer_keys(name, source.headers)
+    stored = source.read(keys.values())
+    try:
+        decode_layer(name, {suffix: stored[key] for suffix, key in keys.items()}, scheme, rows, columns)
+    except PtqError as error:
+        return [str(error)]
+    return []
+
+
+def _inspect_layers(source: Source, config: dict[str, Any], skeleton: Skeleton | None) -> Inspection:
+    found = Inspection()
+    model_names = {key: name.removesuffix(".weight") for name, key in skeleton.keys.items()} if skeleton else {}
+    for name in progress(_quantized_layers(source), "Checking layers"):
+        model_name = model_names.get(f"{name}.weight")
+        keys = layer_keys(name, source.headers)
+        scheme = None
+        try:
+            scheme = find_scheme(config, [model_name or name, name])
+            if scheme is None:
+                found.damage.append(f"{name} is stored quantized, but the config has no scheme for it.")
+        except PtqError as error:
+            found.unchecked.append(str(error))
+        totals = found.schemes.setdefault(str(scheme or "another scheme"), {"layers": 0, "weights": 0, "bytes": 0})
+        totals["layers"] += 1
+        totals["bytes"] += sum(source.headers[key].nbytes for key in keys.values())
+        if scheme is None:
+            continue
+        if "weight_g_idx" in keys:
+            found.unchecked.append("Layers with a g_idx were not unpacked.")
+            continue
+        if skeleton and model_name:
+            shape = tuple(weight_of(skeleton.model, model_name).shape)
+        else:
+            shape = _stated_shape(source, name, scheme)
+        if len(shape) == 2:
+            totals["weights"] += shape[0] * shape[1]
+            found.damage += _decoding_damage(source, name, scheme, *shape)
+    return found

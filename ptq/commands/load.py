@@ -1,0 +1,30 @@
+"""`ptq.load`"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptq.runtime.runnable import load_for_inference, make_runnable
+from ptq.sources.opening import open_runnable
+from ptq.util.devices import choose_device
+from ptq.util.dtypes import dtype_name
+from ptq.util.progress import note
+
+
+def load(
+    model: str | Path,
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    backend: str = "auto",
+    trust_remote_code: bool = False,
+) -> Any:
+    """A transformers model whose quantized layers run on ptq's kernels, or on their reference without a GPU."""
+    chosen_device = choose_device(device)
+    runnable = make_runnable(open_runnable(model, trust_remote_code), chosen_device, dtype, backend)
+    loaded = load_for_inference(runnable)
+    note(
+        f"Loaded {model} on {chosen_device} in {dtype_name(loaded.config.dtype)}, with the {runnable.backend} backend."
+    )
+    return loaded

@@ -1,0 +1,110 @@
+"""`ptq quantize`"""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptq.calibrate.file import check_calibration
+from ptq.calibrate.sequences import Sequences
+from ptq.export.output_folder import check_output, staged_output
+from ptq.pipeline.resume import begin_or_resume, draw_text, tokens_digest
+from ptq.pipeline.run import run_plan, validate
+from ptq.pipeline.work import Work, read_findings
+from ptq.planning.duration import expected_seconds
+from ptq.planning.forecast import Forecast, make_forecast
+from ptq.planning.plan import Plan, make_plan
+from ptq.recipe import Recipe, with_overrides
+from ptq.report.record import write_reports
+from ptq.report.summary import summarize_plan, summarize_run
+from ptq.util.devices import memory_cap
+from ptq.util.distributed import process_group
+from ptq.util.progress import is_main_process, note
+from ptq.util.text import counted
+from ptq.util.torch_settings import without_cudnn_attention
+
+
+@torch.no_grad()
+@without_cudnn_attention()
+def quantize(
+    model: str | Path,
+    output: str | Path | None = None,
+    recipe: Recipe | None = None,
+    *,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Quantize a checkpoint into a folder, or go on with an unfinished run there. `settings` override the recipe.
+
+    Returns what `ptq quantize --json` prints. If the KL exceeds `max_kl`, `passed` is false there.
+    Of several ranks, all but the first return only `output`, and may do so before it is complete.
+    """
+    started = time.monotonic()
+    plan = make_plan(model, with_overrides(recipe or Recipe(), settings), trust_remote_code)
+    forecast = make_forecast(plan)
+    source = plan.skeleton.source
+    folder = Path(output).expanduser() if output else _default_output(plan)
+    if is_main_process():
+        check_output(folder, source.origin, overwrite, forecast.disk_bytes)
+    expected = summarize_plan(plan, forecast)
+    if dry_run:
+        return {"output": str(folder), **expected, "seconds": round(expected_seconds(plan, forecast.tensor_bytes))}
+
+    _announce(expected)
+    source.fetch()
+    if plan.recipe.calibration and plan.calibration:
+        check_calibration(plan.recipe.calibration, plan.calibration, source)
+    with memory_cap(plan.device, plan.memory.tensor_limit(plan.device)):
+        if not is_main_process():
+            _help_main_process(plan)
+            return {"output": str(folder)}
+        result = _run_and_report(plan, forecast, folder, overwrite)
+    return {"output": str(folder), **result, "seconds": round(time.monotonic() - started, 1)}
+
+
+def _default_output(plan: Plan) -> Path:
+    name = Path(plan.skeleton.source.name).resolve().name
+    scheme = plan.layers.default_scheme
+    element = scheme.weights.element
+    if plan.recipe.has_target:
+        return Path(f"{name}-mixed")
+    if not element.name.startswith("int"):
+        return Path(f"{name}-{element.name.upper()}")
+    activation_bits = 8 if scheme.activations else 16
+    return Path(f"{name}-W{element.bits}A{activation_bits}")
+
+
+def _announce(expected: dict[str, Any]) -> None:
+    note(f"Quantizing {counted(expected['layers'], 'layer')} to {expected['scheme']}, by {expected['method']}.")
+    note(f"Working on {expected['device']} in {expected['dtype']}.")
+    for message in expected["notes"]:
+        note(message)
+
+
+def _help_main_process(plan: Plan) -> None:
+    with process_group(plan.device):
+        run_plan(plan, draw_text(plan).calibration, Work(None, plan.skeleton, plan.device))
+
+
+def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: bool) -> dict[str, Any]:
+    with ExitStack() as until_published:
+        # The ranks join first, so that the others learn if the folder is refused. They leave before validation.
+        with process_group(plan.device):
+            work = until_published.enter_context(staged_output(folder))
+            sequences = begin_or_resume(work, plan, overwrite)
+            plan = run_plan(plan, sequences.calibration, Work(work, plan.skeleton, plan.device))
+        return _report(plan, forecast, work, sequences)
+
+
+def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) -> dict[str, Any]:
+    written = plan.exporter.read_back(work, plan.skeleton.source.trust_remote_code)
+    validation = validate(plan, written, sequences.validation) if sequences.validation else None
+    findings = read_findings(work, plan.skeleton)
+    calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))
+    result = summarize_run(plan, forecast, findings, validation, calibration_tokens, written.size)
+    write_reports(work, plan, result, findings.errors, tokens_digest(sequences.calibration))
+    return result

@@ -1,1 +1,0 @@
-"""Scoring a model against text and against its original."""

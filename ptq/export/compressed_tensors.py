@@ -1,0 +1,97 @@
+"""The compressed-tensors format, which transformers and vLLM load. The work shards are its weight files."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from ptq.export.exporter import Exporter, asset_name
+from ptq.export.shards import Schemes, ShardSource, SolvedModel
+from ptq.export.transformers_rules import transformers_obstacle
+from ptq.export.vllm_rules import vllm_obstacle
+from ptq.formats import compressed_layer
+from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS
+from ptq.formats.grid import QuantSpec
+from ptq.formats.scales import scale_codec
+from ptq.formats.scheme import Scheme
+from ptq.model.linears import Shapes
+from ptq.model.skeleton import Skeleton
+from ptq.sources.folder import FolderSource
+from ptq.sources.source import Source
+from ptq.util.dtypes import dtype_name
+from ptq.util.errors import PtqError
+from ptq.util.files import write_json
+
+HEADER_ENTRY_BYTES = 120  # at most, for a tensor's entry in its shard, besides its name
+EXTRA_TENSORS = 3  # at most, that quantizing adds to a layer, and to a block
+
+
+class CompressedTensors(Exporter):
+    name = "compressed-tensors"
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        grid = scheme.weights
+        element = grid.element
+        if not element.is_fp8 and (
+            grid.granularity == "block" or (grid.granularity == "tensor" and not scheme.is_w8a8)
+        ):
+            raise PtqError(
+                f"No runtime takes these {element.name} weights per {grid.granularity}. Use group or channel."
+            )
+        size = grid.group_size or 0
+        if grid.granularity == "group" and size % 8:
+            raise PtqError(f"No runtime takes groups of {size}. Use a multiple of 8, usually 32, 64 or 128.")
+        if grid.granularity == "block" and size % 32:
+            raise PtqError(f"A block's side must be a multiple of 32, not {size}.")
+        inputs = scheme.activations
+        if inputs and inputs.element.bits == 8:
+            if element.bits == 4 and (scheme.static or not inputs.symmetric):
+                raise PtqError("No runtime takes W4A8 with --static or --asym. Leave them out.")
+            if size and (size % 32 or not inputs.symmetric):
+                raise PtqError("With 8-bit activations, groups and blocks must be symmetric and a multiple of 32.")
+
+    def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
+        grid = scheme.weights
+        has_longer_side = grid.symmetric and grid.element.lowest != -grid.element.highest
+        # Weight-only kernels multiply by whatever they are given; 8-bit ones may compare scales.
+        signed_scales = has_longer_side and scheme.activations is None
+        return QuantSpec(grid, scale_codec(grid.element, dtype), signed_scales)
+
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        return compressed_layer.layer_bits(scheme, *shape, dtype)
+
+    def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        return compressed_layer.layer_bytes(scheme, *shape, dtype)
+
+    def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
+        keys = skeleton.source.headers.keys()
+        entries = len(keys) + EXTRA_TENSORS * (len(shapes) + skeleton.depth)
+        return entries * (HEADER_ENTRY_BYTES + max(map(len, keys)))
+
+    def obstacles(self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> dict[str, str | None]:
+        elements = {scheme.weights.element.name for scheme in schemes.values()}
+        if unknown := sorted(elements.intersection(PTQ_ONLY_ELEMENTS)):
+            obstacle = f"it has no {unknown[0]} format"
+            return {"transformers": obstacle, "vllm": obstacle, "ptq": None}
+        return {
+            "transformers": transformers_obstacle(skeleton, schemes),
+            "vllm": vllm_obstacle(skeleton, schemes, shapes),
+            "ptq": None,
+        }
+
+    def write(self, solved: SolvedModel) -> None:
+        source = solved.skeleton.source
+        for name, path in source.assets().copied.items():
+            destination = solved.folder / asset_name(source, name)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, destination)
+        shards = ShardSource(solved)
+        weight_map = {key: path.name for key, path in shards.files.items()}
+        index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
+        write_json(solved.folder / "model.safetensors.index.json", index)
+        config = {key: value for key, value in source.config.items() if key != "torch_dtype"}
+        config |= {"dtype": dtype_name(solved.skeleton.stored_dtype), "quantization_config": shards.quantization}
+        write_json(solved.folder / "config.json", config)
+
+    def read_back(self, folder: Path, trust_remote_code: bool) -> Source:
+        return FolderSource(str(folder), folder, trust_remote_code)

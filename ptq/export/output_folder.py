@@ -1,0 +1,125 @@
+"""The output folder. Work goes on in a hidden folder inside it, and is published only when it is complete."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ptq.export.shards import SHARD_PATTERN
+from ptq.sources.source import Origin
+from ptq.util.errors import PtqError
+from ptq.util.files import WORK_FOLDER, visible_files, write_json
+from ptq.util.progress import note
+from ptq.util.text import examples, format_size
+
+LOCK = ".lock"
+PUBLISHING = ".moving.json"  # lists the files that are on their way out of the work folder
+CONFIG = "config.json"  # published last, so that an unfinished folder does not load
+CHECKPOINT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """A checkpoint's own shards and index, and no other file that happens to lie beside them."""
+    return [path for path in folder.iterdir() if CHECKPOINT_FILE.fullmatch(path.name)]
+
+
+def _check_replaceable(folder: Path, overwrite: bool) -> None:
+    is_empty = all(path.name.startswith(".") for path in folder.iterdir())
+    was_publishing = (folder / WORK_FOLDER / PUBLISHING).exists() and not (folder / CONFIG).exists()
+    if is_empty or was_publishing:
+        return
+    if not overwrite:
+        raise PtqError(f"{folder} is not empty. Choose another folder with -o, or pass --overwrite.")
+    if not ((folder / CONFIG).exists() and _weight_files(folder)):
+        raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
+
+
+def check_output(folder: Path, origin: Origin, overwrite: bool, bytes_to_write: int) -> None:
+    if origin.folder and folder.resolve() == origin.folder.resolve():
+        raise PtqError(f"{folder} is the source model, which ptq never changes. Choose another folder with -o.")
+    if folder.exists() and not folder.is_dir():
+        raise PtqError(f"{folder} is a file. Choose a folder with -o.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise PtqError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another with -o.")
+    if folder.exists():
+        _check_replaceable(folder, overwrite)
+    already_written = sum(path.stat().st_size for path in (folder / WORK_FOLDER).glob(SHARD_PATTERN))
+    needed = bytes_to_write - already_written
+    free = shutil.disk_usage(nearest).free
+    if free < needed:
+        raise PtqError(
+            f"This run needs {format_size(needed)} on the disk of {folder}, which has {format_size(free)} free. "
+            "Free some space, or choose another folder with -o."
+        )
+
+
+def clear_work(work: Path) -> None:
+    for path in work.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name != LOCK:
+            path.unlink()
+
+
+def _publish(work: Path, folder: Path) -> None:
+    names = sorted(visible_files(work), key=lambda name: name == CONFIG)
+    write_json(work / PUBLISHING, names)
+    for path in (folder / CONFIG, *_weight_files(folder)):
+        path.unlink(missing_ok=True)
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (work / name).replace(folder / name)
+    clear_work(work)
+    if others := [name for name in visible_files(folder) if name not in names]:
+        note(f"{folder} still holds files from before, which a loader may pick up: {examples(others)}.")
+
+
+def _undo_publishing(work: Path, folder: Path) -> None:
+    """For a run that was stopped while it was moving its files."""
+    if not (work / PUBLISHING).exists():
+        return
+    if not (folder / CONFIG).exists():
+        for name in json.loads((work / PUBLISHING).read_text()):
+            if not (work / name).exists() and (folder / name).exists():
+                (folder / name).replace(work / name)
+        for path in _weight_files(folder):  # of the checkpoint that it was replacing
+            path.unlink()
+    if not visible_files(folder):
+        (work / PUBLISHING).unlink()
+
+
+def _lock(work: Path) -> FileLock:
+    folder = work.parent
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(work / LOCK)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise PtqError(f"Another run is writing to {folder}. Wait for it, or choose another folder with -o.") from error
+    except OSError as error:
+        raise PtqError(f"Cannot write to {folder} ({error.strerror}). Choose another folder with -o.") from error
+    return lock
+
+
+@contextmanager
+def staged_output(folder: Path) -> Iterator[Path]:
+    """Yields the work folder, as any earlier run left it. It outlives a failure if it holds any work."""
+    work = folder / WORK_FOLDER
+    is_new = not folder.exists()
+    lock = _lock(work)
+    try:
+        _undo_publishing(work, folder)
+        yield work
+        _publish(work, folder)
+    finally:
+        if not (work / CONFIG).exists() and not any(work.glob("*.safetensors")):
+            shutil.rmtree(work, ignore_errors=True)
+        lock.release()
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()

@@ -1,0 +1,160 @@
+"""The work format: compressed-tensors shards, one for each block and one for all else, under the source's keys."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.formats.compressed_config import encode_config
+from ptq.formats.compressed_layer import decode_layer, encode_layer, layer_keys
+from ptq.formats.grid import QuantizedLayer
+from ptq.formats.scheme import Scheme
+from ptq.model.folds import is_matrix
+from ptq.model.linears import expert_owners
+from ptq.model.skeleton import Skeleton
+from ptq.sources.source import WrappedSource
+from ptq.sources.weight_files import index_files, read_headers, read_tensors
+from ptq.util.devices import synchronize
+
+SHARD_PATTERN = "model-*.safetensors"
+
+Schemes = Mapping[str, Scheme]  # by layer
+
+
+@dataclass(frozen=True)
+class SolvedModel:
+    """A model whose shards are all written."""
+
+    folder: Path
+    skeleton: Skeleton  # of the original
+    schemes: Schemes  # of the layers that were quantized
+    has_kv_scales: bool
+
+
+def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:
+    count = skeleton.depth + 1
+    return [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def _encode_layers(skeleton: Skeleton, prefix: str, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, layer in layers.items():
+        for suffix, tensor in encode_layer(layer, skeleton.stored_dtype).items():
+            tensors[f"{skeleton.stored_name(prefix + name)}.{suffix}"] = tensor
+    return tensors
+
+
+def block_shard(
+    skeleton: Skeleton,
+    index: int,
+    block: nn.Module,
+    layers: Mapping[str, QuantizedLayer],
+    changed_modules: Collection[str],
+    kv_scales: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    """On the CPU. Only `changed_modules` are taken from `block`; the rest is copied from the source bit for bit."""
+    prefix = skeleton.prefix(index)
+    source = skeleton.source
+    tensors = _encode_layers(skeleton, prefix, layers)
+    replaced = {skeleton.weight_key(prefix + name) for name in layers}
+    for name, value in block.named_parameters():
+        if name.rpartition(".")[0] not in changed_modules:
+            continue
+        key = skeleton.keys[prefix + name]
+        if key not in replaced:
+            tensors[key] = skeleton.oriented(prefix + name, value).to(source.headers[key].dtype)
+            replaced.add(key)
+    parents = skeleton.stored_parents(index) if kv_scales else {}
+    for name, scale in kv_scales.items():
+        attention, _, leaf = name.rpartition(".")
+        tensors[f"{parents[attention]}.{leaf}"] = scale.to(skeleton.stored_dtype).reshape(1)
+    tensors |= source.read(key for key in skeleton.keys_under(prefix) if key not in replaced)
+    # A non-blocking copy from a GPU goes to pinned memory, which is many times faster.
+    copies = {key: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for key, tensor in tensors.items()}
+    synchronize(next(block.parameters()).device)
+    return copies
+
+
+def restore_block(
+    skeleton: Skeleton, index: int, block: nn.Module, shard: Mapping[str, Tensor], schemes: Schemes
+) -> None:
+    """Give the original block the weights that its shard stands for."""
+    for name, value in block.named_parameters(prefix=skeleton.prefix(index).removesuffix(".")):
+        layer = name.removesuffix(".weight")
+        key = skeleton.keys.get(name, "")
+        stored_name = key.removesuffix(".weight")
+        if layer in schemes and f"{stored_name}.weight_scale" in shard:
+            tensors = {suffix: shard[part].to(value.device) for suffix, part in layer_keys(stored_name, shard).items()}
+            rows, columns = value.shape
+            value.copy_(decode_layer(stored_name, tensors, schemes[layer], rows, columns).weight.dequantize())
+        elif key in shard:
+            value.copy_(skeleton.oriented(name, shard[key]))
+
+
+def duplicate_tied_keys(skeleton: Skeleton) -> list[str]:
+    """A second copy of a tied weight would stop transformers from loading a compressed model."""
+    duplicates = []
+    for copy, original in skeleton.tied.items():
+        if copy in skeleton.keys and original in skeleton.keys:
+            keys = [skeleton.keys[copy], skeleton.keys[original]]
+            if torch.equal(*skeleton.source.read(keys).values()):
+                duplicates.append(keys[0])
+    return duplicates
+
+
+def outside_shard(skeleton: Skeleton, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
+    """The last shard: `layers`, and all else that is in no block, whether or not the model uses it."""
+    left_out = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *duplicate_tied_keys(skeleton)}
+    left_out |= {skeleton.weight_key(name) for name in layers}
+    tensors = skeleton.source.read(key for key in skeleton.source.headers if key not in left_out)
+    return tensors | {key: tensor.cpu() for key, tensor in _encode_layers(skeleton, "", layers).items()}
+
+
+def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[str]]:
+    """Each scheme's `targets`. They never overlap, since runtimes differ in which of two matches wins."""
+    distinct = list(dict.fromkeys(schemes.values()))
+    if len(distinct) == 1 and skeleton.head_name not in schemes:
+        return {distinct[0]: ["Linear"]}
+    experts = expert_owners(skeleton)
+    targets: dict[Scheme, list[str]] = {scheme: [] for scheme in distinct}
+    for name, scheme in schemes.items():
+        for alias in (name, skeleton.stored_name(name)):
+            if name in experts:
+                owner = alias.rsplit(".", 2)[0]
+                alias = rf"re:{re.escape(owner)}\.\d+\.\w+$"
+            targets[scheme].append(alias)
+    return {scheme: list(dict.fromkeys(names)) for scheme, names in targets.items()}
+
+
+def _config_ignore(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+    """Every matrix left as it was, by the model's name and the checkpoint's: runtimes differ in which they match."""
+    names = []
+    for name, module in skeleton.model.named_modules():
+        if is_matrix(module) and name not in schemes:
+            names += [name, skeleton.stored_name(name)]
+    return list(dict.fromkeys(names))
+
+
+class ShardSource(WrappedSource):
+    """The shards as a quantized checkpoint, for tuning and for exporters."""
+
+    def __init__(self, solved: SolvedModel) -> None:
+        skeleton = solved.skeleton
+        super().__init__(skeleton.source)
+        paths = shard_paths(solved.folder, skeleton)
+        self.files, self.headers = index_files({path: read_headers(path) for path in paths})
+        targets = _config_targets(skeleton, solved.schemes)
+        self.quantization = encode_config(targets, _config_ignore(skeleton, solved.schemes), solved.has_kv_scales)
+        self.config = skeleton.source.config | {"quantization_config": self.quantization}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return read_tensors(self.files, keys)
+
+    def load_config(self) -> Any:
+        config = self.inner.load_config()
+        config.quantization_config = self.quantization
+        return config

@@ -1,0 +1,67 @@
+"""What would stop stock transformers from running a compressed-tensors checkpoint. Each rule is tested against it."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ptq.export.shards import Schemes
+from ptq.formats.compressed_config import format_name, is_packed
+from ptq.formats.scheme import NVFP4
+from ptq.model.linears import expert_owners, names_under
+from ptq.model.loader import clone_block
+from ptq.model.skeleton import Skeleton
+
+
+def _owner_of_blocks(skeleton: Skeleton) -> Any:
+    """The innermost PreTrainedModel around the blocks, whose initializer they get."""
+    owner = skeleton.model
+    module = skeleton.model
+    for part in skeleton.blocks_name.split("."):
+        module = module.get_submodule(part)
+        if isinstance(module, PreTrainedModel):
+            owner = module
+    return owner
+
+
+def _initializer_needs_weights(skeleton: Skeleton, packed_layers: list[str]) -> bool:
+    """transformers runs a model's initializer as it loads, and some reach for a weight that packed layers lack."""
+    owner = _owner_of_blocks(skeleton)
+    for index in {0, skeleton.depth - 1}:
+        block = clone_block(skeleton.blocks[index])
+        for name in names_under(skeleton.prefix(index), packed_layers):
+            del block.get_submodule(name).weight
+        for module in block.modules():
+            try:
+                owner._init_weights(module)
+            except Exception as error:  # our stand-ins for fused experts may upset it in other ways
+                if isinstance(error, AttributeError) and "'weight'" in str(error):
+                    return True
+    return False
+
+
+def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    """Stock transformers has a loader of its own for experts, which knows fewer schemes."""
+    experts = expert_owners(skeleton)
+    if not experts:
+        return None
+    if any(name not in schemes for name in experts):
+        return "it fails on experts that are left out, or gives them random weights without an error"
+    scheme, *others = {schemes[name] for name in experts}
+    if others:
+        return "it applies one scheme to the experts of all blocks"
+    grid = scheme.weights
+    if not grid.symmetric or grid.granularity == "block" or format_name(scheme) == "int-quantized":
+        return "it fails on experts with zero points, block scales or INT8 activations"
+    if grid.element == NVFP4:
+        return "it drops the global scale of NVFP4 experts, and gives wrong results without an error"
+    if scheme.activations:
+        return "it does not round the activations of experts"
+    return None
+
+
+def transformers_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    if any(f"{name}.weight" in skeleton.transposed for name in schemes):
+        return "it skips Conv1D layers, and gives them random weights without an error"
+    if _initializer_needs_weights(skeleton, [name for name, scheme in schemes.items() if is_packed(scheme)]):
+        return "this architecture's initializer fails on packed layers"
+    return _experts_obstacle(skeleton, schemes)

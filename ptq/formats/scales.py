@@ -1,0 +1,123 @@
+"""How scales are stored. A solver must choose its codes against the scales that will be read back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptq.formats.scheme import FP8, NVFP4, Element
+
+SMALLEST_SCALE = 2.0**-60  # its square is still a normal float32
+LARGEST_NVFP4 = NVFP4.highest * FP8.highest  # the largest code times the largest group scale
+FLOAT32_BIAS = 127
+FLOAT32_MANTISSA_BITS = 23
+
+
+@dataclass(frozen=True)
+class ScaleCodec:
+    """Each scale is a float of `dtype`. Subclasses store scales in other ways."""
+
+    dtype: torch.dtype
+
+    has_global_scale = False  # one float32 for a whole matrix, which the stored scales are divided by
+    is_power_of_two = False
+    is_tunable = True  # whether the steps between scales are fine enough for gradient descent
+
+    @property
+    def required_dtype(self) -> torch.dtype | None:
+        """What a checkpoint's tensor of scales must be, or None if any float will do."""
+        return None
+
+    def fit_global_scale(self, weights: Sequence[Tensor]) -> Tensor | None:
+        """What to multiply these weights by before they are solved. Fused layers must share it."""
+        return None
+
+    def without_global_scale(self) -> "ScaleCodec":
+        """A stand-in for trial roundings, whose weights have no global scale fitted to them."""
+        return self
+
+    def snap(self, scales: Tensor) -> Tensor:
+        """The nearest scales that can be stored, in the dtype that they came in. They are never zero."""
+        info = torch.finfo(self.dtype)
+        smallest = max(info.tiny * info.eps, SMALLEST_SCALE)
+        magnitudes = scales.abs().clamp_(smallest, info.max)
+        return magnitudes.to(self.dtype).to(scales.dtype).copysign_(scales)
+
+    def encode(self, scales: Tensor, global_scale: Tensor | None) -> Tensor:
+        return scales.to(self.dtype)
+
+    def decode(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
+        return stored
+
+    def bits(self, count: int) -> int:
+        """The size of one matrix's `count` scales."""
+        return 8 * self.dtype.itemsize * count
+
+
+@dataclass(frozen=True)
+class Nvfp4Scales(ScaleCodec):
+    """E4M3 scales. Their range is narrow, so a global scale moves the weights into it."""
+
+    dtype: torch.dtype = torch.float8_e4m3fn
+
+    has_global_scale = True
+    is_tunable = False
+
+    @property
+    def required_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def fit_global_scale(self, weights: Sequence[Tensor]) -> Tensor:
+        peaks = torch.stack([torch.linalg.vector_norm(weight, torch.inf) for weight in weights])
+        peak = peaks.max().float().clamp(min=2.0**-40)
+        # Half the range is left for the range search. A power of two keeps every weight exact in bfloat16.
+        return (LARGEST_NVFP4 / 2 / peak).log2().floor().exp2()
+
+    def without_global_scale(self) -> ScaleCodec:
+        return ScaleCodec(torch.bfloat16)
+
+    def encode(self, scales: Tensor, global_scale: Tensor | None) -> Tensor:
+        assert global_scale is not None
+        return (scales * global_scale).to(self.dtype)
+
+    def decode(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
+        assert global_scale is not None
+        return stored.float() / global_scale
+
+    def bits(self, count: int) -> int:
+        return 8 * count + 32
+
+
+@dataclass(frozen=True)
+class Mxfp4Scales(ScaleCodec):
+    """Powers of two, each stored as its biased exponent."""
+
+    dtype: torch.dtype = torch.float8_e8m0fnu
+
+    is_power_of_two = True
+    is_tunable = False
+
+    @property
+    def required_dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def snap(self, scales: Tensor) -> Tensor:
+        # The power of two under which the value meant for the largest code, 6, lands between 3.5 and 7.
+        return (scales * (6 / 7)).clamp_(min=SMALLEST_SCALE).log2_().ceil_().exp2_()
+
+    def encode(self, scales: Tensor, global_scale: Tensor | None) -> Tensor:
+        return (scales.float().view(torch.int32) >> FLOAT32_MANTISSA_BITS).to(torch.uint8)
+
+    def decode(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
+        return stored.float().sub_(FLOAT32_BIAS).exp2_()
+
+
+FIXED_CODECS: dict[str, Callable[[], ScaleCodec]] = {"nvfp4": Nvfp4Scales, "mxfp4": Mxfp4Scales}
+
+
+def scale_codec(element: Element, plain_dtype: torch.dtype = torch.float32) -> ScaleCodec:
+    """`plain_dtype` is for the elements that leave the scales' dtype open."""
+    if element.scale_format == "plain":
+        return ScaleCodec(plain_dtype)
+    return FIXED_CODECS[element.scale_format]()

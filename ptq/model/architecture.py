@@ -1,0 +1,86 @@
+"""Build a transformers model on the meta device, and find its decoder blocks."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ptq.sources.source import Source
+from ptq.util.errors import PtqError, first_line
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def stored_dtype(source: Source) -> torch.dtype:
+    """The dtype that loaders will give the model, and so its scales."""
+    config = source.load_config()
+    for declared in (config.dtype, config.get_text_config().dtype):
+        if declared in FLOATS:
+            return declared
+    counts: Counter[torch.dtype] = Counter()
+    for header in source.headers.values():
+        counts[header.dtype] += header.numel()
+    return max(FLOATS, key=lambda dtype: counts[dtype])
+
+
+def _auto_class(config: Any) -> Any:
+    has_other_parts = config.get_text_config() is not config
+    if has_other_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    refusal = f"{config.model_type} is not a decoder-only language model, which is what ptq works on."
+    if getattr(config, "is_encoder_decoder", False):
+        raise PtqError(refusal)
+    try:
+        # Buffers stay real: rotary tables and the like are computed, not stored.
+        with init_empty_weights(include_buffers=False):
+            model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        raise PtqError(f"{refusal} ({first_line(error)})") from error
+    return model.eval().requires_grad_(False)
+
+
+def find_blocks(model: Any) -> str:
+    """The name of the list of decoder blocks: the largest list that has one module for each layer."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    sizes = {
+        name: parameter_count(module)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == depth
+    }
+    if not sizes:
+        raise PtqError(f"{type(model).__name__} has no list of decoder blocks, so ptq cannot stream it.")
+    return str(max(sizes, key=lambda name: sizes[name]))
+
+
+def replace_conv1d(model: Any) -> frozenset[str]:
+    """GPT-2's Conv1D is a Linear that stores its weight transposed. Returns the names of those weights."""
+    found = {name: module for name, module in model.named_modules() if isinstance(module, Conv1D)}
+    for name, module in found.items():
+        in_features, out_features = module.weight.shape
+        model.set_submodule(name, nn.Linear(in_features, out_features, device="meta", dtype=module.weight.dtype))
+    return frozenset(f"{name}.weight" for name in found)
+
+
+def position_limit(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def choose_seq_len(model: Any, request: int | None, default: int) -> int:
+    limit = position_limit(model)
+    if request is None:
+        return min(default, limit or default)
+    if request < 2 or (limit and request > limit):
+        raise PtqError(f"--seq-len must be from 2 to the model's limit of {limit} tokens, not {request}.")
+    return request

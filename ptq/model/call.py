@@ -1,0 +1,99 @@
+"""The arguments of one call of a decoder block, kept so that the block can be run again and again."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+MAX_KEPT_SIZE = 1.25  # of a call's arguments, over its hidden states alone
+
+
+class StopForward(Exception):
+    """Raised from inside a forward pass that has given all that was wanted of it."""
+
+
+def hidden_states_of(output: Any) -> Tensor:
+    """A module returns them alone, or first in a tuple."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def replaced_forward(modules: Sequence[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    for module in modules:
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in modules:
+            del vars(module)["forward"]
+
+
+def returning(output: Any) -> Callable[..., Any]:
+    return lambda *_, **__: output
+
+
+class CachedOutput(NamedTuple):
+    output: Any
+    version: int  # of its tensor, which shows whether the block has since added to it in place
+
+    @property
+    def is_intact(self) -> bool:
+        return hidden_states_of(self.output)._version == self.version
+
+
+OutputCache = dict[str, CachedOutput]
+
+
+def _cache_output(cache: OutputCache, name: str, _module: nn.Module, _inputs: object, output: Any) -> None:
+    cache[name] = CachedOutput(output, hidden_states_of(output)._version)
+
+
+@dataclass(frozen=True)
+class BlockCall:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    cache: OutputCache | None = None  # outputs of the block's finished children, which need not run again
+
+    def run(self, block: nn.Module, finished: Iterable[str] = ()) -> Any:
+        """`finished` names children whose weights and inputs will not change again."""
+        with ExitStack() as stack:
+            for name, cached in (self.cache or {}).items():
+                if cached.is_intact:
+                    stack.enter_context(replaced_forward([block.get_submodule(name)], returning(cached.output)))
+            if self.cache is not None and self.can_cache_outputs:
+                for name in finished:
+                    hook = partial(_cache_output, self.cache, name)
+                    stack.enter_context(block.get_submodule(name).register_forward_hook(hook))
+            return block(*self.args, **self.kwargs)
+
+    @property
+    def can_cache_outputs(self) -> bool:
+        return self.cache is not None and not self.shared_state()  # a child that fills that state must really run
+
+    @property
+    def can_be_kept(self) -> bool:
+        """Whether it holds nothing that a pass could change, such as a KV cache, and little but the hidden states."""
+        values = (self.args, tuple(self.kwargs.values()))
+        leaves = tree_leaves(values, is_leaf=lambda value: not isinstance(value, tuple))
+        if not all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in leaves):
+            return False
+        size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        return size <= MAX_KEPT_SIZE * self.hidden_states.nbytes
+
+    @property
+    def hidden_states(self) -> Tensor:
+        return self.args[0] if self.args else self.kwargs["hidden_states"]
+
+    def with_hidden_states(self, hidden_states: Tensor) -> "BlockCall":
+        if self.args:
+            return BlockCall((hidden_states, *self.args[1:]), self.kwargs)
+        return BlockCall((), self.kwargs | {"hidden_states": hidden_states})
+
+    def shared_state(self) -> dict[int | str, MutableMapping[Any, Any]]:
+        """By position or keyword, the mappings that blocks fill for later blocks, such as shared keys and values."""
+        arguments: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
+        return {name: value for name, value in arguments if isinstance(value, MutableMapping)}

@@ -1,0 +1,76 @@
+"""A model's Linear layers, and the roles that their names and shapes show."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+from ptq.model.experts import Experts, is_fused_experts
+from ptq.model.skeleton import Skeleton
+
+Shapes = Mapping[str, tuple[int, int]]  # layer -> (out_features, in_features)
+
+
+def weight_of(module: nn.Module, layer: str) -> Tensor:
+    return module.get_parameter(f"{layer}.weight")
+
+
+def weight_count(shapes: Shapes, layers: Iterable[str] | None = None) -> int:
+    return sum(math.prod(shapes[name]) for name in (shapes if layers is None else layers))
+
+
+def largest_input_size(shapes: Shapes) -> int:
+    return max(in_features for _, in_features in shapes.values())
+
+
+def names_under(prefix: str, names: Iterable[str]) -> list[str]:
+    """Those that start with the prefix, without it."""
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def routers(skeleton: Skeleton) -> set[str]:
+    """Linears beside a set of experts that give a score to each expert, or one to a shared expert."""
+    found = set()
+    for name, module in skeleton.model.named_modules():
+        if isinstance(module, Experts):
+            expert_count = len(module)
+        elif is_fused_experts(module):
+            expert_count = len(next(module.parameters()))
+        else:
+            continue
+        parent = name.rpartition(".")[0]
+        for other, layer in skeleton.model.get_submodule(parent).named_modules(prefix=parent):
+            is_beside = other.count(".") <= name.count(".") or "router" in other
+            if is_beside and isinstance(layer, nn.Linear) and layer.out_features in (1, expert_count):
+                found.add(other)
+    return found
+
+
+def expert_owners(skeleton: Skeleton) -> dict[str, str]:
+    """For each of the experts' Linears, the module that holds all of that block's experts."""
+    owners: dict[str, str] = {}
+    for owner, module in skeleton.model.named_modules():
+        if isinstance(module, Experts):
+            layers = [name for name, layer in module.named_modules(prefix=owner) if isinstance(layer, nn.Linear)]
+            owners |= dict.fromkeys(layers, owner)
+    return owners
+
+
+def block_linears(skeleton: Skeleton) -> dict[str, tuple[int, int]]:
+    """The layers that are quantized by default. The head, embeddings, routers and any vision tower are not."""
+    tied = {name.removesuffix(".weight") for name in (*skeleton.tied, *skeleton.tied.values())}
+    kept = routers(skeleton) | tied
+    return {
+        name: (module.out_features, module.in_features)
+        for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+        if isinstance(module, nn.Linear) and name not in kept and f"{name}.weight" in skeleton.keys
+    }
+
+
+def output_projections(shapes: Shapes, hidden_size: int) -> set[str]:
+    """Layers such as o_proj and down_proj: in each module, the last whose output has the hidden size."""
+    last_in_parent = {}
+    for name, (out_features, _) in shapes.items():
+        if out_features == hidden_size:
+            last_in_parent[name.rpartition(".")[0]] = name
+    return set(last_in_parent.values())

@@ -1,0 +1,1 @@
+"""Carrying out a plan. Start reading at `loop.py`, then `block.py`."""

@@ -1,0 +1,171 @@
+"""Quantize one block: scale its channels, calibrate its activations, and round its layers in running order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.hessian import InputStats
+from ptq.calibrate.observe import (
+    BlockRun,
+    backfill_expert_hessians,
+    check_finite_histograms,
+    check_finite_stats,
+    observe_hessians,
+    observe_histograms,
+    observe_with_drift,
+)
+from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
+from ptq.formats.histogram import Histogram
+from ptq.model.linears import weight_of
+from ptq.model.stream import Stream
+from ptq.model.structure import SharedInput, Stage
+from ptq.pipeline.config import SolverConfig
+from ptq.pipeline.job import BlockJob, Measurements
+from ptq.pipeline.rescale import scale_channels
+from ptq.pipeline.solution import Findings, Solution
+from ptq.pipeline.stage import build_problem, round_stage
+from ptq.pipeline.static_scales import input_qparams, kv_scales
+from ptq.util.distributed import get_world_size
+from ptq.util.errors import PtqError, first_line
+
+NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
+FEW_TOKENS = "given their block's statistics, as they saw few tokens"
+NEVER_CALLED = "not quantized, as the model never calls them"
+
+
+def solve_block(job: BlockJob, config: SolverConfig) -> Solution:
+    """Leaves `job.block` with the weights that will be stored."""
+    method = config.method
+    solution = Solution()
+    measured = Measurements(histograms=dict(job.file_histograms))
+    _check_weights(job)
+
+    if job.stream and (method.scaling or (method.gptq and not method.track)):
+        measured.stats = _observe_all_inputs(job, job.stream, config)
+    if method.scaling:
+        scale_channels(job, measured, config, solution)
+    if job.stream and (_static_inputs(job) or method.kv_calibrator):
+        measured.histograms = _observe_static_inputs(job, job.stream, config)
+    if method.kv_calibrator:
+        solution.kv_scales = kv_scales(measured.histograms, method.kv_calibrator, config)
+    if job.stream and method.output_weighting:
+        measured.sensitivity = _measure_sensitivity(job, job.stream, solution.findings)
+
+    for index, stage in enumerate(job.structure.stages):
+        if method.track:
+            measured.stats.clear()
+            measured.stats = _observe_stage(job, index, measured, config, solution.findings)
+        _solve_stage(job, stage, measured, config, solution)
+    solution.findings.add_fallback(NEVER_CALLED, [name for name in job.schemes if name not in solution.layers])
+    return solution
+
+
+def _check_weights(job: BlockJob) -> None:
+    parameters = dict(job.block.named_parameters())
+    # A norm is finite only if every term is, and takes one pass.
+    norms = torch.stack([torch.linalg.vector_norm(value, torch.inf).float() for value in parameters.values()])
+    for name, is_finite in zip(parameters, norms.isfinite().tolist(), strict=True):
+        if not is_finite:
+            raise PtqError(f"{job.prefix}{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")
+
+
+def _observe_all_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> dict[SharedInput, InputStats]:
+    stride = 1
+    if config.method.track:  # each stage is then measured again, and these serve only to choose scales
+        stride = max(1, stream.token_count * get_world_size() // config.scaling_tokens)
+    with_peaks = config.method.scaling == "smooth"
+    stats = observe_hessians(BlockRun(job.block, stream), job.structure.inputs, with_peaks, stride)
+    check_finite_stats(job.prefix, stats, config.compute_dtype)
+    return stats
+
+
+def _static_inputs(job: BlockJob) -> list[SharedInput]:
+    return [shared for shared in job.structure.inputs if any(job.schemes[name].static for name in shared.layers)]
+
+
+def _observe_static_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> dict[str, Histogram]:
+    histograms = observe_histograms(BlockRun(job.block, stream), _static_inputs(job), advance=False)
+    check_finite_histograms(job.prefix, histograms, config.compute_dtype)
+    return histograms
+
+
+def _measure_sensitivity(job: BlockJob, stream: Stream, findings: Findings) -> Sensitivity:
+    inputs = [shared for shared in job.structure.inputs if not shared.experts]  # an expert sees too few tokens
+    if not inputs:
+        return Sensitivity()
+    try:
+        return measure_sensitivity(BlockRun(job.block, stream), inputs)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        what = f"not weighted by their effect, as the block cannot be differentiated ({first_line(error, 80)})"
+        findings.add_fallback(what, [name for shared in inputs for name in shared.layers])
+        return Sensitivity()
+
+
+def _observe_stage(
+    job: BlockJob, index: int, measured: Measurements, config: SolverConfig, findings: Findings
+) -> dict[SharedInput, InputStats]:
+    """With the earlier stages already rounded, beside the original."""
+    assert job.stream
+    assert job.original
+    assert job.original_stream
+    stage = job.structure.stages[index]
+    # The original's weights never change, so it can finish this stage at once, unless it must follow our routing.
+    original_index = index if stage[0].experts else index + 1
+    run = BlockRun(job.block, job.stream, job.structure.finished_children(index))
+    original = BlockRun(job.original, job.original_stream, job.structure.finished_children(original_index))
+    stats = observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens)
+    check_finite_stats(job.prefix, stats, config.compute_dtype)
+
+    hidden_size = job.stream.model.config.get_text_config().hidden_size
+    output_sizes = [len(weight_of(job.block, name)) for name in stage[0].layers]
+    if output_sizes == [hidden_size] and not stage[0].residual:
+        findings.add_fallback(NO_RESIDUAL, [shared.name for shared in stage])
+    return stats
+
+
+def _take_stats(
+    job: BlockJob, stage: Stage, measured: Measurements, findings: Findings
+) -> Sequence[InputStats | Tensor]:
+    """The best that is known of a stage's inputs: Hessians, their diagonals, or nothing."""
+    weight = weight_of(job.block, stage[0].name)
+    columns = weight.shape[1]
+    if job.file_histograms:
+        return [measured.histograms[shared.name].mean_squares for shared in stage]
+    if stage[0] not in measured.stats:
+        return [torch.ones(columns, device=weight.device)] * len(stage)
+    stats = [measured.stats.pop(shared) for shared in stage]
+    if experts := stage[0].experts:
+        findings.expert_tokens[experts] = [expert.tokens for expert in stats]
+        for shared, expert in zip(stage, stats, strict=True):
+            if expert.tokens < columns:
+                findings.add_fallback(FEW_TOKENS, shared.layers)
+    return backfill_expert_hessians(stats)
+
+
+def _take_output_hessians(layers: Sequence[str], sensitivity: Sensitivity) -> list[Tensor]:
+    """One for each layer, or none."""
+    found = [sensitivity.output_hessians.pop(name) for name in layers if name in sensitivity.output_hessians]
+    return found if len(found) == len(layers) else []
+
+
+def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: SolverConfig, solution: Solution) -> None:
+    stats = _take_stats(job, stage, measured, solution.findings)
+    output_hessians = _take_output_hessians(stage[0].layers, measured.sensitivity)
+    schemes = [job.schemes[name] for name in stage[0].layers]
+    for scheme in dict.fromkeys(schemes):
+        spec = config.spec_for(scheme)
+        members = [index for index, own_scheme in enumerate(schemes) if own_scheme == scheme]
+        problems = []
+        names = []
+        for shared, input_stats in zip(stage, stats, strict=True):
+            weights = [weight_of(job.block, name) for name in shared.layers]
+            problems.append(build_problem(weights, input_stats, output_hessians, members, spec))
+            names += [shared.layers[index] for index in members]
+        rounded_layers = round_stage(problems, spec, config.method.rounding, config.weights_at_once)
+        static_qparams = input_qparams(scheme, stage, measured.histograms, config)
+        for name, rounded in zip(names, rounded_layers, strict=True):
+            weight_of(job.block, name).copy_(rounded.weight.dequantize())
+            solution.add_layer(name, scheme, rounded, static_qparams)

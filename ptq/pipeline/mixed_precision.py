@@ -1,0 +1,183 @@
+"""Mixed precision: measure what each bit width would cost each layer, then spend a size where it buys the most.
+
+To second order, an error e at a layer's output adds ½(g·e)² to the KL, where g is the gradient there of the
+loss on tokens that the model itself draws. One pass forward and one back, a block at a time, give every g.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.hessian import HessianAccumulator, token_norms
+from ptq.calibrate.observe import BlockRun
+from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
+from ptq.formats.grid import QuantSpec
+from ptq.methods.bit_allocation import allocate
+from ptq.methods.hessian import column_pivots
+from ptq.methods.ranges import search_qparams
+from ptq.methods.two_sided import uncompensated_share
+from ptq.model.activation_store import ActivationStore
+from ptq.model.call import hidden_states_of, returning
+from ptq.model.linears import largest_input_size, names_under, weight_of
+from ptq.model.loader import load_block
+from ptq.model.stream import Batch, Stream, make_batches
+from ptq.model.structure import BLOCK_INPUT, SharedInput
+from ptq.model.tracer import BlockTracer
+from ptq.pipeline.config import solver_config
+from ptq.planning.layers import LayerPlan, fused_sets
+from ptq.planning.method import Method
+from ptq.planning.plan import Plan
+from ptq.planning.sizes import size_towards_target, target_budget, target_options
+from ptq.util.arithmetic import ceil_div, odd_stride
+from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
+from ptq.util.errors import PtqError, first_line
+from ptq.util.progress import progress
+from ptq.util.torch_settings import deterministic_gradients
+
+MIN_TOKENS = 16384
+TOKENS_PER_COLUMN = 2
+SAMPLED_ROWS = 256
+# A few huge tokens would decide all, though GPTQ easily keeps so few directions exact. So effects are capped here.
+GPTQ_EFFECT_QUANTILE = 0.99
+BACKWARD_STEPS = 3  # for the progress bar: a block's backward pass costs about as much as this many forward
+
+Costs = dict[str, list[float]]  # layer -> the KL that it would add under each option, times the tokens
+
+
+def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator) -> Tensor:
+    """At the last block's output, for targets drawn from the model's own predictions."""
+    output = batch.output()
+    gradients: list[Tensor] = []
+    for index, tokens in enumerate(batch.tokens):
+        with deterministic_gradients():
+            hidden = hidden_states_of(output)[index : index + 1].detach().requires_grad_()
+            logits = stream.sequence_logits(tokens, hidden, output)
+            logit_gradient = logits.detach().float().softmax(-1)
+            drawn = torch.multinomial(logit_gradient, 1, generator=generator)
+            logit_gradient.scatter_(1, drawn, logit_gradient.gather(1, drawn) - 1)
+            gradients += torch.autograd.grad(logits, hidden, logit_gradient.to(logits.dtype))
+    return torch.cat(gradients)
+
+
+def _layer_costs(weight: Tensor, importance: Tensor, row_shares: Tensor, options: Sequence[QuantSpec]) -> list[float]:
+    # Rounding errs in proportion to a row's size, so the sample is scaled to the weighted size of all rows.
+    sample = weight[:: odd_stride(len(weight), SAMPLED_ROWS)].float()
+    weighted_size = weight.float().square().mean(1) @ row_shares
+    factor = weighted_size / sample.square().mean(1).sum().clamp(min=1e-30) / 2
+    return [(search_qparams(sample[None], importance[None], spec)[1] * factor).item() for spec in options]
+
+
+class _BlockCosts:
+    """Sums each input's Hessian with every token weighted by |g|², and the share of that which each row bears."""
+
+    def __init__(self, run: BlockRun, inputs: Sequence[SharedInput], method: Method) -> None:
+        self.method = method
+        self.weights = {name: weight_of(run.block, name) for shared in inputs for name in shared.layers}
+        batches = len(run.stream.batches)
+        self.hessians = {shared: HessianAccumulator(self.weights[shared.name], batches) for shared in inputs}
+        self.row_shares = {name: torch.zeros(len(w), device=w.device) for name, w in self.weights.items()}
+        self.output_hessians = output_hessian_accumulators(run, inputs) if method.output_weighting else {}
+
+    def add(self, shared: SharedInput, x: Tensor, gradients: Mapping[str, Tensor]) -> None:
+        squares = {name: gradients[name].float().square() for name in shared.layers}
+        gradient_norms = torch.stack([square.sum(1, keepdim=True) for square in squares.values()]).sum(0).sqrt()
+        input_norms = token_norms(x)
+        effects = (gradient_norms * input_norms).clamp(min=1e-30)
+        quantile = GPTQ_EFFECT_QUANTILE if self.method.gptq else 1
+        cap = effects.kthvalue(math.ceil(quantile * len(x)), 0).values
+        damping = (cap / effects).clamp(max=1)
+        self.hessians[shared].add(x, gradient_norms * damping)
+        damped_norms = input_norms * damping
+        for name, square in squares.items():
+            self.row_shares[name] += damped_norms.square()[:, 0] @ square
+            if name in self.output_hessians:
+                self.output_hessians[name].add(gradients[name], damped_norms)
+
+    def finish(self, shared: SharedInput, options: Sequence[QuantSpec]) -> Costs:
+        shares = {name: all_reduce(self.row_shares[name]) for name in shared.layers}
+        total = sum(share.sum() for share in shares.values()) + 1e-30
+        for name in shared.layers:
+            remaining: Tensor | int = 1
+            if name in self.output_hessians:
+                remaining = uncompensated_share(self.output_hessians.pop(name).finish().hessian)
+            shares[name] *= remaining / total
+        hessian = self.hessians.pop(shared).finish().hessian
+        importance = column_pivots(hessian) * hessian.diagonal().mean() if self.method.gptq else hessian.diagonal()
+        return {name: _layer_costs(self.weights[name], importance, shares[name], options) for name in shared.layers}
+
+
+def _backward_through_block(
+    run: BlockRun, inputs: Sequence[SharedInput], gradients: list[Tensor], method: Method, options: Sequence[QuantSpec]
+) -> Costs:
+    """Replaces `gradients`, one for each batch at the block's output, by those at its input."""
+    sums = _BlockCosts(run, inputs, method)
+    for index, call in enumerate(run.stream.calls()):
+        at_layers, received = backpropagate(run.block, call, inputs, returning(gradients[index]), to_block_input=True)
+        gradients[index] = at_layers.pop(BLOCK_INPUT).view_as(call.hidden_states)
+        for shared in inputs:
+            if shared.name in received:  # an expert may get no tokens
+                sums.add(shared, received[shared.name], at_layers)
+    costs: Costs = {}
+    for shared in inputs:
+        costs |= sums.finish(shared, options)
+    return costs
+
+
+def _open_stream(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Stream:
+    wanted_tokens = max(MIN_TOKENS, TOKENS_PER_COLUMN * largest_input_size(plan.layers.shapes))
+    sequences = sequences[: max(get_world_size(), ceil_div(wanted_tokens, plan.text.seq_len))]
+    batches = make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)
+    return Stream(plan.skeleton, batches, plan.device, store, caching=False)
+
+
+def _measure_costs(plan: Plan, stream: Stream) -> Costs:
+    skeleton = plan.skeleton
+    config = solver_config(plan)
+    options = [replace(config.spec_for(scheme), calibrator="mse") for scheme in target_options(plan.layers)]
+    tracer = BlockTracer(skeleton, plan.device, with_folds=False)
+    entrances = []
+    costs: Costs = {}
+    with progress(None, "Measuring sensitivity", (1 + BACKWARD_STEPS) * skeleton.depth) as bar:
+        for index in range(skeleton.depth):
+            block = load_block(skeleton, index, plan.device)
+            structure = tracer.trace_next(block, names_under(skeleton.prefix(index), plan.layers.shapes))
+            entrances.append((structure.inputs, stream.snapshot()))
+            stream.advance(block)
+            bar.update()
+        if not stream.is_finite():
+            raise PtqError("The model's activations are not finite. Check its weights, or try --dtype bfloat16.")
+        generator = torch.Generator(plan.device).manual_seed(get_rank())
+        gradients = [_loss_gradient(stream, batch, generator) for batch in stream.batches]
+        for index in reversed(range(skeleton.depth)):
+            inputs, snapshot = entrances.pop()
+            stream.rewind(snapshot)
+            block = load_block(skeleton, index, plan.device)
+            block_costs = _backward_through_block(BlockRun(block, stream), inputs, gradients, plan.method, options)
+            costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
+            bar.update(BACKWARD_STEPS)
+    return costs
+
+
+def choose_bit_widths(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> LayerPlan:
+    try:
+        costs = _measure_costs(plan, _open_stream(plan, sequences, store))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
+    options = target_options(plan.layers)
+    sets = fused_sets(plan.skeleton, plan.layers.unclaimed)
+    set_costs = []
+    set_sizes = []
+    for names in sets:
+        measured = [costs[name] for name in names if name in costs]  # a layer that is never called costs nothing
+        set_costs.append([sum(cost[index] for cost in measured) for index in range(len(options))])
+        set_sizes.append([sum(size_towards_target(plan, name, option) for name in names) for option in options])
+    if not torch.tensor(set_costs).isfinite().all():
+        raise PtqError("A target needs gradients, and this model's are not finite. Try --dtype float32, or --bits.")
+    choices = broadcast(allocate(set_costs, set_sizes, target_budget(plan)), plan.device)
+    chosen = {name: options[choice] for names, choice in zip(sets, choices, strict=True) for name in names}
+    return plan.layers.with_schemes(chosen)

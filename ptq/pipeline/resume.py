@@ -1,0 +1,98 @@
+"""Going on after an interruption, but only with work that was done under the same conditions."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ptq.calibrate.sequences import Sequences, gather_sequences
+from ptq.export.output_folder import clear_work
+from ptq.export.shards import SHARD_PATTERN
+from ptq.pipeline.work import count_finished_blocks
+from ptq.planning.plan import Plan
+from ptq.util.distributed import get_world_size
+from ptq.util.errors import PtqError
+from ptq.util.files import checksum, json_digest, read_json, write_json, write_tensors
+from ptq.util.progress import note
+from ptq.version import __version__
+
+STATE = ".state.json"
+STATE_VERSION = 2
+CANNOT_CHANGE_A_TENSOR = ("validate", "eval_dataset", "max_kl", "tensor_parallel")
+COMPARED_BY_THEIR_EFFECT = ("dataset", "calibration", "max_memory")
+
+
+def tokens_digest(sequences: Sequence[Tensor]) -> str:
+    return json_digest([hashlib.sha256(sequence.numpy().tobytes()).hexdigest() for sequence in sequences])
+
+
+def _conditions(plan: Plan) -> dict[str, Any]:
+    """The keys are worded for a message."""
+    recipe = plan.recipe
+    skipped = (*CANNOT_CHANGE_A_TENSOR, *COMPARED_BY_THEIR_EFFECT)
+    conditions = {name: value for name, value in asdict(recipe).items() if name not in skipped}
+    conditions |= {
+        "the model's files": json_digest(plan.skeleton.source.stamp()),
+        "the calibration file": checksum(Path(recipe.calibration)) if recipe.calibration else None,
+        "the work that fits in memory": [plan.memory.batch_tokens, plan.memory.weights_at_once],
+        "the number of ranks": get_world_size(),
+        "device": plan.device.type,
+        "the software's version": [STATE_VERSION, __version__, torch.__version__, transformers.__version__],
+    }
+    return json.loads(json.dumps(conditions))  # as they will be read back
+
+
+def _has_shards(work: Path) -> bool:
+    return any(work.glob(SHARD_PATTERN))
+
+
+def _drop_stale_work(work: Path, conditions: Mapping[str, Any], overwrite: bool) -> None:
+    previous = read_json(work / STATE) if (work / STATE).exists() else {}
+    changed = [name for name, value in conditions.items() if name not in previous or previous[name] != value]
+    if not changed:
+        return
+    if _has_shards(work) and not overwrite:
+        name = changed[0]
+        what = name if name.startswith("the ") else f"{name} (it was {previous.get(name)})"
+        raise PtqError(
+            f"{work.parent} holds an unfinished run, and {what} changed since. "
+            "Repeat that run's command to finish it, or pass --overwrite to start afresh."
+        )
+    clear_work(work)
+
+
+def draw_text(plan: Plan) -> Sequences:
+    text = plan.text
+    memory_limit = plan.memory.tensor_limit(plan.device)
+    return gather_sequences(plan.skeleton, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit)
+
+
+def begin_or_resume(work: Path, plan: Plan, overwrite: bool) -> Sequences:
+    """The run's text, with what is in `work` checked against it and the plan."""
+    recipe = plan.recipe
+    conditions = _conditions(plan)
+    _drop_stale_work(work, conditions, overwrite)
+    # Text that the model wrote is kept, since writing it takes minutes.
+    sampled = work / f".sampled-{json_digest([recipe.validate, recipe.eval_dataset])[:8]}.safetensors"
+    is_sampled = recipe.dataset == "self" and recipe.eval_dataset in (None, "self")
+    if is_sampled and sampled.exists():
+        kept = list(load_file(sampled)["tokens"])
+        sequences = Sequences(kept[: plan.text.sequences_to_draw], kept[plan.text.sequences_to_draw :])
+    else:
+        sequences = draw_text(plan)
+    conditions["the calibration text"] = tokens_digest(sequences.calibration)
+    if _has_shards(work):
+        _drop_stale_work(work, conditions, overwrite)
+    write_json(work / STATE, conditions)
+    if is_sampled and sequences.calibration:
+        write_tensors(sampled, {"tokens": torch.stack(sequences.calibration + sequences.validation)})
+    if finished := count_finished_blocks(work, plan.skeleton):
+        note(f"Going on from an earlier run, which finished {finished} of {plan.skeleton.depth} blocks.")
+    return sequences

@@ -1,0 +1,71 @@
+"""A run's phases: choose bit widths, quantize, tune, export, validate."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ptq.export.shards import SolvedModel
+from ptq.model.activation_store import ActivationStore
+from ptq.model.loader import load_outside_blocks
+from ptq.pipeline.loop import quantize_layers
+from ptq.pipeline.mixed_precision import choose_bit_widths
+from ptq.pipeline.tuning import tune
+from ptq.pipeline.work import Work, read_findings
+from ptq.planning.plan import Plan
+from ptq.runtime.runnable import make_runnable
+from ptq.runtime.scoring import make_reference, score
+from ptq.sources.source import Source
+from ptq.util.distributed import get_world_size
+from ptq.util.errors import PtqError
+from ptq.util.progress import note
+from ptq.util.text import counted
+from ptq.util.torch_settings import float32_matmul_precision
+
+
+def _check_enough_text(plan: Plan, sequences: Sequence[Tensor]) -> None:
+    fewest = get_world_size()
+    if plan.method.tune:
+        fewest = max(fewest, 2)  # one is held out
+    if len(sequences) < fewest:
+        raise PtqError(f"This run needs at least {fewest} sequences, and has {len(sequences)}. Raise --samples.")
+
+
+def _solved_model(plan: Plan, folder: Path) -> SolvedModel:
+    quantized = read_findings(folder, plan.skeleton).errors
+    schemes = {name: plan.layers.schemes[name] for name in quantized}
+    return SolvedModel(folder, plan.skeleton, schemes, has_kv_scales=bool(plan.recipe.kv_cache))
+
+
+def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
+    """Returns the plan as it was carried out: with any bit widths that a target chose, and tuning's note."""
+    sequences = drawn[: plan.text.samples]  # the rest are for tuning
+    if sequences:
+        _check_enough_text(plan, sequences)
+        tokens = counted(sum(map(len, sequences)), "token")
+        note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {plan.recipe.dataset}.")
+    with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
+        store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
+        load_outside_blocks(plan.skeleton, plan.device)
+        if plan.recipe.has_target:
+            plan = replace(plan, layers=choose_bit_widths(plan, sequences, store))
+        if not work.is_tuned():
+            quantize_layers(plan, sequences, store, work)
+        if work.folder:
+            solved = _solved_model(plan, work.folder)
+            if plan.method.tune:
+                outcome = tune(solved, drawn, plan.text, store, plan.device)
+                note(outcome)
+                plan = replace(plan, notes=(*plan.notes, outcome))
+            plan.exporter.write(solved)
+    plan.skeleton.model.to("meta")  # leaves validation the memory
+    return plan
+
+
+def validate(plan: Plan, written: Source, sequences: Sequence[Tensor]) -> dict[str, Any]:
+    """Score the exported files against the original."""
+    model = make_runnable(written, plan.device, plan.recipe.dtype)
+    result = score(model, make_reference(plan.skeleton.source, model), sequences, plan.memory.batch_tokens)
+    return result | {"dataset": plan.recipe.eval_dataset or plan.recipe.dataset}

@@ -1,0 +1,154 @@
+"""Tune a solved model's scales and norms by gradient descent on its KL from the original.
+
+A step carries a few sequences forward through the blocks, and their gradient back. Only the block at work is
+dequantized. The codes stay as they were solved.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ptq.export.shards import ShardSource, SolvedModel, shard_paths
+from ptq.model.activation_store import ActivationStore
+from ptq.model.call import hidden_states_of
+from ptq.model.loader import load_outside_blocks, prefetch_blocks
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.stream import Batch, Snapshot, Stream, make_batches
+from ptq.pipeline.tunable_block import TunableBlock
+from ptq.pipeline.work import TUNED
+from ptq.planning.text_size import TextSize
+from ptq.util.arithmetic import ceil_div
+from ptq.util.errors import first_line
+from ptq.util.files import write_tensors
+from ptq.util.progress import progress
+from ptq.util.torch_settings import deterministic_gradients
+
+HELD_OUT_EVERY = 32  # sequences
+LEARNING_RATE = 0.006  # of a scale's logarithm, over the grid's number of levels; five times this halves the gain
+WARMUP_STEPS = 4
+ADAM_BETAS = (0.5, 0.99)  # with the usual 0.9 first, less of the gain carries over to other text
+
+
+class _Student:
+    """The quantized model, beside a stream that has passed through the whole original."""
+
+    def __init__(self, skeleton: Skeleton, teacher: Stream) -> None:
+        load_outside_blocks(skeleton, teacher.device)
+        self.skeleton = skeleton
+        self.teacher = teacher
+        self.blocks = [TunableBlock(skeleton, index, teacher.device, teacher.store) for index in range(skeleton.depth)]
+
+    def _forward(self, batch: Batch) -> tuple[Stream, list[Snapshot]]:
+        """Also returns the entrance of each block."""
+        stream = Stream(self.skeleton, [batch.tokens], self.teacher.device, self.teacher.store, caching=False)
+        entrances = []
+        for block in self.blocks:
+            entrances.append(stream.snapshot())
+            stream.advance(block)
+        return stream, entrances
+
+    def _divergences(self, stream: Stream, hidden: Tensor, batch: Batch) -> Iterator[Tensor]:
+        """Each sequence's KL: summed, not averaged, over its tokens, so that the gradients stay within float16."""
+        teacher_output = batch.output()
+        output = stream.batches[0].output()
+        for index, tokens in enumerate(batch.tokens):
+            teacher_hidden = hidden_states_of(teacher_output)[index, None]
+            log_p = self.teacher.sequence_logits(tokens, teacher_hidden, teacher_output).float().log_softmax(-1)
+            log_q = stream.sequence_logits(tokens, hidden[index, None], output).float().log_softmax(-1)
+            yield nn.functional.kl_div(log_q, log_p, reduction="sum", log_target=True)
+
+    def mean_kl(self, batches: Sequence[Batch]) -> float:
+        total = 0.0
+        for batch in batches:
+            stream, _ = self._forward(batch)
+            hidden = hidden_states_of(stream.batches[0].output())
+            total += float(sum(self._divergences(stream, hidden, batch)))
+        return total / sum(batch.tokens.numel() for batch in batches)
+
+    def backward(self, batch: Batch) -> None:
+        stream, entrances = self._forward(batch)
+        with deterministic_gradients():
+            hidden = hidden_states_of(stream.batches[0].output()).detach().requires_grad_()
+            for divergence in self._divergences(stream, hidden, batch):
+                divergence.backward()
+            for block in reversed(self.blocks):
+                output_gradient = hidden.grad
+                stream.rewind(entrances.pop())
+                call = stream.call_for(stream.batches[0])
+                hidden = call.hidden_states.detach().requires_grad_()
+                hidden_states_of(call.with_hidden_states(hidden).run(block)).backward(output_gradient)
+
+
+def _make_optimizer(blocks: Sequence[TunableBlock]) -> torch.optim.Adam:
+    groups = []
+    for block in blocks:
+        bits = {name: grid.element.bits for name, grid in block.grids.items()}
+        if not bits:
+            continue
+        for name, log_factor in block.log_factors.items():
+            levels = 2 ** bits.get(name, min(bits.values()))  # a norm moves as fast as its block's coarsest layer
+            groups.append({"params": [log_factor.requires_grad_()], "lr": LEARNING_RATE / levels})
+    return torch.optim.Adam(groups, betas=ADAM_BETAS, eps=1e-12, fused=True)
+
+
+def _train(student: _Student, batches: Sequence[Batch], steps: int) -> None:
+    def rate_factor(step: int) -> float:
+        return min((step + 1) / WARMUP_STEPS, 1 - step / steps)
+
+    optimizer = _make_optimizer(student.blocks)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+    for step in progress(range(steps), "Tuning", steps):
+        student.backward(batches[step % len(batches)])
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+def _tuned_tensors(
+    solved: SolvedModel, sequences: Sequence[Tensor], text: TextSize, store: ActivationStore, device: torch.device
+) -> tuple[dict[str, Tensor], str]:
+    """Also returns the outcome, as a note."""
+    original = solved.skeleton
+    training_count = len(sequences) - ceil_div(len(sequences), HELD_OUT_EVERY)
+    training_tokens = make_batches(sequences[:training_count], text.tokens_per_step)
+    held_out_tokens = make_batches(sequences[training_count:], text.tokens_per_step)
+    teacher = Stream(original, training_tokens + held_out_tokens, device, store, caching=False)
+    for block in progress(prefetch_blocks(original, device), "Running the original", original.depth):
+        teacher.advance(block)
+    training = teacher.batches[: len(training_tokens)]
+    held_out = teacher.batches[len(training_tokens) :]
+
+    student = _Student(build_skeleton(ShardSource(solved), original.dtype), teacher)
+    kl_before = student.mean_kl(held_out)
+    try:
+        _train(student, training, text.tuning_steps)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return {}, f"Nothing is tuned, as the model cannot be differentiated ({first_line(error, 80)})."
+    kl_after = student.mean_kl(held_out)
+    if not kl_after < kl_before:  # which NaN also fails
+        return {}, "Tuning was dropped, as it did not lower the KL on its held-out sequences."
+    tensors: dict[str, Tensor] = {}
+    for tunable in student.blocks:
+        tensors |= tunable.tuned_tensors()
+    return tensors, f"Tuning lowered the KL on its held-out sequences by {1 - kl_after / kl_before:.1%}."
+
+
+def tune(
+    solved: SolvedModel, sequences: Sequence[Tensor], text: TextSize, store: ActivationStore, device: torch.device
+) -> str:
+    """Rewrites the scales and norms in the shards. Returns a note of what that gained."""
+    tuned_path = solved.folder / TUNED
+    if not tuned_path.exists():
+        tensors, outcome = _tuned_tensors(solved, sequences, text, store, device)
+        write_tensors(tuned_path, tensors, {"outcome": outcome})
+    with safe_open(tuned_path, "pt") as tuned:
+        for path in shard_paths(solved.folder, solved.skeleton):
+            shard = load_file(path)
+            if keys := shard.keys() & tuned.keys():
+                write_tensors(path, shard | {key: tuned.get_tensor(key) for key in keys})
+        return str(tuned.metadata()["outcome"])

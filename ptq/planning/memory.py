@@ -1,0 +1,240 @@
+"""How much memory a run needs, and how finely its work must be cut to fit.
+
+The cuts depend on the limit alone, never on what happens to be free, so that a command repeats to the byte.
+The factors count the tensors that each phase holds; benchmarks/memory.py sets the sum beside the measured peak.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from ptq.model.architecture import parameter_count
+from ptq.model.linears import Shapes, expert_owners, output_projections, weight_count
+from ptq.model.skeleton import Skeleton
+from ptq.planning.layers import LayerPlan
+from ptq.planning.method import Method
+from ptq.planning.text_size import TextSize
+from ptq.recipe import Recipe
+from ptq.runtime.scoring import LOGITS_AT_ONCE
+from ptq.util.arithmetic import GIB, MIB
+from ptq.util.devices import CPU, free_memory, tokens_per_batch, total_memory
+from ptq.util.dtypes import inference_dtype
+from ptq.util.errors import PtqError
+from ptq.util.text import format_memory, parse_size
+
+OVERHEAD = {"cpu": 600 * MIB, "cuda": GIB}  # Python and its libraries; CUDA's context, seen at 0.83 GiB
+SLACK = {"cpu": 1.1, "cuda": 1.05}  # allocators cannot pack tensors perfectly
+FLOAT32 = 4  # bytes
+MAX_WEIGHTS_AT_ONCE = 2**28
+MAX_ROW_SLICES = 32  # of a layer; each factorizes H anew
+EXPERT_BATCH_FACTOR = 8  # each expert gets only a share of a batch, and that too should fill a GPU
+HOST_SHARE = 0.4  # of free host memory; pinned memory comes in powers of two, so it may take twice that
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limit: int | None  # --max-memory
+    batch_tokens: int
+    weights_at_once: int  # in the solver
+    working_bytes: int  # the peak, without what waits in the activation store
+    stored_bytes: int  # what waits there: hidden states and, in tuning, every code
+
+    def tensor_limit(self, device: torch.device) -> int | None:
+        """What the limit leaves for tensors."""
+        return self.limit - OVERHEAD[device.type] if self.limit else None
+
+    def store_capacity(self, device: torch.device) -> tuple[int, int]:
+        """The room for waiting activations now: on the device, and beside it in host memory."""
+        available = min(self.limit or total_memory(device), free_memory(device))
+        on_host = int(HOST_SHARE * free_memory(CPU)) if device.type == "cuda" else 0
+        return max(0, available - self.working_bytes), on_host
+
+
+@dataclass(frozen=True)
+class _BlockBytes:
+    """What the phases of one block hold."""
+
+    tracing: int  # the most of any phase that cannot be cut
+    observing: int
+    per_token: int
+    solving: int
+    per_weight: int
+    largest_stage: int  # in weights
+
+    def while_observing(self, tokens: int) -> int:
+        return self.observing + self.per_token * tokens
+
+    def while_solving(self, weights: int) -> int:
+        return self.solving + self.per_weight * min(weights, self.largest_stage)
+
+
+@dataclass(frozen=True)
+class _StageShape:
+    count: int  # of experts, or 1
+    rows: int  # of all the layers that read one input
+    columns: int
+
+
+def _guess_stages(shapes: Shapes, hidden_size: int, owners: dict[str, str]) -> list[_StageShape]:
+    """A block's stages, as far as names and shapes tell."""
+    ends = output_projections(shapes, hidden_size)
+    readers = defaultdict(list)
+    for name, (_, columns) in shapes.items():
+        readers[name.rpartition(".")[0], columns, name in ends].append(name)
+    stages = defaultdict(list)
+    for names in readers.values():
+        shape = (sum(shapes[name][0] for name in names), shapes[names[0]][1])
+        key = (owners[names[0]], shape) if names[0] in owners else names[0]
+        stages[key].append(shape)
+    return [_StageShape(len(alike), *alike[0]) for alike in stages.values()]
+
+
+def _bytes_per_solved_weight(method: Method, group_size: int, hidden_size: int, solves_experts: bool) -> int:
+    total = 7 * FLOAT32  # the weight, its codes, and the copies that measure the error
+    total += 100 * FLOAT32 // group_size  # 20 candidate ranges, five tables each
+    if method.gptq:
+        total += 7 * FLOAT32  # reordered copies, feedback and errors
+        total += 80 * FLOAT32 * 128 // hidden_size  # one group of every row, swept under each candidate
+    if solves_experts:
+        total += 8 * FLOAT32  # their stacked Hessians and factors
+    return total
+
+
+def _block_bytes(
+    skeleton: Skeleton, index: int, all_shapes: Shapes, method: Method, has_text: bool, group_size: int
+) -> _BlockBytes:
+    hidden_size = skeleton.text_config.hidden_size
+    itemsize = skeleton.dtype.itemsize
+    parameters = parameter_count(skeleton.blocks[index])
+    owners = expert_owners(skeleton)
+    shapes = {name: shape for name, shape in all_shapes.items() if name.startswith(skeleton.prefix(index))}
+    stages = _guess_stages(shapes, hidden_size, owners) or [_StageShape(0, 0, 0)]
+    weights = [stage.count * stage.rows * stage.columns for stage in stages]
+    hessians = [FLOAT32 * stage.count * stage.columns**2 if has_text else 0 for stage in stages]
+
+    block_copies = 2 if method.track else 1  # the original too
+    held = parameters * (itemsize * block_copies + 2)  # and a byte each for its codes and for the last shard
+    drifts = [2 * FLOAT32 * count if method.track else 0 for count in weights]
+    statistics = max(hessian + drift for hessian, drift in zip(hessians, drifts, strict=True))
+    if method.scaling or not method.track:  # then one pass takes all of the block's Hessians
+        statistics = max(statistics, sum(hessians))
+    if method.output_weighting:
+        held += 4 * FLOAT32 * hidden_size**2  # output Hessians
+    factors = 2 * FLOAT32 * max(stage.columns for stage in stages) ** 2 if has_text else 0
+    backfilled_hessians = max(hessians) if owners else 0
+
+    experts_per_token = getattr(skeleton.text_config, "num_experts_per_tok", None) or 0
+    largest_activation = max([hidden_size * (1 + experts_per_token), *map(max, shapes.values())])
+    large_activations = 10 if method.output_weighting else 6
+    per_token = itemsize * (large_activations * largest_activation + 8 * hidden_size)
+
+    other_experts = sum(max(0, stage.count - 1) * stage.rows * stage.columns for stage in stages)
+    probe = FLOAT32 * (parameters - other_experts + max(weights))
+    return _BlockBytes(
+        tracing=2 * parameters * itemsize + probe,
+        observing=held + statistics + max(hessians),
+        per_token=per_token if has_text else 0,
+        solving=held + statistics + factors + backfilled_hessians,
+        per_weight=_bytes_per_solved_weight(method, group_size, hidden_size, solves_experts=bool(owners) and has_text),
+        largest_stage=max(weights),
+    )
+
+
+def _outside_parameters(skeleton: Skeleton) -> int:
+    model = skeleton.model
+    count = sum(value.numel() for name, value in model.named_parameters() if not skeleton.is_in_block(name))
+    for copy, original in skeleton.tied.items():
+        if model.get_parameter(copy) is not model.get_parameter(original):  # the empty model counts it twice
+            count -= model.get_parameter(copy).numel()
+    return count
+
+
+def _largest_block(skeleton: Skeleton) -> int:
+    return max(map(parameter_count, skeleton.blocks))
+
+
+def _validation_bytes(skeleton: Skeleton, seq_len: int, device: torch.device) -> int:
+    itemsize = inference_dtype(skeleton.stored_dtype, device, on_kernels=True).itemsize
+    logits = seq_len * skeleton.text_config.vocab_size
+    per_model = _outside_parameters(skeleton) + _largest_block(skeleton) + 2 * logits
+    comparing = 5 * FLOAT32 * min(logits, LOGITS_AT_ONCE[device.type])
+    return 2 * per_model * itemsize + comparing
+
+
+def _tuning_bytes(skeleton: Skeleton, seq_len: int, scale_count: int) -> int:
+    itemsize = skeleton.dtype.itemsize
+    both_heads = 2 * _outside_parameters(skeleton) * itemsize
+    dequantized_block = _largest_block(skeleton) * (14 + 2 * itemsize)  # with its gradients
+    logits = 7 * FLOAT32 * seq_len * skeleton.text_config.vocab_size
+    adam_state = 4 * FLOAT32 * scale_count
+    return both_heads + max(dequantized_block, logits) + adam_state
+
+
+def _stored_bytes(skeleton: Skeleton, shapes: Shapes, method: Method, text: TextSize, group_size: int) -> int:
+    sequence_bytes = text.seq_len * skeleton.text_config.hidden_size * skeleton.dtype.itemsize
+    streams = 2 if method.track else 1
+    solving = streams * text.samples * sequence_bytes
+    if not method.tune:
+        return solving
+    sequences = text.sequences_to_draw + text.sequences_per_step * skeleton.depth
+    codes = weight_count(shapes)
+    return max(solving, sequences * sequence_bytes + codes + 5 * codes // group_size)
+
+
+def _largest_batch(blocks: list[_BlockBytes], start: int, seq_len: int, room: float) -> int:
+    tokens = start
+    while tokens > seq_len and max(block.while_observing(tokens) for block in blocks) > room:
+        tokens //= 2
+    return tokens
+
+
+def _most_weights_at_once(blocks: list[_BlockBytes], room: float) -> int:
+    fewest = max(block.largest_stage for block in blocks) / MAX_ROW_SLICES
+    weights = MAX_WEIGHTS_AT_ONCE
+    while weights > fewest and max(block.while_solving(weights) for block in blocks) > room:
+        weights //= 2
+    return weights
+
+
+def plan_memory(
+    skeleton: Skeleton, recipe: Recipe, layers: LayerPlan, method: Method, text: TextSize, device: torch.device
+) -> MemoryPlan:
+    limit = parse_size("max_memory", recipe.max_memory) if recipe.max_memory else None
+    overhead = OVERHEAD[device.type]
+    slack = SLACK[device.type]
+    outside_bytes = _outside_parameters(skeleton) * skeleton.dtype.itemsize
+    available = min(limit, total_memory(device)) if limit else total_memory(device)
+    room = (available - overhead) / slack - outside_bytes
+
+    group_size = min(scheme.weights.group_size or 128 for scheme in layers.schemes.values())
+    one_of_each_kind = {
+        tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)
+    }
+    blocks = [
+        _block_bytes(skeleton, index, layers.shapes, method, text.samples > 0, group_size)
+        for index in one_of_each_kind.values()
+    ]
+    wanted_tokens = tokens_per_batch(device)
+    if device.type == "cuda" and expert_owners(skeleton):
+        wanted_tokens *= EXPERT_BATCH_FACTOR
+    batch_tokens = _largest_batch(blocks, wanted_tokens, text.seq_len, room)
+    weights_at_once = _most_weights_at_once(blocks, room)
+
+    largest_batch = min(max(batch_tokens, text.seq_len), text.tokens)
+    quantizing = outside_bytes + max(
+        max(block.tracing, block.while_observing(largest_batch), block.while_solving(weights_at_once))
+        for block in blocks
+    )
+    if method.tune:
+        step_bytes = text.tokens_per_step * max(block.per_token for block in blocks)
+        tuning = _tuning_bytes(skeleton, text.seq_len, weight_count(layers.shapes) // group_size) + step_bytes
+        quantizing = max(quantizing, tuning)
+    validating = _validation_bytes(skeleton, text.seq_len, device) if recipe.validate else 0
+    working_bytes = overhead + int(slack * max(quantizing, validating))
+    if limit and working_bytes > limit:
+        remedy = "pass --no-validate" if validating > quantizing else "use --method rtn, which needs the least"
+        enough = format_memory(working_bytes + 8 * MIB)  # so that the figure is not rounded down
+        raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
+    stored_bytes = _stored_bytes(skeleton, layers.shapes, method, text, group_size)
+    return MemoryPlan(limit, batch_tokens, weights_at_once, working_bytes, stored_bytes)

@@ -1,0 +1,91 @@
+"""What will happen to each layer, with every refusal that can be known before a weight is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ptq.calibrate.data.location import locate
+from ptq.calibrate.file import Calibration, read_calibration
+from ptq.calibrate.sequences import calibration_samples
+from ptq.export.compressed_tensors import CompressedTensors
+from ptq.export.exporter import Exporter
+from ptq.model.architecture import choose_seq_len, stored_dtype
+from ptq.model.attention import intercept_attention
+from ptq.model.skeleton import Skeleton, build_skeleton, check_complete
+from ptq.planning.layers import LayerPlan, plan_layers
+from ptq.planning.memory import MemoryPlan, plan_memory
+from ptq.planning.method import Method, choose_method
+from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
+from ptq.planning.text_size import TextSize
+from ptq.recipe import Recipe, defaults_of
+from ptq.sources.opening import open_unquantized
+from ptq.util.devices import choose_device
+from ptq.util.dtypes import fastest_dtype, requested_dtype
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For a run's top level. What works on one block gets a SolverConfig."""
+
+    recipe: Recipe
+    skeleton: Skeleton
+    device: torch.device
+    exporter: Exporter
+    layers: LayerPlan
+    method: Method
+    text: TextSize
+    memory: MemoryPlan
+    calibration: Calibration | None
+    notes: tuple[str, ...]
+
+    @property
+    def head(self) -> str | None:
+        """The head's name, if it is to be quantized."""
+        name = self.skeleton.head_name
+        return name if name in self.layers.shapes else None
+
+
+def open_original(model: str | Path, dtype: str, device: torch.device, trust_remote_code: bool) -> Skeleton:
+    """Of a model on the Hub, no weights are fetched yet."""
+    source = open_unquantized(model, trust_remote_code)
+    skeleton = build_skeleton(source, requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device))
+    check_complete(skeleton)
+    return skeleton
+
+
+def _needs_text(recipe: Recipe, layers: LayerPlan, method: Method) -> bool:
+    if recipe.calibration:
+        return False
+    has_static_scales = recipe.kv_cache or any(scheme.static for scheme in layers.schemes.values())
+    return bool(method.scaling or method.gptq or method.tune or recipe.has_target or has_static_scales)
+
+
+def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> Plan:
+    for dataset in (recipe.dataset, recipe.eval_dataset):
+        if dataset and dataset != "self":
+            locate(dataset)
+    device = choose_device(recipe.device)
+    skeleton = open_original(model, recipe.dtype, device, trust_remote_code)
+    calibration = read_calibration(recipe.calibration) if recipe.calibration else None
+    exporter = CompressedTensors()
+
+    layers, layer_notes = plan_layers(skeleton, recipe)
+    for scheme in dict.fromkeys(layers.schemes.values()):
+        exporter.check_scheme(scheme)
+    method, method_notes = choose_method(recipe, layers.default_scheme, calibration)
+    if recipe.kv_cache:
+        intercept_attention(skeleton.model)
+    seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)
+    samples = calibration_samples(recipe, layers.shapes, seq_len) if _needs_text(recipe, layers, method) else 0
+    text = TextSize(samples, seq_len, method.tune)
+    memory = plan_memory(skeleton, recipe, layers, method, text, device)
+
+    notes = [*layer_notes, *method_notes, *skeleton.source.notes]
+    notes += scheme_notes(skeleton, layers)
+    notes += skipped_weight_notes(skeleton, layers)
+    if not samples:
+        notes += unused_text_notes(recipe)
+    notes += memory_notes(memory, device)
+    distinct_notes = tuple(dict.fromkeys(notes))
+    return Plan(recipe, skeleton, device, exporter, layers, method, text, memory, calibration, distinct_notes)

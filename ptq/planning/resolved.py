@@ -1,0 +1,43 @@
+"""The recipe that a plan really follows, with nothing left to a default."""
+
+from dataclasses import replace
+from typing import Any
+
+from ptq.formats.scheme import Scheme
+from ptq.planning.plan import Plan
+from ptq.recipe import Recipe
+
+
+def _scheme_settings(scheme: Scheme) -> dict[str, Any]:
+    weights = scheme.weights
+    activations = scheme.activations
+    return {
+        "weights": weights.element.name,
+        "granularity": weights.granularity,
+        "group_size": weights.group_size,
+        "symmetric": (activations or weights).symmetric,
+        "activations": activations.element.name if activations else "none",
+    }
+
+
+def resolved_recipe(plan: Plan) -> Recipe:
+    """A setting that the run does not use stays None. So does `weights` under a target, which chooses them."""
+    recipe = plan.recipe
+    method = plan.method
+    settings = _scheme_settings(plan.layers.default_scheme)
+    if recipe.has_target:
+        settings["weights"] = None
+    uses_percentile = "percentile" in (method.activation_calibrator, method.kv_calibrator)
+    reads_text = plan.text.samples > 0 or recipe.validate
+    return replace(
+        recipe,
+        **settings,
+        layers={pattern: _scheme_settings(scheme) for pattern, scheme in plan.layers.pattern_schemes.items()},
+        calibrator=method.activation_calibrator,
+        kv_calibrator=method.kv_calibrator,
+        percentile=method.percentile if uses_percentile else None,
+        damp=method.rounding.damp if method.gptq else None,
+        samples=plan.text.samples or recipe.samples,
+        seq_len=plan.text.seq_len if reads_text else recipe.seq_len,
+        defaults_version=None,
+    )

@@ -1,0 +1,111 @@
+"""From a recipe to the scheme of some layers."""
+
+import math
+
+from ptq.formats.scheme import ELEMENTS, NVFP4, Element, Grid, Scheme
+from ptq.model.linears import Shapes
+from ptq.recipe import Recipe, defaults_of
+from ptq.util.errors import PtqError
+from ptq.util.text import examples
+
+PRESETS = ("fp8", "int8")
+SUGGESTED_GROUP_SIZES = (128, 64, 32, 16, 8)
+WEIGHTS_FOR_ACTIVATIONS = {"int8": ("int8", "int4"), "fp8": ("fp8", "int4", "fp8_e5m2"), "nvfp4": ("nvfp4",)}
+
+Notes = list[str]
+
+
+def _misfits(shapes: Shapes, group_size: int) -> list[str]:
+    return [f"{name} ({columns})" for name, (_, columns) in shapes.items() if columns % group_size]
+
+
+def _choose_group_size(recipe: Recipe, shapes: Shapes) -> tuple[int, Notes]:
+    defaults = defaults_of(recipe).group_sizes
+    common_divisor = math.gcd(*(columns for _, columns in shapes.values()))
+    size = recipe.group_size or next((size for size in defaults if common_divisor % size == 0), defaults[-1])
+    if misfits := _misfits(shapes, size):
+        fitting = " or ".join(str(size) for size in SUGGESTED_GROUP_SIZES if common_divisor % size == 0)
+        suggestion = f"--group-size {fitting}, " if fitting else ""
+        raise PtqError(
+            f"Groups of {size} do not divide the input size of {examples(misfits)}. "
+            f"Use {suggestion}--granularity channel, or --ignore those layers."
+        )
+    if recipe.group_size or size == defaults[0]:
+        return size, []
+    return size, [f"The group size is {size}, since {defaults[0]} does not divide every layer's input size."]
+
+
+def _check_fixed_groups(recipe: Recipe, element: Element, size: int, shapes: Shapes) -> None:
+    if recipe.granularity not in (None, "group") or recipe.group_size not in (None, size):
+        raise PtqError(f"{element.name} always has groups of {size}. Leave --granularity and --group-size out.")
+    if misfits := _misfits(shapes, size):
+        raise PtqError(f"{element.name}'s groups of {size} do not divide {examples(misfits)}. --ignore them.")
+
+
+def _choose_granularity(recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes) -> tuple[str, Notes]:
+    if recipe.granularity:
+        if recipe.group_size and recipe.granularity in ("channel", "tensor"):
+            raise PtqError(f"--granularity {recipe.granularity} has no groups. Leave --group-size out.")
+        return recipe.granularity, []
+    if not element.is_fp8:
+        is_w8a8 = has_activations and element.bits == 8
+        return ("channel" if is_w8a8 and not recipe.group_size else "group"), []
+    if recipe.group_size:
+        return "block", []
+    if recipe.static:
+        return "channel", []
+    side = defaults_of(recipe).block_side
+    if any(rows % side or columns % side for rows, columns in shapes.values()):
+        return "channel", [f"Scales are per channel, since {side}x{side} blocks do not fit every layer."]
+    return "block", []
+
+
+def _weight_grid(recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes) -> tuple[Grid, Notes]:
+    if element.group_size:
+        _check_fixed_groups(recipe, element, element.group_size, shapes)
+        return Grid(element, "group", element.group_size), []
+    granularity, notes = _choose_granularity(recipe, element, has_activations, shapes)
+    size = None
+    if granularity == "group":
+        size, notes = _choose_group_size(recipe, shapes)
+    elif granularity == "block":
+        size = recipe.group_size or defaults_of(recipe).block_side
+    # 8-bit tensor cores take symmetric weights, so --asym then speaks of the activations.
+    return Grid(element, granularity, size, symmetric=recipe.symmetric or has_activations), notes
+
+
+def _activation_grid(recipe: Recipe, element: Element, weights: Grid, shapes: Shapes) -> tuple[Grid, Notes]:
+    suitable = WEIGHTS_FOR_ACTIVATIONS[element.name]
+    if weights.element.name not in suitable:
+        wanted = " or ".join(suitable[:2])
+        raise PtqError(f"{element.name} activations need --weights {wanted}, not {weights.element.name}.")
+    if element.group_size:
+        return Grid(element, "group", element.group_size), []
+    if recipe.static:
+        return Grid(element, "tensor", None, recipe.symmetric), []
+    per_token = Grid(element, "channel", None, recipe.symmetric)
+    side = weights.group_size
+    if weights.granularity != "block" or not side:
+        return per_token, []
+    if _misfits(shapes, side):
+        return per_token, [f"Activations are scaled per token, since groups of {side} do not divide every layer."]
+    return Grid(element, "group", side), []
+
+
+def choose_scheme(recipe: Recipe, shapes: Shapes) -> tuple[Scheme, Notes]:
+    """One scheme for all of these layers. The notes say where a default was adapted to them."""
+    preset = recipe.method if recipe.method in PRESETS else None
+    activations = None if recipe.activations == "none" else recipe.activations or preset
+    element = ELEMENTS[recipe.weights or preset or activations or defaults_of(recipe).weights]
+    if not recipe.symmetric and (element.is_float or element.is_ternary_or_binary):
+        raise PtqError(f"{element.name} has no zero point. Leave --asym out.")
+    if recipe.has_target and (activations or preset):
+        raise PtqError("A target mixes integer weights of several bit widths. Leave --activations and the preset out.")
+    if recipe.static and not activations:
+        raise PtqError("--static is about activation scales. Add --activations int8 or fp8.")
+    weight_grid, notes = _weight_grid(recipe, element, bool(activations), shapes)
+    if not activations:
+        return Scheme(weight_grid), notes
+    activation_grid, more_notes = _activation_grid(recipe, ELEMENTS[activations], weight_grid, shapes)
+    static = recipe.static or activation_grid.element == NVFP4
+    return Scheme(weight_grid, activation_grid, static), notes + more_notes

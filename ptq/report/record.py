@@ -1,0 +1,52 @@
+"""What an output folder says about itself: ptq.json, and the model card and HTML report made from it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ptq.export.exporter import MODEL_CARD, RECORD, REPORT, REPORT_FILES
+from ptq.export.shards import duplicate_tied_keys
+from ptq.planning.plan import Plan
+from ptq.planning.resolved import resolved_recipe
+from ptq.recipe import RECORD_VERSION, request_behind
+from ptq.report.html import render_report
+from ptq.report.model_card import render_model_card
+from ptq.util.dtypes import dtype_name
+from ptq.util.files import cached_checksum, checksums, visible_files, write_json, write_text
+from ptq.version import __version__
+
+
+def write_reports(
+    folder: Path, plan: Plan, result: dict[str, Any], errors: Mapping[str, float], tokens_digest: str
+) -> None:
+    skeleton = plan.skeleton
+    source = skeleton.source
+    layers = {
+        name: {"type": plan.layers.schemes[name].weights.element.name, "error": error} for name, error in errors.items()
+    }
+    model_files = [name for name in visible_files(folder) if name not in REPORT_FILES]
+    record = {
+        "version": RECORD_VERSION,
+        "software": {"ptq": __version__, "torch": torch.__version__, "transformers": transformers.__version__},
+        "model": source.name,
+        "revision": source.origin.revision,
+        "device": plan.device.type,
+        "dtype": dtype_name(skeleton.dtype),
+        "recipe": asdict(resolved_recipe(plan)),
+        "requested": asdict(request_behind(plan.recipe)),
+        "tokens_sha256": tokens_digest,
+        "result": result,
+        "layers": layers,
+        "left_out": {
+            "files": source.assets().skipped,
+            "tensors": [*duplicate_tied_keys(skeleton), *source.dropped_keys],
+        },
+        "files": checksums(folder, model_files, cached_checksum),
+    }
+    write_text(folder / MODEL_CARD, render_model_card(source, result, plan.exporter.name))
+    write_text(folder / REPORT, render_report(source.origin.title, record, skeleton.blocks_name))
+    write_json(folder / RECORD, record)

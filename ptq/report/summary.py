@@ -1,0 +1,79 @@
+"""The objects that `ptq quantize --json` prints."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from ptq.pipeline.solution import Findings
+from ptq.planning.forecast import Forecast
+from ptq.planning.plan import Plan
+from ptq.planning.sizes import bits_per_weight
+from ptq.report.phrases import runtime_warnings
+from ptq.util.dtypes import dtype_name
+
+WORST_LAYERS = 5
+# By the highest KL. Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
+VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
+
+
+def verdict(kl: float) -> str:
+    return next((words for highest, words in VERDICTS.items() if kl <= highest), "ruined")
+
+
+def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    source = plan.skeleton.source
+    return {
+        "model": source.name,
+        "scheme": forecast.scheme,
+        "method": str(plan.method),
+        "device": str(plan.device),
+        "dtype": dtype_name(plan.skeleton.dtype),
+        "kinds": [asdict(kind) for kind in forecast.kinds],
+        "layers": len(plan.layers.shapes),
+        "bits_per_weight": forecast.bits_per_weight,
+        "original_bytes": source.size,
+        "bytes": forecast.tensor_bytes,
+        "calibration_tokens": plan.text.tokens,
+        "memory_bytes": forecast.memory_bytes,
+        "disk_bytes": forecast.disk_bytes,
+        "runtimes": forecast.obstacles,
+        "tensor_parallel": forecast.tensor_parallel,
+        "advice": forecast.advice,
+        "notes": [*plan.notes, *runtime_warnings(forecast.obstacles), *forecast.notes],
+    }
+
+
+def summarize_run(
+    plan: Plan,
+    forecast: Forecast,
+    findings: Findings,
+    validation: dict[str, Any] | None,
+    calibration_tokens: int,
+    tensor_bytes: int,
+) -> dict[str, Any]:
+    """Holds nothing that differs between two runs of one command."""
+    layers = plan.layers
+    quantized = list(findings.errors)
+    type_counts = Counter(layers.schemes[name].weights.element.name for name in quantized)
+    worst = sorted(quantized, key=lambda name: -findings.errors[name])[:WORST_LAYERS]
+    obstacles = plan.exporter.obstacles(plan.skeleton, layers.schemes, layers.shapes)  # a target has chosen by now
+    max_kl = plan.recipe.max_kl
+    return {
+        "scheme": forecast.scheme,
+        "method": str(plan.method),
+        "layers": len(quantized),
+        "layers_by_type": dict(sorted(type_counts.items())),
+        "bits_per_weight": bits_per_weight(plan, quantized),
+        "original_bytes": plan.skeleton.source.size,
+        "bytes": tensor_bytes,
+        "calibration_tokens": calibration_tokens,
+        "validation": validation,
+        "verdict": verdict(validation["kl"]) if validation else None,
+        "passed": max_kl is None or (validation is not None and validation["kl"] <= max_kl),
+        "worst_layers": {name: findings.errors[name] for name in worst},
+        "fallbacks": findings.fallbacks,
+        "expert_tokens": findings.expert_tokens,
+        "runtimes": obstacles,
+        "tensor_parallel": forecast.tensor_parallel,
+        "notes": [*plan.notes, *runtime_warnings(obstacles)],
+    }

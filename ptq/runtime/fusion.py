@@ -1,0 +1,177 @@
+"""Put a whole model's quantized layers on the kernels, in as few launches as its code allows."""
+
+import operator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from ptq.kernels.layout import stack_rows
+from ptq.kernels.linear import KernelLinear, ReferenceLinear
+from ptq.model.experts import Experts
+from ptq.model.hooks import on_inputs
+
+
+@dataclass
+class _LatestCall:
+    input_and_output: tuple[Tensor, Tensor] | None = None
+
+
+class FusedSlice(nn.Module):
+    """One of several layers that read the same input, such as q, k and v. The first computes for all."""
+
+    def __init__(self, fused: KernelLinear, latest: _LatestCall, start: int, layer: ReferenceLinear) -> None:
+        super().__init__()
+        self.fused = fused
+        self.latest = latest
+        self.start = start
+        self.bias = layer.bias
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
+
+    @property
+    def weight(self) -> Tensor:
+        return self.fused.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        call = self.latest.input_and_output
+        if self.start == 0 or call is None or call[0] is not x:
+            call = (x, self.fused(x))
+        end = self.start + self.out_features
+        is_last = end == self.fused.out_features
+        self.latest.input_and_output = None if is_last else call
+        return call[1][..., self.start : end].contiguous()
+
+
+class PackedExperts(nn.Module):
+    """All experts in two launches. Nothing waits for the host, so a CUDA graph can hold it."""
+
+    activate: Callable[[Tensor], Tensor]
+
+    def __init__(self, up: KernelLinear, down: KernelLinear, activate: Callable[[Tensor], Tensor], count: int) -> None:
+        super().__init__()
+        self.up = up
+        self.down = down
+        self.count = count
+        vars(self)["activate"] = activate
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        choices, order = top_k_index.flatten().sort(stable=True)
+        experts = torch.arange(self.count, device=order.device)
+        ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
+        activated = self.activate(self.up(hidden_states[order // top_k_index.shape[1]], ends))
+        outputs = self.down(activated, ends)
+        routed = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, top_k_index.shape)
+        return (routed * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+class GatedMlp(NamedTuple):
+    """The names of the layers in down(silu(gate(x)) * up(x))."""
+
+    gate: str
+    up: str
+    down: str
+
+
+def _launch_key(module: nn.Module) -> Any:
+    """Equal for layers that one launch can serve."""
+    if not isinstance(module, ReferenceLinear):
+        return module
+    input_qparams = tuple(buffer.item() for name, buffer in module.named_buffers() if name.startswith("raw_input"))
+    return module.scheme, module.in_features, module.bias is None, input_qparams
+
+
+def _fuse(stacks: Sequence[Sequence[Any]], gated: bool = False) -> KernelLinear:
+    first = stacks[0][0]
+    bias = None
+    if first.bias is not None:
+        bias = nn.Parameter(stack_rows([module.bias for module in stacks[0]], gated), requires_grad=False)
+    layers = [[module.layer() for module in stack] for stack in stacks]
+    return KernelLinear(layers, bias, first.dtype, gated)
+
+
+def _pack_experts(experts: Experts) -> nn.Module:
+    """Experts of several schemes or static input scales still run packed, but one by one."""
+    ups = [list(expert.children())[:-1] for expert in experts]
+    downs = [list(expert.children())[-1:] for expert in experts]
+    for stacks in (ups, downs):
+        keys = {_launch_key(module) for stack in stacks for module in stack}
+        if len(keys) > 1 or not isinstance(stacks[0][0], ReferenceLinear):
+            return experts
+    return PackedExperts(_fuse(ups), _fuse(downs), experts.activate, len(experts))
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, ReferenceLinear)
+
+
+def _as_gated_mlp(module: nn.Module) -> GatedMlp | None:
+    """None unless the module's code is that and no more."""
+    if sum(isinstance(child, ReferenceLinear) for child in module.children()) != 3:
+        return None
+    try:
+        x, gate, silu, up, multiply, down, output = _Tracer().trace(module).nodes
+    except Exception:  # other code has more steps, or fails to trace in any way
+        return None
+    expected_arguments = {gate: (x,), silu: (gate,), up: (x,), multiply: (silu, up), down: (multiply,), output: (down,)}
+    if any(node.args != arguments for node, arguments in expected_arguments.items()):
+        return None
+    if silu.target != nn.functional.silu or multiply.target != operator.mul:
+        return None
+    if any(node.op != "call_module" for node in (gate, up, down)):
+        return None
+    if _launch_key(module.get_submodule(gate.target)) != _launch_key(module.get_submodule(up.target)):
+        return None
+    return GatedMlp(gate.target, up.target, down.target)
+
+
+def _names_of(model: nn.Module, kind: type) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, kind)]
+
+
+def _layers_sharing_an_input(model: Any) -> list[list[str]]:
+    """Layers of one module that are seen to read one tensor, in running order."""
+    calls: list[tuple[str, Tensor, int]] = []  # the tensors are held, so that no id is used twice
+    with on_inputs(model, _names_of(model, ReferenceLinear), lambda name, x: calls.append((name, x, x._version))):
+        model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    readers = defaultdict(list)
+    for name, x, version in calls:
+        parent = name.rpartition(".")[0]
+        readers[id(x), version, parent, _launch_key(model.get_submodule(name))].append(name)
+    call_counts = Counter(name for name, _, _ in calls)
+    return [names for names in readers.values() if len(names) > 1 and all(call_counts[name] == 1 for name in names)]
+
+
+def _fuse_siblings(model: Any, names: list[str]) -> None:
+    parent_name = names[0].rpartition(".")[0]
+    parent = model.get_submodule(parent_name)
+    layers = [model.get_submodule(name) for name in names]
+    if isinstance(parent, nn.ModuleDict):  # an expert that could not be packed
+        return
+    if not layers[0].scheme.is_w8a8 and (mlp := _as_gated_mlp(parent)):
+        gated = _fuse([[parent.get_submodule(mlp.gate), parent.get_submodule(mlp.up)]], gated=True)
+        steps: dict[str, nn.Module] = {"gated": gated, mlp.down: parent.get_submodule(mlp.down)}
+        model.set_submodule(parent_name, nn.Sequential(OrderedDict(steps)))
+        return
+    fused = _fuse([layers])
+    latest = _LatestCall()
+    start = 0
+    for name, layer in zip(names, layers, strict=True):
+        model.set_submodule(name, FusedSlice(fused, latest, start, layer))
+        start += layer.out_features
+
+
+@torch.inference_mode(False)  # its tensors have no version
+@torch.no_grad()
+def move_to_kernels(model: Any) -> None:
+    """`model` is on the reference backend. Each layer is freed as soon as it is repacked."""
+    for name in _names_of(model, Experts):
+        model.set_submodule(name, _pack_experts(model.get_submodule(name)))
+    for names in _layers_sharing_an_input(model):
+        _fuse_siblings(model, names)
+    for name in _names_of(model, ReferenceLinear):
+        model.set_submodule(name, _fuse([[model.get_submodule(name)]]))

@@ -1,0 +1,81 @@
+"""A checkpoint with the device, dtype and backend that it will run on."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from ptq.kernels.gpu import has_kernels
+from ptq.kernels.linear import QuantizedLinear
+from ptq.model.architecture import position_limit, stored_dtype
+from ptq.model.loader import load_whole_model
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.runtime.fusion import move_to_kernels
+from ptq.sources.source import Source
+from ptq.util.dtypes import dtype_name, inference_dtype, requested_dtype
+from ptq.util.errors import PtqError
+
+
+@dataclass(frozen=True)
+class Runnable:
+    skeleton: Skeleton
+    backend: str  # "cuda" or "reference"; "dense" for a model that is not quantized
+    device: torch.device
+
+
+def _choose_backend(request: str, device: torch.device, dtype: torch.dtype | None) -> str:
+    if request not in ("auto", "cuda", "reference"):
+        raise PtqError(f"The backend must be auto, cuda or reference, not {request!r}.")
+    if request == "reference":
+        return "reference"
+    if not has_kernels(device):
+        lacking = f"an NVIDIA GPU of compute capability 8.0 or later, and the device is {device}"
+    elif dtype == torch.float32:
+        lacking = "float16 or bfloat16, and the dtype is float32"
+    else:
+        return "cuda"
+    if request == "cuda":
+        raise PtqError(f"The cuda backend needs {lacking}. Use --backend reference.")
+    return "reference"
+
+
+def make_runnable(source: Source, device: torch.device, dtype: str | torch.dtype, backend: str = "auto") -> Runnable:
+    """No weight is read yet."""
+    compute_dtype = requested_dtype(dtype)
+    if getattr(source.load_config(), "quantization_config", None):
+        backend = _choose_backend(backend, device, compute_dtype)
+    elif backend == "cuda":
+        raise PtqError(f"{source.name} is not quantized, so no kernel of ptq would run. Leave --backend out.")
+    else:
+        backend = "dense"
+    if compute_dtype is None:
+        compute_dtype = inference_dtype(stored_dtype(source), device, on_kernels=backend == "cuda")
+    return Runnable(build_skeleton(source, compute_dtype), backend, device)
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise PtqError("A loaded model's weights are in the kernels' private layout. Copy its folder instead.")
+
+
+def load_for_inference(runnable: Runnable) -> Any:
+    """The whole transformers model, with its weights still packed."""
+    model = load_whole_model(runnable.skeleton, runnable.device)
+    if runnable.backend == "cuda":
+        move_to_kernels(model)
+    if generation_config := runnable.skeleton.source.load_generation_config():
+        model.generation_config = generation_config
+    model.save_pretrained = _refuse_to_save
+    return model
+
+
+def describe_placement(model: Any) -> dict[str, str]:
+    backends = (module.backend for module in model.modules() if isinstance(module, QuantizedLinear))
+    return {"backend": next(backends, "dense"), "device": str(model.device), "dtype": dtype_name(model.config.dtype)}
+
+
+def check_total_length(model: Any, tokens: int) -> None:
+    limit = position_limit(model)
+    if limit and tokens > limit:
+        raise PtqError(
+            f"The prompt and the new tokens come to {tokens}, over the model's limit of {limit}. Ask for fewer."
+        )

@@ -1,0 +1,99 @@
+"""A model on the Hugging Face Hub. Its weights stay there until `fetch`."""
+
+import errno
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
+
+from ptq.sources.folder import FolderSource
+from ptq.sources.weight_files import WEIGHT_SUFFIXES, Headers, read_headers, shard_names
+from ptq.util.errors import PtqError, first_line
+
+NOT_FETCHED_FOR_A_PLAN = [*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), "onnx/*", "original/*", "runs/*"]
+HEADER_THREADS = 8
+HEADER_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "BOOL": torch.bool,
+}
+
+
+@contextmanager
+def _explaining_hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise PtqError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise PtqError(
+            f"{name} is neither a folder nor a model on the Hub. Check the spelling, or run `hf auth login`."
+        ) from error
+    except Exception as error:  # the Hub's client passes on those of whichever HTTP library it uses
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            raise
+        raise PtqError(
+            f"{name} is not a folder, and the Hub did not deliver it ({first_line(error)}). "
+            "Check the name and the network, or pass a local folder."
+        ) from error
+
+
+class HubSource(FolderSource):
+    def __init__(self, repository: str, trust_remote_code: bool = False) -> None:
+        self.repository = repository
+        snapshot = self._download(ignore_patterns=NOT_FETCHED_FOR_A_PLAN)
+        self.commit = snapshot.name
+        super().__init__(repository, snapshot, trust_remote_code, self.commit)
+
+    def _download(self, **choice: Any) -> Path:
+        with _explaining_hub_errors(self.repository):
+            return Path(snapshot_download(self.repository, **choice))
+
+    def _download_missing(self, names: list[str]) -> None:
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            self._download(revision=self.commit, allow_patterns=missing)
+
+    def fetch(self) -> None:
+        self._download_missing([self._relative(path) for path in set(self.files.values())])
+
+    def _read_all_headers(self, weight_file: str) -> dict[Path, Headers]:
+        shards = shard_names(self.folder, weight_file)
+        if not weight_file.endswith(".safetensors"):
+            self._download_missing(shards)  # a pickle has no header to read alone
+            return super()._read_all_headers(weight_file)
+        with ThreadPoolExecutor(HEADER_THREADS) as pool:
+            found = dict(zip(shards, pool.map(self._shard_headers, shards), strict=True))
+        if found == {weight_file: {}}:
+            return {}
+        for shard, headers in found.items():
+            if not headers:
+                raise PtqError(f"{self.repository} lists {shard} in its index, but has no such file on the Hub.")
+        return {self.folder / shard: headers for shard, headers in found.items()}
+
+    def _shard_headers(self, shard: str) -> Headers:
+        """Empty if the Hub has no such file."""
+        if (self.folder / shard).exists():
+            return read_headers(self.folder / shard)
+        with _explaining_hub_errors(self.repository):
+            try:
+                entries = parse_safetensors_file_metadata(self.repository, shard, revision=self.commit).tensors
+            except hub_errors.EntryNotFoundError:
+                return {}
+        return {
+            key: torch.empty(entry.shape, dtype=HEADER_DTYPES.get(entry.dtype, torch.uint8), device="meta")
+            for key, entry in entries.items()
+        }

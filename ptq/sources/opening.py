@@ -1,0 +1,39 @@
+"""From what a user typed to a Source."""
+
+from pathlib import Path
+
+from ptq.sources.folder import FolderSource
+from ptq.sources.fp8 import Fp8Source, is_fp8
+from ptq.sources.hub import HubSource
+from ptq.sources.source import Source
+from ptq.util.errors import PtqError
+
+
+def open_source(model: str | Path, trust_remote_code: bool = False) -> FolderSource:
+    """A checkpoint as it is stored. Call `fetch` before reading its weights."""
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise PtqError(f"{model} is a file. Pass the folder that holds config.json and the weights.")
+    if folder.is_dir():
+        return FolderSource(str(model), folder, trust_remote_code)
+    return HubSource(str(model), trust_remote_code)
+
+
+def open_unquantized(model: str | Path, trust_remote_code: bool = False) -> Source:
+    """A model to quantize or calibrate."""
+    source: Source = open_source(model, trust_remote_code)
+    if is_fp8(source):
+        source = Fp8Source(source)
+    if getattr(source.load_config(), "quantization_config", None):
+        raise PtqError(f"{source.name} is already quantized, and not to FP8. Start from the original model.")
+    return source
+
+
+def open_runnable(model: str | Path, trust_remote_code: bool = False) -> Source:
+    """A model to run, quantized or not, with its weights fetched."""
+    source = open_source(model, trust_remote_code)
+    source.fetch()
+    is_deepseek_layout = (source.config.get("quantization_config") or {}).get("quant_method") == "fp8"
+    if is_deepseek_layout and is_fp8(source):
+        return Fp8Source(source)  # no kernel of ours reads that layout
+    return source

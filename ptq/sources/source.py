@@ -1,0 +1,126 @@
+"""The interface through which ptq reads a model."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FINGERPRINT_ROWS = 4  # of each tensor
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from."""
+
+    name: str  # as the user gave it
+    title: str  # for a heading: the Hub id, or the folder's own name
+    revision: str | None = None  # the commit, for a model on the Hub
+    folder: Path | None = None  # with `weight_files`, what a run must never write to
+    weight_files: frozenset[Path] = frozenset()
+
+
+@dataclass(frozen=True)
+class Assets:
+    """A model's files other than its config and weights."""
+
+    copied: dict[str, Path] = field(default_factory=dict)  # by relative name: the tokenizer, templates, licence, code
+    skipped: list[str] = field(default_factory=list)  # other weights and checkpoints
+
+
+class Source(ABC):
+    origin: Origin
+    config: dict[str, Any]  # the content of config.json
+    headers: dict[str, Tensor]  # by key, the shape and dtype that `read` gives, on the meta device
+    trust_remote_code: bool
+    notes: tuple[str, ...] = ()  # what a user should know of how this source is read
+    dropped_keys: tuple[str, ...] = ()  # stored tensors that `headers` leaves out
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def size(self) -> int:
+        """The bytes of all tensors, as they are stored."""
+        return sum(header.nbytes for header in self.headers.values())
+
+    def stored_size(self, key: str) -> int:
+        return self.headers[key].nbytes
+
+    def fetch(self) -> None:  # noqa: B027
+        """Make the weights readable. Until then, a plan needs only the config and the headers."""
+
+    @abstractmethod
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Tensors on the CPU. They may be mapped from a file, so copy one before changing it."""
+
+    @abstractmethod
+    def load_config(self) -> Any:
+        """A new transformers config."""
+
+    @abstractmethod
+    def load_tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def load_generation_config(self) -> Any | None: ...
+
+    @abstractmethod
+    def assets(self) -> Assets: ...
+
+    @abstractmethod
+    def stamp(self) -> Any:
+        """A JSON value that changes if the weights do. It must be quick: every run takes it, in order to resume."""
+
+    def fingerprint(self) -> str:
+        """Tells models apart wherever they are stored, fine-tunes included. Calibration files keep it."""
+        return fingerprint_of(self.read(self.headers))
+
+
+def fingerprint_of(tensors: dict[str, Tensor]) -> str:
+    """A hash of the names, the shapes and a few evenly spaced rows."""
+    digest = hashlib.sha256()
+    for key, tensor in sorted(tensors.items()):
+        rows = torch.atleast_2d(tensor).flatten(0, -2)
+        step = max(1, len(rows) // FINGERPRINT_ROWS)
+        digest.update(f"{key}{list(tensor.shape)}".encode())
+        digest.update(rows[::step].float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+class WrappedSource(Source):
+    """Passes everything on to another source. A subclass overrides what it changes."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+        self.origin = inner.origin
+        self.config = inner.config
+        self.headers = inner.headers
+        self.trust_remote_code = inner.trust_remote_code
+        self.notes = inner.notes
+        self.dropped_keys = inner.dropped_keys
+
+    def fetch(self) -> None:
+        self.inner.fetch()
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return self.inner.read(keys)
+
+    def load_config(self) -> Any:
+        return self.inner.load_config()
+
+    def load_tokenizer(self) -> Any:
+        return self.inner.load_tokenizer()
+
+    def load_generation_config(self) -> Any | None:
+        return self.inner.load_generation_config()
+
+    def assets(self) -> Assets:
+        return self.inner.assets()
+
+    def stamp(self) -> Any:
+        return self.inner.stamp()

@@ -1,0 +1,79 @@
+"""Read safetensors and pickled weight files, a few tensors at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ptq.util.errors import PtqError, first_line
+from ptq.util.files import escapes_folder, read_json
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEX_SUFFIX = ".index.json"
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".tflite", ".gguf"),
+    *(".onnx", ".onnx_data"),
+)
+
+Headers = dict[str, Tensor]
+
+
+def shard_names(folder: Path, weight_file: str) -> list[str]:
+    """The files that `weight_file`'s index lists, or else that file itself."""
+    index = folder / f"{weight_file}{INDEX_SUFFIX}"
+    if not index.exists():
+        return [weight_file]
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise PtqError(f"{index} lists no tensors. Download it again.")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if escapes_folder(name):
+            raise PtqError(f"{index} points outside its folder, to {name}. Do not trust this checkpoint.")
+    return names
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # only the newer format can be mapped
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+
+
+def read_headers(path: Path) -> Headers:
+    if not path.is_file():
+        raise PtqError(f"{path} is listed in the checkpoint's index but is missing. Download it again.")
+    if path.suffix != ".safetensors":
+        try:
+            return {key: tensor.to("meta") for key, tensor in _unpickle(path).items()}
+        except Exception as error:  # unpickling raises nearly anything
+            raise PtqError(f"{path} is damaged, or holds more than weights ({first_line(error)}).") from error
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key).to("meta") for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise PtqError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+
+
+def index_files(headers_by_file: Mapping[Path, Headers]) -> tuple[dict[str, Path], Headers]:
+    """By key: the file that holds each tensor, and its header."""
+    files = {key: path for path, headers in headers_by_file.items() for key in headers}
+    return files, {key: headers_by_file[path][key] for key, path in files.items()}
+
+
+def read_tensors(files: Mapping[str, Path], keys: Iterable[str]) -> dict[str, Tensor]:
+    """Files are mapped anew for each call, so that their pages are released along with the tensors."""
+    keys_by_file = defaultdict(list)
+    for key in keys:
+        keys_by_file[files[key]].append(key)
+    tensors: dict[str, Tensor] = {}
+    for path, wanted in keys_by_file.items():
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in wanted}
+        else:
+            pickled = _unpickle(path)
+            tensors |= {key: pickled[key] for key in wanted}
+    return tensors

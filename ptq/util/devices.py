@@ -1,0 +1,85 @@
+"""Choosing a device, and asking it for its memory and its time."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from ptq.util.errors import PtqError
+
+CPU = torch.device("cpu")
+
+
+def choose_device(request: str | torch.device) -> torch.device:
+    if request == "auto":
+        request = "cuda" if torch.cuda.is_available() else "cpu"
+    if request == "cuda" and "LOCAL_RANK" in os.environ:
+        request = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        device = torch.device(request)
+    except RuntimeError as error:
+        raise PtqError(f"{request!r} is not a device. Use auto, cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise PtqError(f"ptq does not run on {device.type}. Use --device cpu or --device cuda.")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise PtqError(f"There is no {device}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+    if device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def tokens_per_batch(device: torch.device) -> int:
+    """Enough to fill a GPU; on a CPU, few enough to stay near the cache."""
+    return 16384 if device.type == "cuda" else 2048
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def measure_seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    started = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - started
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def memory_cap(device: torch.device, limit: int | None) -> Iterator[None]:
+    """Have a GPU's allocator empty its cache, and then fail, rather than take more than `limit` bytes."""
+    if limit is None or device.type != "cuda":
+        yield
+        return
+    previous = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(min(previous, limit / total_memory(device)), device)
+    # Fixed segments leave gaps that no Hessian fits into. A user's own allocator settings stand.
+    has_user_settings = "PYTORCH_ALLOC_CONF" in os.environ or "PYTORCH_CUDA_ALLOC_CONF" in os.environ
+    if not has_user_settings:
+        torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(previous, device)
+        if not has_user_settings:
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")

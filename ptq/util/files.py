@@ -1,0 +1,139 @@
+"""Files that appear whole or not at all, and their checksums."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ptq.util.errors import PtqError
+
+WORK_FOLDER = ".partial"  # inside an output folder, until its run is finished
+
+WriteTensors = Callable[[Path, Mapping[str, Tensor]], None]
+
+
+def visible_files(folder: Path) -> list[str]:
+    """The files under a folder, relative to it, without hidden ones."""
+    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    return sorted(path.as_posix() for path in paths if not _is_hidden(path))
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def escapes_folder(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise PtqError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from error
+    if not isinstance(content, dict):
+        raise PtqError(f"{path} should hold a JSON object. Fix it or download it again.")
+    return content
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which takes the place of `path` once it is complete and on disk."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
+        yield temporary
+        temporary.chmod(usual_mode)  # safetensors leaves a file readable by its owner alone
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, "utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """safetensors' `save_file`, with a full disk raised as the OSError that it is."""
+    contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    try:
+        save_file(contiguous, path, metadata or {"format": "pt"})
+    except SafetensorError as error:
+        match = re.search(r"os error (\d+)", str(error))
+        if not match:
+            raise
+        number = int(match[1])
+        raise OSError(number, os.strerror(number), str(path)) from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with atomic_write(path) as temporary:
+        save_tensors(temporary, tensors, metadata)
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@lru_cache(1024)
+def _checksum_once(path: Path, *_stamp: int) -> str:
+    return checksum(path)
+
+
+def cached_checksum(path: Path) -> str:
+    """For a run's own files: one is read again only if it was replaced."""
+    status = path.stat()
+    return _checksum_once(path, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def checksums(folder: Path, names: Sequence[str], compute: Callable[[Path], str] = checksum) -> dict[str, str]:
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(compute, [folder / name for name in names])
+        return dict(zip(names, digests, strict=True))
+
+
+@contextmanager
+def background_writer(threads: int) -> Iterator[WriteTensors]:
+    """Yields a `write_tensors` that blocks only while all threads are busy. It also caches each file's checksum."""
+    pending: set[Future[None]] = set()
+
+    def wait_until(most_pending: int) -> None:
+        while len(pending) > most_pending:
+            finished = next(as_completed(pending))
+            pending.remove(finished)
+            finished.result()
+
+    def write_now(path: Path, tensors: Mapping[str, Tensor]) -> None:
+        write_tensors(path, tensors)
+        cached_checksum(path)
+
+    def write_later(path: Path, tensors: Mapping[str, Tensor]) -> None:
+        wait_until(threads - 1)
+        pending.add(pool.submit(write_now, path, tensors))
+
+    with ThreadPoolExecutor(threads) as pool:
+        yield write_later
+        wait_until(0)

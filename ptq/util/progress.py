@@ -1,0 +1,40 @@
+"""Notes and progress bars. Both go to stderr, so that stdout holds only results. No torch here."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+BAR_FORMAT = "{desc} {percentage:3.0f}% |{bar:24}| {elapsed} spent, {remaining} left"
+TERMINAL_INTERVAL = 0.2  # seconds between updates
+LOG_INTERVAL = 20.0
+
+
+def is_main_process() -> bool:
+    """Under torchrun, only rank 0 prints and writes files."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
+def note(message: str) -> None:
+    if is_main_process():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None, label: str, total: int | None = None) -> Any:
+    """A terminal gets a live bar, and a log file a line now and then. Quick steps show nothing."""
+    is_terminal = sys.stderr.isatty()
+    interval = TERMINAL_INTERVAL if is_terminal else LOG_INTERVAL
+    return tqdm(
+        items,
+        desc=label,
+        total=total,
+        file=sys.stderr,
+        bar_format=BAR_FORMAT if is_terminal else f"{BAR_FORMAT}\n",
+        disable=not is_main_process(),
+        mininterval=interval,
+        maxinterval=2 * interval,
+        delay=max(1.0, interval),
+        miniters=1,
+    )

@@ -1,0 +1,52 @@
+"""Numbers and lists, to and from text."""
+
+import re
+from collections.abc import Sequence
+
+from ptq.util.arithmetic import GIB
+from ptq.util.errors import PtqError
+
+SHOWN_EXAMPLES = 3
+UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+
+
+def examples(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    text = ", ".join(names[:SHOWN_EXAMPLES])
+    if len(names) > SHOWN_EXAMPLES:
+        text += f" and {len(names) - SHOWN_EXAMPLES} more"
+    return text
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 layer" and "1,200 layers"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
+def format_size(size: float) -> str:
+    """For files, in decimal units."""
+    if size >= 1e9:
+        return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e6:.1f} MB"
+
+
+def format_memory(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def parse_size(setting: str, size: str | int) -> int:
+    """Bytes, from "5GB", "24GiB" or a plain number."""
+    match = re.fullmatch(r"(\d+\.?\d*) *([KMGT]I?)?B?", str(size).strip().upper())
+    if not match or float(match[1]) == 0:
+        raise PtqError(f"{setting} must be a size such as 5GB or 24GiB, not {size!r}.")
+    return int(float(match[1]) * UNITS[match[2] or ""])

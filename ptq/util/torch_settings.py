@@ -1,0 +1,43 @@
+"""PyTorch's global switches, each set for the length of a `with`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def float32_matmul_precision(precision: str) -> Iterator[None]:
+    """On a GPU, "ieee" or "tf32". tf32 has ten bits of mantissa, far finer than the noise in any statistic here."""
+    matmul = torch.backends.cuda.matmul
+    previous = matmul.fp32_precision
+    matmul.fp32_precision = precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN takes 50 ms or more to plan each new length: for every ragged sequence, and every sampled token."""
+    previous = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(previous)
+
+
+@contextmanager
+def deterministic_gradients() -> Iterator[None]:
+    """Enables gradients. Attention's backward pass would otherwise add in a different order each time."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        # Autograd's own thread would start without a CUDA context, and warn of it.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)
