@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SHAPES: dict[str, dict[str, Any]] = {
     "small": LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8},
+    "medium": LLAMA | {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16},
     "llama-3-8b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
     "llama-3-70b": LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},
     "qwen3-30b-a3b": {

@@ -15,6 +15,7 @@ from ptq.recipe import CALIBRATORS, CHOICES, Recipe
 from ptq.report import terminal
 from ptq.util.errors import PtqError, first_line
 from ptq.util.progress import is_main_process
+from ptq.util.settings_files import without_repeats
 from ptq.util.text import counted
 from ptq.version import __version__
 
@@ -55,10 +56,7 @@ class Main(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            message = "\nInterrupted."
-            if ctx.invoked_subcommand == "quantize":
-                message += " Repeat the command to go on from the last finished block."
-            click.echo(message, err=True)
+            click.echo("\nInterrupted.", err=True)
             ctx.exit(130)
         except Exception as error:
             if short_message := _short_message(error):
@@ -91,19 +89,32 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def _only_one(_context: click.Context, _parameter: click.Parameter, datasets: tuple[str, ...]) -> str | None:
+    if len(datasets) > 1:
+        raise click.BadParameter("it takes one dataset. To use several files, put them in one folder and pass that.")
+    return datasets[0] if datasets else None
+
+
+def dataset_option(flag: str, **more: Any) -> Decorator:
+    return option(flag, metavar="DATASET", multiple=True, callback=_only_one, **more)
+
+
 def _parse_chat_options(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    options = {}
+    options = []
     for pair in pairs:
         try:
             name, value = pair.split("=", 1)
-            options[name] = yaml.safe_load(value)
+            options.append((name, yaml.safe_load(value)))
         except (ValueError, yaml.YAMLError) as error:
             raise click.BadParameter("write NAME=VALUE, such as enable_thinking=false.") from error
-    return options
+    return without_repeats(options)
 
 
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-trust_option = option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model.")
+source_options = together(
+    option("--revision", metavar="REVISION", help="A branch, tag or commit of MODEL on the Hub.", default_text="main"),
+    option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
+)
 backend_option = option(
     "--backend",
     type=click.Choice(["auto", "cuda", "reference"]),
@@ -113,16 +124,11 @@ backend_option = option(
 common_options = together(
     option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.", default_text="a GPU if there is one"),
     choice("--dtype", help="The dtype to compute in.", default_text="auto"),
-    trust_option,
+    source_options,
     json_option,
 )
 text_options = together(
-    option(
-        "--dataset",
-        metavar="DATASET",
-        help=f"Calibration text. {DATASET_HELP}",
-        default_text="self, text that the model writes",
-    ),
+    dataset_option("--dataset", help=f"Calibration text. {DATASET_HELP}", default_text="self, the model's own text"),
     integer("--samples", help="Number of calibration sequences.", default_text="scaled to the model"),
     integer("--seq-len", help="Tokens per calibration sequence.", default_text="512"),
     integer("--seed", help="Random seed for choosing the text.", default_text="0"),
@@ -140,6 +146,9 @@ scheme_options = together(
     choice("--weights", help="The type of the weights. fp8 is E4M3."),
     choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),
     integer("--group-size", help="Weights per scale, or the side of a block.", default_text="128, 64 or 32, as fits"),
+    choice(
+        "--block-scales", help="FP8 blocks' scales. DeepGEMM keeps only powers of two.", default_text="power-of-two"
+    ),
     option("--sym/--asym", "symmetric", help="Without or with zero points.", default_text="sym"),
     choice("--activations", help="Quantize the layers' inputs too, to this type.", default_text="none"),
     option(
@@ -195,7 +204,7 @@ run_options = together(
     integer("--tensor-parallel", help="Warn if the result cannot be split over N GPUs."),
     option("--max-memory", metavar="SIZE", help="Use at most this much of the device's memory, such as 24GiB."),
     option("--validate/--no-validate", help="Reload the result and compare it with the original.", default_text="on"),
-    option("--eval-dataset", metavar="DATASET", help="Text to validate on.", default_text="held out of --dataset"),
+    dataset_option("--eval-dataset", help="Text to validate on.", default_text="held out of --dataset"),
     option("--max-kl", type=float, metavar="X", help="Fail if the KL divergence is higher. The files are kept."),
     option("--overwrite", is_flag=True, help="Replace a checkpoint, or another unfinished run, in the output folder."),
 )
@@ -268,13 +277,13 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("model")
-@trust_option
+@source_options
 @json_option
-def inspect(model: str, trust_remote_code: bool, as_json: bool) -> None:
+def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: bool) -> None:
     """Summarize a compressed-tensors checkpoint, and check it for damage."""
     from ptq.commands.inspect import inspect
 
-    result = inspect(model, trust_remote_code)
+    result = inspect(model, trust_remote_code, revision)
     show(result, as_json, terminal.inspect_text)
     if result["damage"]:
         faults = counted(len(result["damage"]), "fault")
@@ -323,9 +332,10 @@ def evaluate() -> None:
 
 @evaluate.command()
 @click.argument("model")
-@option("--dataset", metavar="DATASET", help=f"Text to score. {DATASET_HELP}", default_text="WikiText-2's test split")
+@dataset_option("--dataset", help=f"Text to score. {DATASET_HELP}", default_text="WikiText-2's test split")
 @integer("--seq-len", help="Tokens per window.", default_text="2048, or the model's limit")
 @integer("--windows", help="Score only the first N windows.", default_text="all")
+@option("--bos", is_flag=True, help="Open every window with the BOS token, as Gemma needs. The papers do not.")
 @option("--reference", metavar="MODEL", help="Also score this model, and give the KL divergence from it.")
 @backend_option
 @common_options

@@ -16,6 +16,7 @@ import yaml
 
 from ptq.formats.scheme import ELEMENTS
 from ptq.util.errors import PtqError, first_line
+from ptq.util.settings_files import load_json, load_yaml, without_repeats
 from ptq.util.text import parse_size
 
 RECIPE_VERSION = 1
@@ -27,6 +28,7 @@ CHOICES = {
     "activations": ("none", "int8", "fp8", "nvfp4"),
     "kv_cache": ("fp8",),
     "granularity": ("group", "channel", "tensor", "block"),
+    "block_scales": ("power-of-two", "free"),
     "calibrator": CALIBRATORS,
     "kv_calibrator": CALIBRATORS,
     "dtype": ("auto", "float32", "bfloat16", "float16"),
@@ -49,6 +51,7 @@ LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
+    "tune",
     *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
 }
 MAX_JSON_PIECES = 10**6
@@ -61,6 +64,8 @@ class Defaults:
     weights: str
     group_sizes: tuple[int, ...]  # the first that divides every layer
     block_side: int
+    block_scales: str
+    static_fp8_with_experts: str  # the weights' granularity
     calibrator: str
     kv_calibrator: str
     percentile: float
@@ -74,6 +79,8 @@ DEFAULTS_V1 = Defaults(
     weights="int4",
     group_sizes=(128, 64, 32),
     block_side=128,
+    block_scales="free",
+    static_fp8_with_experts="channel",
     calibrator="mse",
     kv_calibrator="minmax",  # a clipped key or value spoils every later token, and FP8 gains little from clipping
     percentile=99.99,
@@ -81,8 +88,11 @@ DEFAULTS_V1 = Defaults(
     seq_len=512,
     tokens_per_column=20,
 )
-# To improve a default, write replace(DEFAULTS_V1, ...) here.
-DEFAULTS = DEFAULTS_V1
+DEFAULTS = replace(
+    DEFAULTS_V1,
+    block_scales="power-of-two",  # DeepGEMM would round the weights a second time under any others
+    static_fp8_with_experts="tensor",  # vLLM loads static experts in no other way
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +106,7 @@ class Recipe:
     kv_cache: str | None = None
     granularity: str | None = None
     group_size: int | None = None
+    block_scales: str | None = None
     symmetric: bool = True
     ignore: tuple[str, ...] = ()
     layers: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
@@ -205,7 +216,7 @@ def _find_recipe(path: str | Path) -> Path:
     if Path(path).is_file():
         return Path(path)
     bundled = bundled_recipes()
-    name = str(path).removesuffix(".yaml")
+    name = str(path).lower().removesuffix(".yaml")
     if name not in bundled:
         raise PtqError(f"There is no recipe {path}. Pass a YAML file, or one of: {', '.join(bundled)}.")
     return bundled[name]
@@ -214,7 +225,7 @@ def _find_recipe(path: str | Path) -> Path:
 def _parse(file: Path) -> dict[Any, Any]:
     is_json = file.suffix == ".json"
     try:
-        content = json.loads(file.read_bytes()) if is_json else yaml.safe_load(file.read_bytes())
+        content = load_json(file.read_bytes()) if is_json else load_yaml(file.read_bytes())
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())[:200]
         raise PtqError(f"{file} is not valid {'JSON' if is_json else 'YAML'}: {cause}") from error
@@ -228,14 +239,16 @@ def _settings_in(content: Any, file: Path) -> dict[str, Any]:
 
 
 def _with_underscores(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).replace("-", "_"): value for key, value in settings.items()}
+    return without_repeats([(str(key).replace("-", "_"), value) for key, value in settings.items()])
 
 
 def _from_settings(content: Any, file: Path) -> Recipe:
     settings = _settings_in(content, file)
     version = settings.pop("version", RECIPE_VERSION)
-    if version != RECIPE_VERSION:
+    if type(version) is int and version > RECIPE_VERSION:
         raise PtqError(f"{file} is a version {version} recipe, and this ptq reads {RECIPE_VERSION}. Upgrade ptq.")
+    if version not in (RECIPE_VERSION, str(RECIPE_VERSION)):
+        raise PtqError(f"{file} gives its version as {reprlib.repr(version)}. Write `version: {RECIPE_VERSION}`.")
     known = [setting.name for setting in fields(Recipe)]
     for key in settings:
         if key not in (*known, "bits"):
@@ -288,8 +301,8 @@ def _check_type(name: str, value: Any, annotation: Any) -> None:
 def _check_limits(name: str, value: float) -> None:
     low, high = LIMITS[name]
     if not low <= value <= high:
-        wanted = f"from {low} to {high}" if high <= 100 else f"at least {low}"
-        raise PtqError(f"{name} must be {wanted}, not {value}.")
+        wanted = f"from {low} to {high:,}" if high <= 100 or value > high else f"at least {low}"
+        raise PtqError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def _validated(name: str, value: Any, annotation: Any) -> Any:

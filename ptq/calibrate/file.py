@@ -1,6 +1,8 @@
 """The calibration file: histograms of every layer's input, as safetensors. docs/formats.md describes it."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ from torch import Tensor
 from ptq.formats.histogram import BINS, Histogram
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError, first_line
-from ptq.util.files import write_tensors
+from ptq.util.files import json_digest, write_tensors
+from ptq.util.text import examples
 
 METADATA_KEY = "ptq-calibration"
+CHECKSUM_KEY = "ptq-checksum"  # of the tensors; it is optional
 VERSION = 1
 HEADER_FIELDS = ("model", "fingerprint", "method", "percentile", "readers")
 
@@ -55,7 +59,7 @@ def write_calibration(path: Path, calibration: Calibration) -> None:
         }
         tensors |= {f"{name}/{part}": tensor.clone() for part, tensor in parts.items()}
     header = {"version": VERSION} | {key: getattr(calibration, key) for key in HEADER_FIELDS}
-    write_tensors(path, tensors, {METADATA_KEY: json.dumps(header)})
+    write_tensors(path, tensors, {METADATA_KEY: json.dumps(header), CHECKSUM_KEY: _checksum(tensors)})
 
 
 def _read_histogram(file: Any, name: str) -> Histogram:
@@ -65,19 +69,51 @@ def _read_histogram(file: Any, name: str) -> Histogram:
     return Histogram(counts, low, high, squares)
 
 
+def _is_sound(histogram: Histogram, threshold: Tensor) -> bool:
+    """Each token adds one count for each channel, and the counts and the squares tell of the same values."""
+    channels = histogram.low.shape
+    if histogram.high.shape != channels or histogram.squares.shape != channels or len(channels) != 1:
+        return False
+    if not histogram.counts.any():
+        return not histogram.squares.any()
+    statistics = (histogram.low, histogram.high, histogram.squares, threshold)
+    is_ordered = (histogram.low <= histogram.high).all() and (histogram.squares >= 0).all()
+    are_counts_whole = (histogram.counts >= 0).all() and histogram.counts.sum() % len(histogram.low) == 0
+    are_all_zero = not histogram.counts[1:].any()
+    has_range = are_all_zero or (histogram.peaks.any() and histogram.squares.any() and threshold > 0)
+    return bool(all(values.isfinite().all() for values in statistics) and is_ordered and are_counts_whole and has_range)
+
+
+def _check_contents(path: str, calibration: Calibration) -> None:
+    histograms = calibration.histograms
+    damaged = [name for name in histograms if not _is_sound(histograms[name], calibration.thresholds[name])]
+    if damaged or not any(histogram.counts.any() for histogram in histograms.values()):
+        what = f"its statistics of {examples(damaged)} are impossible" if damaged else "it has counted no values"
+        raise PtqError(f"{path} is damaged: {what}. Make it again with `ptq calibrate`.")
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    return json_digest([hashlib.sha256(tensors[key].numpy().tobytes()).hexdigest() for key in sorted(tensors)])
+
+
 def read_calibration(path: str) -> Calibration:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[METADATA_KEY])
             if header.pop("version") > VERSION:
                 raise PtqError(f"A newer ptq wrote {path}. Upgrade ptq.")
+            checksum = file.metadata().get(CHECKSUM_KEY)
+            if checksum and checksum != _checksum({key: file.get_tensor(key) for key in file.keys()}):  # noqa: SIM118
+                raise PtqError(f"{path} is damaged: it has changed since it was written. Run `ptq calibrate` again.")
             histograms = {name: _read_histogram(file, name) for name in header["readers"]}
             thresholds = {name: file.get_tensor(f"{name}/threshold") for name in header["readers"]}
-        return Calibration(**header, histograms=histograms, thresholds=thresholds)
+        calibration = Calibration(**header, histograms=histograms, thresholds=thresholds)
     except (OSError, SafetensorError, KeyError, ValueError, TypeError, IndexError) as error:
         raise PtqError(
             f"{path} is not a calibration file ({first_line(error)}). Make one with `ptq calibrate`."
         ) from error
+    _check_contents(path, calibration)
+    return calibration
 
 
 def check_calibration(path: str, calibration: Calibration, source: Source) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import StaticCache
 
 from ptq.commands.load import load
-from ptq.runtime.runnable import check_total_length, describe_placement
+from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
 from ptq.util.devices import measure_seconds
 
 TIMED_ROUNDS = 3  # after one that compiles and warms up
@@ -19,6 +19,7 @@ TIMED_ROUNDS = 3  # after one that compiles and warms up
 
 @torch.no_grad()
 def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dict[str, Any]:
+    check_writes_text(model)
     check_total_length(model, prompt_tokens + tokens)
     device = model.device
     cache = StaticCache(model.config, max_cache_len=prompt_tokens + tokens)
@@ -74,7 +75,7 @@ def bench(
         if loaded.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(loaded.device)
         results.append({"model": str(name), **_measure(loaded, prompt_tokens, tokens, compiled)})
-        load_options |= {"backend": "auto", "dtype": loaded.config.dtype}  # for the reference
+        load_options |= {"backend": "auto", "dtype": loaded.config.dtype, "revision": None}  # for the reference
         del loaded
         if compiled:
             torch.compiler.reset()

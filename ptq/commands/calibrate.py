@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
 from ptq.calibrate.sequences import calibration_samples, gather_sequences
@@ -21,12 +22,15 @@ from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, make_batches
+from ptq.model.stream_check import check_streamable
 from ptq.model.tracer import BlockTracer
 from ptq.planning.plan import open_original
 from ptq.recipe import Recipe, defaults_of
 from ptq.report.histogram_plot import check_plottable, plot_histograms
+from ptq.sources.source import Source
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.errors import PtqError
+from ptq.util.files import link_chain
 from ptq.util.progress import progress
 from ptq.util.torch_settings import without_cudnn_attention
 
@@ -53,6 +57,7 @@ def collect(
     dtype: str = "auto",
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
     recipe = Recipe(
@@ -78,10 +83,9 @@ def collect(
         _check_writable(Path(plot), overwrite)
         check_plottable(Path(plot))
     chosen_device = choose_device(device)
-    skeleton = open_original(model, dtype, chosen_device, trust_remote_code)
+    skeleton = open_original(model, dtype, chosen_device, trust_remote_code, revision)
     source = skeleton.source
-    if path.resolve() in {file.resolve() for file in source.origin.weight_files}:
-        raise PtqError(f"{path} holds the model's weights, which ptq never changes. Choose another name.")
+    _check_spares_inputs([path, Path(plot)] if plot else [path], source, recipe.dataset)
 
     source.fetch()
     seq_len = choose_seq_len(skeleton.model, seq_len, defaults_of(recipe).seq_len)
@@ -112,11 +116,23 @@ def _check_writable(path: Path, overwrite: bool) -> None:
         raise PtqError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
+def _check_spares_inputs(outputs: Sequence[Path], source: Source, dataset: str) -> None:
+    inputs = source.paths()
+    if dataset != "self":
+        inputs.update(link_chain(locate(dataset).path))
+    for path in outputs:
+        if not inputs.isdisjoint(link_chain(path)):
+            raise PtqError(f"{path} is part of the model or the dataset, which ptq never changes. Choose another name.")
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise PtqError("-o and --plot name the same file. Choose another name for one.")
+
+
 def _observe_model(
     skeleton: Skeleton, sequences: Sequence[Tensor], device: torch.device
 ) -> tuple[dict[str, Histogram], dict[str, list[str]]]:
     """Each input's histogram, and the layers that read it."""
     load_outside_blocks(skeleton, device)
+    check_streamable(skeleton, device)
     if can_intercept(skeleton.model):
         intercept_attention(skeleton.model)
     stream = Stream(skeleton, make_batches(sequences, tokens_per_batch(device)), device)

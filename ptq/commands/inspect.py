@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ptq.export.exporter import RECORD
-from ptq.formats.compressed_config import READABLE_METHODS, check_config, find_scheme
+from ptq.formats.compressed_config import READABLE_METHODS, check_config, check_well_formed, find_scheme
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer_keys
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
@@ -20,6 +20,7 @@ from ptq.util.files import checksums, escapes_folder, read_json
 from ptq.util.progress import progress
 
 VALUES_AT_ONCE = 2**24
+SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
 
 @dataclass
@@ -29,13 +30,14 @@ class Inspection:
     schemes: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
-def inspect(model: str | Path, trust_remote_code: bool = False) -> dict[str, Any]:
-    source = open_source(model, trust_remote_code)
+def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> dict[str, Any]:
+    source = open_source(model, trust_remote_code, revision)
     source.fetch()
     config = source.config.get("quantization_config") or {}
     if config.get("quant_method") not in READABLE_METHODS:
         state = f"in the {config.get('quant_method')!r} format" if config else "not quantized"
         raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints.")
+    check_well_formed(config)
     record = _read_record(source)
 
     damage = list(_file_damage(source, record))
@@ -48,13 +50,15 @@ def inspect(model: str | Path, trust_remote_code: bool = False) -> dict[str, Any
     except PtqError as error:
         unchecked.append(str(error))
     layers = _inspect_layers(source, config, skeleton)
+    if record and not isinstance(record.get("files"), dict):
+        damage.append(f"{RECORD} has lost its checksums.")
     return {
         "model": source.name,
         "architecture": source.config.get("model_type"),
         "bytes": source.size,
         "schemes": layers.schemes,
         "kv_cache": bool(config.get("kv_cache_scheme")),
-        "validation": record.get("result", {}).get("validation"),
+        "validation": _recorded_validation(record),
         "damage": [*damage, *layers.damage, *_non_finite_tensors(source)],
         "unchecked": list(dict.fromkeys(unchecked + layers.unchecked)),
     }
@@ -69,13 +73,24 @@ def _read_record(source: FolderSource) -> dict[str, Any]:
     return record
 
 
+def _object_at(content: dict[str, Any], key: str) -> dict[str, Any]:
+    value = content.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
+    validation = _object_at(_object_at(record, "result"), "validation")
+    is_whole = all(isinstance(validation.get(key), float | int) for key in SHOWN_FIGURES)
+    return validation if is_whole and isinstance(validation.get("kl_standard_error", ""), float | None) else None
+
+
 def _file_damage(source: FolderSource, record: dict[str, Any]) -> Iterator[str]:
     index = source.folder / "model.safetensors.index.json"
-    if index.exists():
-        for key, shard in read_json(index)["weight_map"].items():
-            if source.files.get(key) != source.folder / shard:
+    if index.exists() and not (source.folder / "model.safetensors").exists():
+        for key, shard in _object_at(read_json(index), "weight_map").items():
+            if source.files.get(key) != source.folder / str(shard):
                 yield f"{key} is not in {shard}, where the index puts it."
-    recorded = record.get("files", {})
+    recorded = _object_at(record, "files")
     present = [name for name in recorded if not escapes_folder(name) and (source.folder / name).is_file()]
     found = checksums(source.folder, present)
     for name, checksum in recorded.items():

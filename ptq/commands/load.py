@@ -19,10 +19,11 @@ def load(
     dtype: str | torch.dtype = "auto",
     backend: str = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """A transformers model whose quantized layers run on ptq's kernels, or on their reference without a GPU."""
     chosen_device = choose_device(device)
-    runnable = make_runnable(open_runnable(model, trust_remote_code), chosen_device, dtype, backend)
+    runnable = make_runnable(open_runnable(model, trust_remote_code, revision), chosen_device, dtype, backend)
     loaded = load_for_inference(runnable)
     note(
         f"Loaded {model} on {chosen_device} in {dtype_name(loaded.config.dtype)}, with the {runnable.backend} backend."

@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from ptq.calibrate.data.tokens import evaluation_windows
+from ptq.calibrate.data.encoding import Encoder
+from ptq.calibrate.data.location import locate
+from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.architecture import choose_seq_len
-from ptq.runtime.runnable import make_runnable
+from ptq.runtime.runnable import check_writes_text, make_runnable
 from ptq.runtime.scoring import make_reference, score
 from ptq.sources.opening import open_runnable
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.errors import PtqError
+from ptq.util.progress import note
 
 WIKITEXT = "Salesforce/wikitext,config=wikitext-2-raw-v1,split=test"
 PAPERS_SEQ_LEN = 2048
@@ -26,15 +29,34 @@ def perplexity(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    bos: bool = False,
 ) -> dict[str, Any]:
     """Score a checkpoint, quantized or not. Returns what `ptq eval perplexity --json` prints."""
     if dataset == "self":
         raise PtqError("A model's perplexity on its own samples says little. Pass a file or a Hub dataset.")
     if windows is not None and windows < 1:
         raise PtqError(f"--windows must be at least 1, not {windows}.")
-    source = open_runnable(model, trust_remote_code)
+    locate(dataset)
+    source = open_runnable(model, trust_remote_code, revision)
     scored = make_runnable(source, choose_device(device), dtype, backend)
     original = None if reference is None else make_reference(open_runnable(reference, trust_remote_code), scored)
+    for runnable in filter(None, (scored, original)):
+        check_writes_text(runnable.skeleton.model)
     seq_len = choose_seq_len(scored.skeleton.model, seq_len, PAPERS_SEQ_LEN)
-    tokens = evaluation_windows(str(dataset), source.load_tokenizer(), seq_len, windows)
-    return score(scored, original, tokens, tokens_per_batch(scored.device)) | {"dataset": str(dataset)}
+    encoder = Encoder(source.load_tokenizer())
+    tokens = evaluation_windows(str(dataset), encoder, seq_len, windows, _opening(encoder) if bos else None)
+    if encoder.opening and not bos and len(tokens) > 1:
+        note(
+            "This tokenizer opens a text with a BOS token, and by the papers' protocol only the first window has one. "
+            "Some models, such as Gemma, score far worse that way. --bos opens every window with it."
+        )
+    return score(scored, original, tokens, tokens_per_batch(scored.device)) | {"dataset": str(dataset), "bos": bos}
+
+
+def _opening(encoder: Encoder) -> list[int]:
+    if encoder.opening:
+        return encoder.opening
+    if encoder.tokenizer.bos_token_id is None:
+        raise PtqError("This tokenizer has no BOS token. Leave --bos out.")
+    return [encoder.tokenizer.bos_token_id]

@@ -10,7 +10,7 @@ import torch
 from ptq.calibrate.file import check_calibration
 from ptq.calibrate.sequences import Sequences
 from ptq.export.output_folder import check_output, staged_output
-from ptq.pipeline.resume import begin_or_resume, draw_text, tokens_digest
+from ptq.pipeline.resume import begin_or_resume, tokens_digest
 from ptq.pipeline.run import run_plan, validate
 from ptq.pipeline.work import Work, read_findings
 from ptq.planning.duration import expected_seconds
@@ -19,8 +19,9 @@ from ptq.planning.plan import Plan, make_plan
 from ptq.recipe import Recipe, with_overrides
 from ptq.report.record import write_reports
 from ptq.report.summary import summarize_plan, summarize_run
-from ptq.util.devices import memory_cap
-from ptq.util.distributed import process_group
+from ptq.util.devices import CPU, memory_cap
+from ptq.util.distributed import broadcast, process_group
+from ptq.util.errors import PtqError
 from ptq.util.progress import is_main_process, note
 from ptq.util.text import counted
 from ptq.util.torch_settings import without_cudnn_attention
@@ -31,25 +32,27 @@ from ptq.util.torch_settings import without_cudnn_attention
 def quantize(
     model: str | Path,
     output: str | Path | None = None,
-    recipe: Recipe | None = None,
+    recipe: Recipe | str | Path | None = None,
     *,
     dry_run: bool = False,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    revision: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Quantize a checkpoint into a folder, or go on with an unfinished run there. `settings` override the recipe.
 
-    Returns what `ptq quantize --json` prints. If the KL exceeds `max_kl`, `passed` is false there.
+    The recipe may be a file or a bundled recipe's name. Returns what `ptq quantize --json` prints.
+    If the KL exceeds `max_kl`, `passed` is false there.
     Of several ranks, all but the first return only `output`, and may do so before it is complete.
     """
     started = time.monotonic()
-    plan = make_plan(model, with_overrides(recipe or Recipe(), settings), trust_remote_code)
+    plan = make_plan(model, with_overrides(_as_recipe(recipe), settings), trust_remote_code, revision)
     forecast = make_forecast(plan)
     source = plan.skeleton.source
     folder = Path(output).expanduser() if output else _default_output(plan)
     if is_main_process():
-        check_output(folder, source.origin, overwrite, forecast.disk_bytes)
+        check_output(folder, source, overwrite, forecast.disk_bytes)
     expected = summarize_plan(plan, forecast)
     if dry_run:
         return {"output": str(folder), **expected, "seconds": round(expected_seconds(plan, forecast.tensor_bytes))}
@@ -64,6 +67,14 @@ def quantize(
             return {"output": str(folder)}
         result = _run_and_report(plan, forecast, folder, overwrite)
     return {"output": str(folder), **result, "seconds": round(time.monotonic() - started, 1)}
+
+
+def _as_recipe(recipe: Recipe | str | Path | None) -> Recipe:
+    if isinstance(recipe, str | Path):
+        return Recipe.from_yaml(recipe)
+    if not isinstance(recipe, Recipe | None):
+        raise PtqError(f"The recipe must be a ptq.Recipe, a file or a name, not a {type(recipe).__name__}.")
+    return recipe or Recipe()
 
 
 def _default_output(plan: Plan) -> Path:
@@ -87,7 +98,7 @@ def _announce(expected: dict[str, Any]) -> None:
 
 def _help_main_process(plan: Plan) -> None:
     with process_group(plan.device):
-        run_plan(plan, draw_text(plan).calibration, Work(None, plan.skeleton, plan.device))
+        run_plan(plan, broadcast(None, CPU), Work(None, plan.skeleton, plan.device))
 
 
 def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: bool) -> dict[str, Any]:
@@ -96,7 +107,7 @@ def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: boo
         with process_group(plan.device):
             work = until_published.enter_context(staged_output(folder))
             sequences = begin_or_resume(work, plan, overwrite)
-            plan = run_plan(plan, sequences.calibration, Work(work, plan.skeleton, plan.device))
+            plan = run_plan(plan, broadcast(sequences.calibration, CPU), Work(work, plan.skeleton, plan.device))
         return _report(plan, forecast, work, sequences)
 
 

@@ -8,11 +8,11 @@ import torch
 from ptq.export.exporter import Exporter, asset_name
 from ptq.export.shards import Schemes, ShardSource, SolvedModel
 from ptq.export.transformers_rules import transformers_obstacle
-from ptq.export.vllm_rules import vllm_obstacle
+from ptq.export.vllm_rules import vllm_conditions, vllm_obstacle
 from ptq.formats import compressed_layer
 from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS
 from ptq.formats.grid import QuantSpec
-from ptq.formats.scales import scale_codec
+from ptq.formats.scales import RowE4m3Scales, scale_codec
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import Shapes
 from ptq.model.skeleton import Skeleton
@@ -24,6 +24,7 @@ from ptq.util.files import write_json
 
 HEADER_ENTRY_BYTES = 120  # at most, for a tensor's entry in its shard, besides its name
 EXTRA_TENSORS = 3  # at most, that quantizing adds to a layer, and to a block
+OUTDATED_CONFIG_KEYS = ("torch_dtype", "transformers_weights")
 
 
 class CompressedTensors(Exporter):
@@ -52,6 +53,8 @@ class CompressedTensors(Exporter):
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
         grid = scheme.weights
+        if scheme.is_w4a8_fp8 and grid.granularity == "group":
+            return QuantSpec(grid, RowE4m3Scales(dtype))
         has_longer_side = grid.symmetric and grid.element.lowest != -grid.element.highest
         # Weight-only kernels multiply by whatever they are given; 8-bit ones may compare scales.
         signed_scales = has_longer_side and scheme.activations is None
@@ -68,16 +71,21 @@ class CompressedTensors(Exporter):
         entries = len(keys) + EXTRA_TENSORS * (len(shapes) + skeleton.depth)
         return entries * (HEADER_ENTRY_BYTES + max(map(len, keys)))
 
-    def obstacles(self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> dict[str, str | None]:
+    def obstacles(
+        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
+    ) -> dict[str, str | None]:
         elements = {scheme.weights.element.name for scheme in schemes.values()}
         if unknown := sorted(elements.intersection(PTQ_ONLY_ELEMENTS)):
             obstacle = f"it has no {unknown[0]} format"
             return {"transformers": obstacle, "vllm": obstacle, "ptq": None}
         return {
             "transformers": transformers_obstacle(skeleton, schemes),
-            "vllm": vllm_obstacle(skeleton, schemes, shapes),
+            "vllm": vllm_obstacle(skeleton, schemes, shapes, has_kv_scales),
             "ptq": None,
         }
+
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        return {"vllm": vllm_conditions(skeleton, schemes)}
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source
@@ -89,7 +97,7 @@ class CompressedTensors(Exporter):
         weight_map = {key: path.name for key, path in shards.files.items()}
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
         write_json(solved.folder / "model.safetensors.index.json", index)
-        config = {key: value for key, value in source.config.items() if key != "torch_dtype"}
+        config = {key: value for key, value in source.config.items() if key not in OUTDATED_CONFIG_KEYS}
         config |= {"dtype": dtype_name(solved.skeleton.stored_dtype), "quantization_config": shards.quantization}
         write_json(solved.folder / "config.json", config)
 

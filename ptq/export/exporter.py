@@ -45,8 +45,14 @@ class Exporter(ABC):
         """At most, what the weight files hold besides their tensors."""
 
     @abstractmethod
-    def obstacles(self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> dict[str, str | None]:
+    def obstacles(
+        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
+    ) -> dict[str, str | None]:
         """For each runtime that reads the format: why it cannot serve this result, or None."""
+
+    @abstractmethod
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        """By runtime, sentences on the hardware that it needs, and on where it would not compute what ptq does."""
 
     # Called once every layer is solved.
 

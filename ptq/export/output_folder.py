@@ -11,9 +11,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ptq.export.shards import SHARD_PATTERN
-from ptq.sources.source import Origin
+from ptq.sources.source import Source
 from ptq.util.errors import PtqError
-from ptq.util.files import WORK_FOLDER, visible_files, write_json
+from ptq.util.files import WORK_FOLDER, escapes_folder, visible_files, write_json
 from ptq.util.progress import note
 from ptq.util.text import examples, format_size
 
@@ -39,9 +39,24 @@ def _check_replaceable(folder: Path, overwrite: bool) -> None:
         raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
 
 
-def check_output(folder: Path, origin: Origin, overwrite: bool, bytes_to_write: int) -> None:
-    if origin.folder and folder.resolve() == origin.folder.resolve():
+def _check_spares_source(folder: Path, source: Source) -> None:
+    if source.origin.folder is None:
+        return
+    output = folder.resolve()
+    source_folder = source.origin.folder.resolve()
+    if output == source_folder:
         raise PtqError(f"{folder} is the source model, which ptq never changes. Choose another folder with -o.")
+    for path in source.paths():
+        is_linked_into = path.is_relative_to(output) and not path.is_relative_to(source_folder)
+        if path.parent == output or is_linked_into:
+            raise PtqError(
+                f"{source.name} takes {path.name} from {folder}, and ptq never changes a source. "
+                "Choose another folder with -o."
+            )
+
+
+def check_output(folder: Path, source: Source, overwrite: bool, bytes_to_write: int) -> None:
+    _check_spares_source(folder, source)
     if folder.exists() and not folder.is_dir():
         raise PtqError(f"{folder} is a file. Choose a folder with -o.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -80,12 +95,21 @@ def _publish(work: Path, folder: Path) -> None:
         note(f"{folder} still holds files from before, which a loader may pick up: {examples(others)}.")
 
 
+def _names_being_published(work: Path) -> list[str]:
+    """None if the list is damaged. The files that were moved are then made again."""
+    try:
+        names = json.loads((work / PUBLISHING).read_bytes())
+    except ValueError:
+        return []
+    return [name for name in map(str, names) if not escapes_folder(name)] if isinstance(names, list) else []
+
+
 def _undo_publishing(work: Path, folder: Path) -> None:
     """For a run that was stopped while it was moving its files."""
     if not (work / PUBLISHING).exists():
         return
     if not (folder / CONFIG).exists():
-        for name in json.loads((work / PUBLISHING).read_text()):
+        for name in _names_being_published(work):
             if not (work / name).exists() and (folder / name).exists():
                 (folder / name).replace(work / name)
         for path in _weight_files(folder):  # of the checkpoint that it was replacing
@@ -107,6 +131,10 @@ def _lock(work: Path) -> FileLock:
     return lock
 
 
+def _holds_work(work: Path) -> bool:
+    return (work / CONFIG).exists() or any(work.glob("*.safetensors"))
+
+
 @contextmanager
 def staged_output(folder: Path) -> Iterator[Path]:
     """Yields the work folder, as any earlier run left it. It outlives a failure if it holds any work."""
@@ -117,8 +145,12 @@ def staged_output(folder: Path) -> Iterator[Path]:
         _undo_publishing(work, folder)
         yield work
         _publish(work, folder)
+    except KeyboardInterrupt:
+        if _holds_work(work):
+            note("\nThe finished work is kept. Repeat the command to go on from it.")
+        raise
     finally:
-        if not (work / CONFIG).exists() and not any(work.glob("*.safetensors")):
+        if not _holds_work(work):
             shutil.rmtree(work, ignore_errors=True)
         lock.release()
         if is_new and not any(folder.iterdir()):

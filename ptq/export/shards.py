@@ -121,7 +121,12 @@ def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[s
         return {distinct[0]: ["Linear"]}
     experts = expert_owners(skeleton)
     targets: dict[Scheme, list[str]] = {scheme: [] for scheme in distinct}
+    is_multimodal = skeleton.text_config is not skeleton.model.config
     for name, scheme in schemes.items():
+        if name == skeleton.head_name and is_multimodal:
+            # vLLM keeps such a model's head inside its language model.
+            targets[scheme].append(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$")
+            continue
         for alias in (name, skeleton.stored_name(name)):
             if name in experts:
                 owner = alias.rsplit(".", 2)[0]
@@ -130,12 +135,31 @@ def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[s
     return {scheme: list(dict.fromkeys(names)) for scheme, names in targets.items()}
 
 
+def _copied_matrices(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+    """Those that transformers does not load, such as a multi-token-prediction layer's. Other runtimes may."""
+    loaded = {*skeleton.keys.values(), *skeleton.converted}
+    quantized = [skeleton.stored_name(name) for name in schemes]
+    names = []
+    for key, header in skeleton.source.headers.items():
+        owner, _, leaf = key.rpartition(".")
+        if key in loaded or not owner:
+            continue
+        if leaf == "weight" and header.dim() == 2:
+            names.append(owner)
+        elif leaf != "weight" and header.dim() == 3 and not any(name.startswith(f"{owner}.") for name in quantized):
+            names.append(rf"re:{re.escape(owner)}\..*")  # fused experts, which vLLM looks up one by one
+    return names
+
+
 def _config_ignore(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     """Every matrix left as it was, by the model's name and the checkpoint's: runtimes differ in which they match."""
     names = []
     for name, module in skeleton.model.named_modules():
         if is_matrix(module) and name not in schemes:
             names += [name, skeleton.stored_name(name)]
+    names += _copied_matrices(skeleton, schemes)
+    if not skeleton.is_language_model:
+        names.append("lm_head")  # some loaders build one all the same
     return list(dict.fromkeys(names))
 
 

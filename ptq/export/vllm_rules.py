@@ -1,14 +1,26 @@
-"""What would stop vLLM from serving a compressed-tensors checkpoint. The rules follow its source as of 0.35."""
+"""What would stop vLLM from serving a compressed-tensors checkpoint, and what it needs in order to.
+
+The rules follow vLLM 0.35. benchmarks/vllm_check.py tests them against it.
+"""
 
 import torch
 
+from ptq.export.fused_layers import fused_sets
 from ptq.export.shards import Schemes
+from ptq.formats.compressed_config import is_packed
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import Shapes, expert_owners
+from ptq.model.linears import Shapes, block_linears, expert_owners
 from ptq.model.skeleton import Skeleton
 
+USUAL_GROUP_SIZES = (None, 32, 64, 128)  # those of Marlin
+HUMMING_GROUP_SIZES = (16, 256)
+# vLLM builds the heads of these without the quantization config.
+NO_PACKED_HEAD = (
+    *("bloom", "dory", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "step3_text", "zamba2", "zaya"),
+)
 
-def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], is_expert: bool, dtype: torch.dtype) -> str | None:
+
+def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> str | None:
     grid = scheme.weights
     rows, columns = shape
     if grid.element.is_fp8:
@@ -17,21 +29,98 @@ def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], is_expert: bool, dty
         if grid.group_size and (scheme.static or columns % 128):
             return "its FP8 blocks need dynamic activations, and input sizes that 128 divides"
     elif scheme.is_w8a8:
-        if grid.group_size or (is_expert and scheme.static):
-            return "it takes W8A8 INT8 per channel or tensor, and for experts only with dynamic activations"
-    elif scheme.activations and scheme.activations.element.is_fp8:
+        if grid.group_size:
+            return "it takes W8A8 INT8 per channel or tensor"
+    elif scheme.is_w4a8_fp8:
         if grid.group_size != 128 or dtype != torch.bfloat16 or rows % 128:
             return "its W4A8 with FP8 needs bfloat16, groups of 128, and layer sizes that 128 divides"
-    elif not grid.element.is_fp4 and grid.group_size not in (None, 32, 64, 128):
-        return "its kernels take groups of 32, 64 or 128, or whole channels"
+    elif not grid.element.is_fp4 and grid.group_size not in (*USUAL_GROUP_SIZES, *HUMMING_GROUP_SIZES):
+        return "its kernels take groups of 16, 32, 64, 128 or 256, or whole channels"
     return None
 
 
-def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> str | None:
-    if any(f"{name}.weight" in skeleton.transposed for name in schemes):
-        return "it expects Conv1D layers transposed"
+def _expert_obstacle(scheme: Scheme, shape: tuple[int, int]) -> str | None:
+    """Experts have loaders of their own, which know fewer schemes."""
+    grid = scheme.weights
+    if grid.element.is_fp8:
+        if not scheme.activations:
+            return "it takes FP8 experts only with FP8 activations"
+        if scheme.static != (grid.granularity == "tensor"):
+            return "its FP8 experts are static with one scale per tensor, or dynamic with channels or blocks"
+    elif scheme.is_w8a8:
+        if scheme.static or grid.granularity != "channel":
+            return "it takes W8A8 INT8 experts only per channel, with dynamic activations"
+    elif scheme.is_w4a8_fp8:
+        if any(size % 256 for size in shape):
+            return "its W4A8 experts need sizes that 256 divides"
+    elif not grid.element.is_fp4:
+        if scheme.activations:
+            return "it has no GPU kernel for W4A8 experts with INT8 activations"
+        if grid.group_size not in USUAL_GROUP_SIZES:
+            return "its kernels for experts take groups of 32, 64 or 128"
+    return None
+
+
+def _caches_a_latent(skeleton: Skeleton) -> bool:
+    return bool(getattr(skeleton.text_config, "kv_lora_rank", None))
+
+
+def _model_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
+    for name, scheme in schemes.items():
+        if f"{name}.weight" in skeleton.transposed and not is_packed(scheme):
+            return "it transposes the 8-bit codes of Conv1D layers"
+    if skeleton.head_name in schemes and skeleton.text_config.model_type in NO_PACKED_HEAD:
+        return "it takes no quantized head for this architecture"
+    if has_kv_scales and _caches_a_latent(skeleton):
+        return "under latent attention it caches the latent, which these KV scales were not measured on"
+    for first, *others in fused_sets(skeleton, block_linears(skeleton)):
+        for other in others:
+            if schemes.get(other) != schemes.get(first):
+                return f"it fuses {first} with {other}, which have different schemes"
+    return None
+
+
+def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> str | None:
     experts = expert_owners(skeleton)
     for name, scheme in schemes.items():
-        if obstacle := _layer_obstacle(scheme, shapes[name], name in experts, skeleton.stored_dtype):
+        obstacle = _layer_obstacle(scheme, shapes[name], skeleton.stored_dtype)
+        if name in experts:
+            obstacle = obstacle or _expert_obstacle(scheme, shapes[name])
+        if obstacle:
             return obstacle
-    return None
+    return _model_obstacle(skeleton, schemes, has_kv_scales)
+
+
+def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
+    grid = scheme.weights
+    element = grid.element
+    activations = scheme.activations.element.name if scheme.activations else None
+    is_integer_weight_only = not element.is_float and not scheme.is_w8a8 and not scheme.is_w4a8_fp8
+    applies = {
+        "needs an NVIDIA GPU for 2, 3, 5 and 6 bits, which only its Humming kernels run": (
+            is_integer_weight_only and element.bits not in (4, 8)
+        ),
+        "needs an NVIDIA GPU for groups of 16 and 256, which only its Humming kernels run": (
+            is_integer_weight_only and grid.group_size in HUMMING_GROUP_SIZES
+        ),
+        "needs its Marlin kernels, and so an NVIDIA GPU, for experts with one scale per channel": (
+            is_integer_weight_only and is_expert and grid.group_size is None
+        ),
+        "needs an NVIDIA GPU for FP8 weights without FP8 activations": element.is_fp8 and not activations,
+        "needs a Hopper GPU for W4A8 with FP8": scheme.is_w4a8_fp8,
+        "leaves W4A8's INT8 activations unrounded on a GPU: no faster than W4A16, and a little more accurate": (
+            element.bits == 4 and activations == "int8"
+        ),
+        "leaves FP8 activations unrounded on GPUs before Ada": element.is_fp8 and activations == "fp8",
+        "leaves NVFP4 activations unrounded on GPUs before Blackwell": activations == "nvfp4",
+        "rounds the activations to MXFP4 too on Blackwell, which loses more than ptq measures": (
+            element.name == "mxfp4"
+        ),
+    }
+    return [f"vLLM {condition}." for condition, holds in applies.items() if holds]
+
+
+def vllm_conditions(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+    experts = expert_owners(skeleton)
+    cases = dict.fromkeys((scheme, name in experts) for name, scheme in schemes.items())
+    return list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))

@@ -117,11 +117,50 @@ def _decode_grid(arguments: Mapping[str, Any]) -> Grid:
     return Grid(element, granularity, size, arguments.get("symmetric", True))
 
 
+def _is_list_of_patterns(value: Any) -> bool:
+    if not isinstance(value, list) or not all(isinstance(pattern, str) for pattern in value):
+        return False
+    try:
+        for pattern in value:
+            if pattern.startswith("re:"):
+                re.compile(pattern.removeprefix("re:"))
+    except re.error:
+        return False
+    return True
+
+
+def _is_grid_or_none(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return value is None
+    sides = value.get("block_structure") or []
+    return isinstance(sides, list) and all(type(number) is int for number in (*sides, value.get("num_bits")))
+
+
+def _is_group(value: Any) -> bool:
+    if not isinstance(value, dict) or not _is_list_of_patterns(value.get("targets")):
+        return False
+    return _is_grid_or_none(value.get("weights")) and _is_grid_or_none(value.get("input_activations"))
+
+
+def check_well_formed(config: Mapping[str, Any]) -> None:
+    groups = config.get("config_groups", {})
+    is_sound = {
+        "config_groups": isinstance(groups, dict) and all(map(_is_group, groups.values())),
+        "ignore": _is_list_of_patterns(config.get("ignore") or []),
+        "kv_cache_scheme": _is_grid_or_none(config.get("kv_cache_scheme") or None),
+        "ptq_version": type(config.get("ptq_version", PTQ_CONFIG_VERSION)) is int,
+    }
+    for key, holds in is_sound.items():
+        if not holds:
+            raise PtqError(f"{key} in the checkpoint's quantization_config is malformed. Copy its config.json again.")
+
+
 def check_config(config: Mapping[str, Any]) -> None:
     """Refuse a checkpoint that needs something which ptq's runtime lacks."""
     method = config.get("quant_method")
     if method not in READABLE_METHODS:
         raise PtqError(f"The checkpoint is in the {method!r} format. ptq runs compressed-tensors checkpoints.")
+    check_well_formed(config)
     if config.get("ptq_version", PTQ_CONFIG_VERSION) > PTQ_CONFIG_VERSION:
         raise PtqError("A newer ptq wrote this checkpoint. Upgrade ptq.")
     if config.get("quantization_status") != "compressed":

@@ -10,6 +10,8 @@ from ptq.formats.scheme import FP8, NVFP4, Element
 
 SMALLEST_SCALE = 2.0**-60  # its square is still a normal float32
 LARGEST_NVFP4 = NVFP4.highest * FP8.highest  # the largest code times the largest group scale
+SMALLEST_W4A8_UNIT = 2.0**-17  # vLLM takes no unit below 1 / (448 * 512)
+SMALLEST_W4A8_MULTIPLE = 8 * FP8.smallest_normal  # it divides by 8, so that any code times a scale fits E4M3
 FLOAT32_BIAS = 127
 FLOAT32_MANTISSA_BITS = 23
 
@@ -23,6 +25,7 @@ class ScaleCodec:
     has_global_scale = False  # one float32 for a whole matrix, which the stored scales are divided by
     is_power_of_two = False
     is_tunable = True  # whether the steps between scales are fine enough for gradient descent
+    couples_a_row = False  # whether a row's scales limit one another, so that none can be chosen alone
 
     @property
     def required_dtype(self) -> torch.dtype | None:
@@ -44,6 +47,10 @@ class ScaleCodec:
         magnitudes = scales.abs().clamp_(smallest, info.max)
         return magnitudes.to(self.dtype).to(scales.dtype).copysign_(scales)
 
+    def snap_rows(self, scales: Tensor) -> Tensor:
+        """The last step, once all of each row's scales [..., groups] are known."""
+        return scales
+
     def encode(self, scales: Tensor, global_scale: Tensor | None) -> Tensor:
         return scales.to(self.dtype)
 
@@ -53,6 +60,36 @@ class ScaleCodec:
     def bits(self, count: int) -> int:
         """The size of one matrix's `count` scales."""
         return 8 * self.dtype.itemsize * count
+
+
+@dataclass(frozen=True)
+class PowerOfTwoScales(ScaleCodec):
+    """Floats that are powers of two. DeepGEMM requantizes FP8 blocks to such scales, which loses nothing from these."""
+
+    is_power_of_two = True
+    is_tunable = False
+
+    def snap(self, scales: Tensor) -> Tensor:
+        return super().snap(scales).log2_().ceil_().exp2_()
+
+
+@dataclass(frozen=True)
+class RowE4m3Scales(ScaleCodec):
+    """Floats that vLLM's W4A8 kernel keeps as they are.
+
+    It stores a row's group scales in E4M3, in a unit under which the largest is 448.
+    """
+
+    is_tunable = False
+    couples_a_row = True
+
+    def snap_rows(self, scales: Tensor) -> Tensor:
+        # With four significant bits in the unit and four in E4M3, the product is exact in bfloat16.
+        significand, exponent = torch.frexp(scales.amax(-1, keepdim=True) / FP8.highest)
+        unit = torch.ldexp(significand.mul(16).round() / 16, exponent).clamp(min=SMALLEST_W4A8_UNIT)
+        relative = (scales / unit).clamp(SMALLEST_W4A8_MULTIPLE, FP8.highest)
+        relative.scatter_(-1, scales.argmax(-1, keepdim=True), FP8.highest)
+        return self.snap(relative.to(torch.float8_e4m3fn).to(scales.dtype) * unit)
 
 
 @dataclass(frozen=True)

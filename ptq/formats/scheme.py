@@ -106,6 +106,10 @@ class Scheme:
     static: bool = False  # the activations' scale is calibrated and stored; for NVFP4, only the global one
 
     @property
+    def is_w4a8_fp8(self) -> bool:
+        return self.weights.element.name == "int4" and self.activations is not None and self.activations.element.is_fp8
+
+    @property
     def is_w8a8(self) -> bool:
         return self.activations is not None and self.weights.element.bits == 8
 

@@ -33,6 +33,18 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
+def compiler_obstacle(major: int, minor: int) -> str | None:
+    """Why no kernel can be compiled for a GPU of this compute capability."""
+    try:
+        nvrtc = _nvrtc()
+    except PtqError as error:
+        return str(error)
+    if 10 * major + minor in nvrtc.nvrtcGetSupportedArchs()[1]:
+        return None
+    version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+    return f"NVRTC {version} does not know sm_{major}{minor}. Install a PyTorch that is built for a newer CUDA."
+
+
 def _program_text(name: str, constants: dict[str, int]) -> str:
     """One text with the headers pasted in, so that its hash covers them."""
     parts = [f"#define {key} {int(value)}\n" for key, value in sorted(constants.items())]

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ptq.kernels.compiler import compiler_obstacle
+
 OLDEST_CAPABILITY = (8, 0)
 FIRST_FP8_CAPABILITY = (8, 9)
 
@@ -18,8 +20,22 @@ def capability(device: torch.device) -> tuple[int, int]:
     return properties(device).major, properties(device).minor
 
 
+@functools.cache
+def kernel_obstacle(device: torch.device) -> str | None:
+    """Why ptq's kernels cannot run on this device."""
+    if device.type != "cuda" or torch.version.hip or capability(device) < OLDEST_CAPABILITY:
+        return f"The CUDA kernels need an NVIDIA GPU of compute capability 8.0 or later, and the device is {device}."
+    return compiler_obstacle(*capability(device))
+
+
 def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and capability(device) >= OLDEST_CAPABILITY
+    return kernel_obstacle(device) is None
+
+
+def slow_gpu_notes(device: torch.device) -> list[str]:
+    if device.type != "cuda" or has_kernels(device):
+        return []
+    return [f"ptq runs in plain torch here, which is several times slower. {kernel_obstacle(device)}"]
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ptq.kernels.compiler import cached_kernel
-from ptq.kernels.gpu import architecture, has_kernels, properties
+from ptq.kernels.gpu import architecture, kernel_obstacle, properties
 from ptq.util.arithmetic import padding_to
 from ptq.util.errors import PtqError
 
@@ -46,8 +46,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _load_function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device, early_start: bool) -> Any:
-    if not has_kernels(device):
-        raise PtqError(f"The CUDA kernels need an NVIDIA GPU of compute capability 8.0 or later, not {device}.")
+    if obstacle := kernel_obstacle(device):
+        raise PtqError(obstacle)
     image = cached_kernel(name, dict(constants), architecture(device))
     from cuda.bindings import driver
 

@@ -79,7 +79,7 @@ def sweep_fixed(
 
 def can_search_while_sweeping(spec: QuantSpec) -> bool:
     is_small_group = spec.grid.granularity == "group" and (spec.grid.group_size or 0) <= MAX_SWEEP_COLUMNS
-    return spec.calibrator == "mse" and is_small_group
+    return spec.calibrator == "mse" and is_small_group and not spec.codec.couples_a_row
 
 
 def _best_qparams(weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, spec: QuantSpec) -> QParams:

@@ -140,8 +140,7 @@ def _kl_limits(matrix: Tensor, peaks: Tensor, spec: QuantSpec) -> Tensor:
     return peaks * choose_threshold(histogram, "kl", spec.grid, spec.percentile).item()
 
 
-def choose_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QParams:
-    """By the spec's calibrator."""
+def _calibrated_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QParams:
     if spec.calibrator == "mse":
         return search_qparams(weight, importance, spec)[0]
     low, high = group_extremes(weight, spec)
@@ -152,3 +151,9 @@ def choose_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QPara
         limits = torch.stack([_kl_limits(matrix, peaks, spec) for matrix, peaks in zip(weight, limits, strict=True)])
     # Unsigned: these calibrators promise that the range is covered, which a signed scale's short side is not.
     return compute_qparams(torch.maximum(low, -limits), torch.minimum(high, limits), spec.grid, spec.codec)
+
+
+def choose_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QParams:
+    """By the spec's calibrator."""
+    scales, zeros = _calibrated_qparams(weight, importance, spec)
+    return QParams(spec.codec.snap_rows(scales), zeros)

@@ -69,7 +69,7 @@ def refine(
     groups = torch.arange(columns, device=weight.device) // spec.group_size(columns)
     for _ in range(ROUNDS):
         qparams = rounded.qparams
-        if spec.grid.has_row_scales:
+        if spec.grid.has_row_scales and not spec.codec.couples_a_row:
             qparams = fit_scales(weight, rounded, ratios, diagonal, linear_term, spec)
         current = RoundedWeight(rounded.codes, qparams).dequantize(spec)
         # Coordinate descent is GPTQ's sweep from the current answer, with H's own rows passing changes on.

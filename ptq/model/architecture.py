@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -31,23 +30,29 @@ def stored_dtype(source: Source) -> torch.dtype:
     return max(FLOATS, key=lambda dtype: counts[dtype])
 
 
-def _auto_class(config: Any) -> Any:
-    has_other_parts = config.get_text_config() is not config
-    if has_other_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+def _set_what_ptq_relies_on(config: Any) -> None:
+    """These say how to run a model, and nothing of what it computes. The output's config keeps the source's."""
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = None
+    for part in (config, config.get_text_config()):
+        part.return_dict = True
+        part.output_attentions = False
+        part.output_hidden_states = False
 
 
-def empty_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    refusal = f"{config.model_type} is not a decoder-only language model, which is what ptq works on."
-    if getattr(config, "is_encoder_decoder", False):
-        raise PtqError(refusal)
+def empty_model(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    _set_what_ptq_relies_on(config)
     try:
         # Buffers stay real: rotary tables and the like are computed, not stored.
         with init_empty_weights(include_buffers=False):
-            model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-    except ValueError as error:
-        raise PtqError(f"{refusal} ({first_line(error)})") from error
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a model's constructor raises whatever its config makes it
+        if "Unrecognized configuration class" in str(error):
+            message = f"{config.model_type} is not a decoder-only language model, which is what ptq works on."
+        else:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            message = f"transformers cannot build this {config.model_type} ({cause}). Check config.json."
+        raise PtqError(message) from error
     return model.eval().requires_grad_(False)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.model.architecture import empty_model, find_blocks, replace_conv1d, stored_dtype
+from ptq.model.heads import check_is_decoder, language_model_class, other_head_class
 from ptq.model.keys import map_keys
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError
@@ -23,6 +24,7 @@ class Skeleton:
     transposed: frozenset[str]  # weights that the checkpoint holds as [in, out]
     quantization: dict[str, Any] | None  # the checkpoint's quantization_config
     stored_dtype: torch.dtype
+    is_language_model: bool  # or else it has a classifier, reward or pooling head
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -83,15 +85,28 @@ class Skeleton:
         return parents
 
 
-def build_skeleton(source: Source, dtype: torch.dtype | None = None) -> Skeleton:
+def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_language_model: bool = False) -> Skeleton:
     """`dtype` is what to compute in, by default the checkpoint's own."""
     config = source.load_config()
+    check_is_decoder(config)
+    other_class = None if as_language_model else other_head_class(source, config)
     quantization = vars(config).pop("quantization_config", None)
     checkpoint_dtype = stored_dtype(source)
-    model = empty_model(config, dtype or checkpoint_dtype, source.trust_remote_code)
+    auto_class = other_class or language_model_class(config)
+    model = empty_model(auto_class, config, dtype or checkpoint_dtype, source.trust_remote_code)
     transposed = replace_conv1d(model)
     keys, converted = map_keys(model, source.headers)
-    return Skeleton(source, model, find_blocks(model), keys, converted, transposed, quantization, checkpoint_dtype)
+    return Skeleton(
+        source=source,
+        model=model,
+        blocks_name=find_blocks(model),
+        keys=keys,
+        converted=converted,
+        transposed=transposed,
+        quantization=quantization,
+        stored_dtype=checkpoint_dtype,
+        is_language_model=other_class is None,
+    )
 
 
 def check_complete(skeleton: Skeleton) -> None:

@@ -28,6 +28,7 @@ from ptq.pipeline.stage import build_problem, round_stage
 from ptq.pipeline.static_scales import input_qparams, kv_scales
 from ptq.util.distributed import get_world_size
 from ptq.util.errors import PtqError, first_line
+from ptq.util.torch_settings import NotDifferentiableError
 
 NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
 FEW_TOKENS = "given their block's statistics, as they saw few tokens"
@@ -96,9 +97,7 @@ def _measure_sensitivity(job: BlockJob, stream: Stream, findings: Findings) -> S
         return Sensitivity()
     try:
         return measure_sensitivity(BlockRun(job.block, stream), inputs)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
+    except NotDifferentiableError as error:
         what = f"not weighted by their effect, as the block cannot be differentiated ({first_line(error, 80)})"
         findings.add_fallback(what, [name for shared in inputs for name in shared.layers])
         return Sensitivity()

@@ -6,6 +6,7 @@ import torch
 
 from ptq.export.exporter import Exporter
 from ptq.formats.grid import QuantSpec
+from ptq.formats.scales import PowerOfTwoScales
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import largest_input_size
 from ptq.planning.method import Method
@@ -26,6 +27,8 @@ class SolverConfig:
 
     def spec_for(self, scheme: Scheme) -> QuantSpec:
         spec = self.exporter.quant_spec(scheme, self.stored_dtype)
+        if scheme.weights.granularity == "block" and self.method.block_scales == "power-of-two":
+            spec = replace(spec, codec=PowerOfTwoScales(self.stored_dtype))
         return replace(spec, calibrator=self.method.weight_calibrator, percentile=self.method.percentile)
 
 

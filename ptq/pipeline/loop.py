@@ -19,6 +19,7 @@ from ptq.pipeline.work import Work
 from ptq.planning.plan import Plan
 from ptq.util.devices import CPU
 from ptq.util.distributed import get_world_size, rank_slice
+from ptq.util.errors import PtqError
 from ptq.util.progress import progress
 
 ROOM_FOR_CACHING = 2.5  # times the hidden states: what the device must have free to cache within a block too
@@ -78,16 +79,23 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
     for name, _ in block.named_parameters():
         if prefix + name in skeleton.keys:
             stored_dtypes[name] = skeleton.source.headers[skeleton.keys[prefix + name]].dtype
+    structure = tracer.trace_next(block, layers)
+    file_histograms = plan.calibration.histograms_under(prefix, plan.device) if plan.calibration else {}
+    for shared in structure.inputs if plan.calibration else ():
+        if shared.name not in file_histograms:
+            raise PtqError(
+                f"{plan.recipe.calibration} has nothing for {prefix}{shared.name}. Run `ptq calibrate` again."
+            )
     return BlockJob(
         prefix=prefix,
         block=block,
-        structure=tracer.trace_next(block, layers),
+        structure=structure,
         schemes={name: plan.layers.schemes[prefix + name] for name in layers},
         stored_dtypes=stored_dtypes,
         stream=streams.quantized,
         original=clone_block(block) if streams.original else None,
         original_stream=streams.original,
-        file_histograms=plan.calibration.histograms_under(prefix, plan.device) if plan.calibration else {},
+        file_histograms=file_histograms,
     )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ptq.calibrate.hessian import HessianAccumulator, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
+from ptq.export.fused_layers import fused_sets, join_siblings
 from ptq.formats.grid import QuantSpec
 from ptq.methods.bit_allocation import allocate
 from ptq.methods.hessian import column_pivots
@@ -27,7 +28,7 @@ from ptq.model.stream import Batch, Stream, make_batches
 from ptq.model.structure import BLOCK_INPUT, SharedInput
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.config import solver_config
-from ptq.planning.layers import LayerPlan, fused_sets
+from ptq.planning.layers import LayerPlan
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import size_towards_target, target_budget, target_options
@@ -35,7 +36,7 @@ from ptq.util.arithmetic import ceil_div, odd_stride
 from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
 from ptq.util.errors import PtqError, first_line
 from ptq.util.progress import progress
-from ptq.util.torch_settings import deterministic_gradients
+from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
 
 MIN_TOKENS = 16384
 TOKENS_PER_COLUMN = 2
@@ -133,18 +134,21 @@ def _open_stream(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore
     return Stream(plan.skeleton, batches, plan.device, store, caching=False)
 
 
-def _measure_costs(plan: Plan, stream: Stream) -> Costs:
+def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
+    """Also returns the layers that read each input."""
     skeleton = plan.skeleton
     config = solver_config(plan)
     options = [replace(config.spec_for(scheme), calibrator="mse") for scheme in target_options(plan.layers)]
     tracer = BlockTracer(skeleton, plan.device, with_folds=False)
     entrances = []
+    readers = []
     costs: Costs = {}
     with progress(None, "Measuring sensitivity", (1 + BACKWARD_STEPS) * skeleton.depth) as bar:
         for index in range(skeleton.depth):
             block = load_block(skeleton, index, plan.device)
             structure = tracer.trace_next(block, names_under(skeleton.prefix(index), plan.layers.shapes))
             entrances.append((structure.inputs, stream.snapshot()))
+            readers += [[skeleton.prefix(index) + name for name in shared.layers] for shared in structure.inputs]
             stream.advance(block)
             bar.update()
         if not stream.is_finite():
@@ -158,18 +162,16 @@ def _measure_costs(plan: Plan, stream: Stream) -> Costs:
             block_costs = _backward_through_block(BlockRun(block, stream), inputs, gradients, plan.method, options)
             costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
             bar.update(BACKWARD_STEPS)
-    return costs
+    return costs, readers
 
 
 def choose_bit_widths(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> LayerPlan:
     try:
-        costs = _measure_costs(plan, _open_stream(plan, sequences, store))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
+        costs, readers = _measure_costs(plan, _open_stream(plan, sequences, store))
+    except NotDifferentiableError as error:
         raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
     options = target_options(plan.layers)
-    sets = fused_sets(plan.skeleton, plan.layers.unclaimed)
+    sets = join_siblings(fused_sets(plan.skeleton, plan.layers.unclaimed), readers)
     set_costs = []
     set_sizes = []
     for names in sets:

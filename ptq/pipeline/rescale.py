@@ -8,7 +8,8 @@ from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import Scheme
 from ptq.methods.hessian import column_pivots
 from ptq.methods.scaling import awq_scales, smoothing_scales
-from ptq.model.folds import Fold, apply_fold
+from ptq.model.attention import KV_SCALES
+from ptq.model.folds import Fold, apply_fold, is_norm
 from ptq.model.linears import weight_of
 from ptq.model.structure import SharedInput
 from ptq.pipeline.config import SolverConfig
@@ -67,6 +68,14 @@ def _choose_scales(
     return _scales_from_histogram(weight, histogram, fold, config)
 
 
+def _would_outdate_kv_histogram(job: BlockJob, fold: Fold, config: SolverConfig) -> bool:
+    """Scaling a matrix's rows in attention changes the values that are cached. Only text could measure them again."""
+    if not (job.file_histograms and config.method.kv_calibrator) or is_norm(job.block.get_submodule(fold.producer)):
+        return False
+    attentions = [name.rpartition(".")[0] for name in job.file_histograms if name.endswith(KV_SCALES)]
+    return any(fold.producer.startswith(f"{attention}.") for attention in attentions)
+
+
 def _apply_folds(job: BlockJob, measured: Measurements, config: SolverConfig) -> dict[Fold, Tensor]:
     """Returns the scales of each fold that gains from any."""
 
@@ -79,7 +88,7 @@ def _apply_folds(job: BlockJob, measured: Measurements, config: SolverConfig) ->
     for fold in reversed(job.structure.folds):
         consumers = dict.fromkeys(input_of[name] for name in fold.consumers if name in input_of)
         inputs = [shared for shared in consumers if saw_tokens(shared)]
-        if not inputs:
+        if not inputs or _would_outdate_kv_histogram(job, fold, config):
             continue
         scales = broadcast(_choose_scales(job, fold, inputs, measured, config), fold.rows.device)
         if (scales != 1).any():
@@ -101,7 +110,8 @@ def scale_channels(job: BlockJob, measured: Measurements, config: SolverConfig, 
         solution.changed_modules |= {fold.producer, *fold.consumers}
         measured.input_scales |= dict.fromkeys(fold.consumers, scales)
     _round_as_stored(job, solution.changed_modules)
-    foldable = {name for fold in job.structure.folds for name in fold.consumers}
+    usable_folds = [fold for fold in job.structure.folds if not _would_outdate_kv_histogram(job, fold, config)]
+    foldable = {name for fold in usable_folds for name in fold.consumers}
     for shared in job.structure.inputs:
         input_scales = measured.input_scales.get(shared.name)
         if input_scales is None:

@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ptq.calibrate.sequences import Sequences, gather_sequences
 from ptq.export.output_folder import clear_work
 from ptq.export.shards import SHARD_PATTERN
-from ptq.pipeline.work import count_finished_blocks
+from ptq.pipeline.work import count_finished_blocks, drop_damaged_work
 from ptq.planning.plan import Plan
 from ptq.util.distributed import get_world_size
 from ptq.util.errors import PtqError
-from ptq.util.files import checksum, json_digest, read_json, write_json, write_tensors
+from ptq.util.files import checksum, json_digest, read_json, write_json
 from ptq.util.progress import note
 from ptq.version import __version__
 
@@ -53,8 +52,19 @@ def _has_shards(work: Path) -> bool:
     return any(work.glob(SHARD_PATTERN))
 
 
+def _previous_conditions(work: Path) -> dict[str, Any]:
+    try:
+        return read_json(work / STATE)
+    except (FileNotFoundError, PtqError):
+        return {}
+
+
 def _drop_stale_work(work: Path, conditions: Mapping[str, Any], overwrite: bool) -> None:
-    previous = read_json(work / STATE) if (work / STATE).exists() else {}
+    previous = _previous_conditions(work)
+    if not previous and _has_shards(work) and not overwrite:
+        raise PtqError(
+            f"{work.parent} holds an unfinished run whose settings are lost. Pass --overwrite to start afresh."
+        )
     changed = [name for name, value in conditions.items() if name not in previous or previous[name] != value]
     if not changed:
         return
@@ -68,31 +78,22 @@ def _drop_stale_work(work: Path, conditions: Mapping[str, Any], overwrite: bool)
     clear_work(work)
 
 
-def draw_text(plan: Plan) -> Sequences:
-    text = plan.text
-    memory_limit = plan.memory.tensor_limit(plan.device)
-    return gather_sequences(plan.skeleton, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit)
-
-
 def begin_or_resume(work: Path, plan: Plan, overwrite: bool) -> Sequences:
     """The run's text, with what is in `work` checked against it and the plan."""
-    recipe = plan.recipe
+    text = plan.text
     conditions = _conditions(plan)
     _drop_stale_work(work, conditions, overwrite)
-    # Text that the model wrote is kept, since writing it takes minutes.
-    sampled = work / f".sampled-{json_digest([recipe.validate, recipe.eval_dataset])[:8]}.safetensors"
-    is_sampled = recipe.dataset == "self" and recipe.eval_dataset in (None, "self")
-    if is_sampled and sampled.exists():
-        kept = list(load_file(sampled)["tokens"])
-        sequences = Sequences(kept[: plan.text.sequences_to_draw], kept[plan.text.sequences_to_draw :])
-    else:
-        sequences = draw_text(plan)
+    drop_damaged_work(work, plan.skeleton)
+    if not _has_shards(work):
+        write_json(work / STATE, conditions)  # so that sampled text is kept from its first batch
+    memory_limit = plan.memory.tensor_limit(plan.device)
+    sequences = gather_sequences(
+        plan.skeleton, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit, keep_in=work
+    )
     conditions["the calibration text"] = tokens_digest(sequences.calibration)
     if _has_shards(work):
         _drop_stale_work(work, conditions, overwrite)
     write_json(work / STATE, conditions)
-    if is_sampled and sequences.calibration:
-        write_tensors(sampled, {"tokens": torch.stack(sequences.calibration + sequences.validation)})
     if finished := count_finished_blocks(work, plan.skeleton):
         note(f"Going on from an earlier run, which finished {finished} of {plan.skeleton.depth} blocks.")
     return sequences

@@ -10,6 +10,7 @@ from torch import Tensor
 from ptq.export.shards import SolvedModel
 from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_outside_blocks
+from ptq.model.stream_check import check_streamable
 from ptq.pipeline.loop import quantize_layers
 from ptq.pipeline.mixed_precision import choose_bit_widths
 from ptq.pipeline.tuning import tune
@@ -49,6 +50,8 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         load_outside_blocks(plan.skeleton, plan.device)
+        if sequences or plan.recipe.validate:
+            check_streamable(plan.skeleton, plan.device)
         if plan.recipe.has_target:
             plan = replace(plan, layers=choose_bit_widths(plan, sequences, store))
         if not work.is_tuned():

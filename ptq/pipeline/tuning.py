@@ -20,11 +20,12 @@ from ptq.model.stream import Batch, Snapshot, Stream, make_batches
 from ptq.pipeline.tunable_block import TunableBlock
 from ptq.pipeline.work import TUNED
 from ptq.planning.text_size import TextSize
+from ptq.sources.weight_files import read_headers
 from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import first_line
 from ptq.util.files import write_tensors
 from ptq.util.progress import progress
-from ptq.util.torch_settings import deterministic_gradients
+from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
 
 HELD_OUT_EVERY = 32  # sequences
 LEARNING_RATE = 0.006  # of a scale's logarithm, over the grid's number of levels; five times this halves the gain
@@ -125,9 +126,7 @@ def _tuned_tensors(
     kl_before = student.mean_kl(held_out)
     try:
         _train(student, training, text.tuning_steps)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
+    except NotDifferentiableError as error:
         return {}, f"Nothing is tuned, as the model cannot be differentiated ({first_line(error, 80)})."
     kl_after = student.mean_kl(held_out)
     if not kl_after < kl_before:  # which NaN also fails
@@ -148,7 +147,7 @@ def tune(
         write_tensors(tuned_path, tensors, {"outcome": outcome})
     with safe_open(tuned_path, "pt") as tuned:
         for path in shard_paths(solved.folder, solved.skeleton):
-            shard = load_file(path)
-            if keys := shard.keys() & tuned.keys():
+            if keys := read_headers(path).keys() & tuned.keys():
+                shard = {key: tensor.clone() for key, tensor in load_file(path).items()}  # so the file is not mapped
                 write_tensors(path, shard | {key: tuned.get_tensor(key) for key in keys})
         return str(tuned.metadata()["outcome"])

@@ -15,9 +15,13 @@ from torch import nn
 from ptq.export.shards import Schemes, block_shard, outside_shard, restore_block, shard_paths
 from ptq.model.skeleton import Skeleton
 from ptq.pipeline.solution import Findings, Solution
+from ptq.sources.weight_files import read_headers
 from ptq.util.devices import CPU
 from ptq.util.distributed import broadcast
+from ptq.util.errors import PtqError
 from ptq.util.files import WriteTensors, background_writer, read_json, write_json, write_tensors
+from ptq.util.progress import note
+from ptq.util.text import examples
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
 SPILL_PREFIX = ".spill-"
@@ -38,6 +42,34 @@ def read_findings(folder: Path, skeleton: Skeleton) -> Findings:
 def count_finished_blocks(folder: Path, skeleton: Skeleton) -> int:
     """A block is finished once its shard exists."""
     return len(list(takewhile(Path.exists, shard_paths(folder, skeleton)[:-1])))
+
+
+def _is_readable(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            Findings(**read_json(path))
+        else:
+            read_headers(path)
+    except (PtqError, FileNotFoundError, TypeError):
+        return False
+    return True
+
+
+def drop_damaged_work(folder: Path, skeleton: Skeleton) -> None:
+    """What a crash or a careless copy spoiled is done again."""
+    shards = shard_paths(folder, skeleton)
+    damaged = [path for path in sorted(folder.glob("*.safetensors")) if not _is_readable(path)]
+    for index, shard in enumerate(shards):
+        if shard.exists() and shard not in damaged and not _is_readable(_findings_path(folder, index)):
+            damaged.append(shard)
+    if damaged:
+        names = examples([path.name for path in damaged])
+        note(f"Some of the earlier run's work is damaged, and is done again: {names}.")
+    # Tuning changes all shards together, so none of them can be made again alone.
+    if (folder / TUNED).exists() and (damaged or not all(shard.exists() for shard in shards)):
+        damaged += [*shards, folder / TUNED]
+    for path in damaged:
+        path.unlink(missing_ok=True)
 
 
 class Work:

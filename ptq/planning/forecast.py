@@ -12,6 +12,12 @@ from ptq.util.text import examples, format_size
 
 
 @dataclass(frozen=True)
+class Serving:
+    obstacles: dict[str, str | None]  # by runtime
+    conditions: list[str]  # of the runtimes that have no obstacle
+
+
+@dataclass(frozen=True)
 class Forecast:
     scheme: str
     kinds: list[Kind]
@@ -19,7 +25,7 @@ class Forecast:
     tensor_bytes: int
     memory_bytes: int
     disk_bytes: int
-    obstacles: dict[str, str | None]  # by runtime
+    serving: Serving
     tensor_parallel: list[int]  # the numbers of GPUs that can share the result
     advice: str
     notes: list[str]  # besides the plan's
@@ -30,6 +36,16 @@ def _describe_schemes(plan: Plan) -> str:
         scheme = plan.layers.default_scheme
         return str(scheme).replace(scheme.weights.element.name, "mixed integer", 1)
     return "; ".join(map(str, dict.fromkeys(plan.layers.schemes.values())))
+
+
+def forecast_serving(plan: Plan) -> Serving:
+    schemes = plan.layers.schemes
+    obstacles = plan.exporter.obstacles(plan.skeleton, schemes, plan.layers.shapes, bool(plan.recipe.kv_cache))
+    by_runtime = plan.exporter.conditions(plan.skeleton, schemes)
+    conditions = [line for runtime, lines in by_runtime.items() if not obstacles[runtime] for line in lines]
+    if plan.method.block_scales == "free" and not obstacles.get("vllm"):
+        conditions.append("vLLM's DeepGEMM kernels round free block scales to powers of two, which doubles the error.")
+    return Serving(obstacles, conditions)
 
 
 def make_forecast(plan: Plan) -> Forecast:
@@ -70,7 +86,7 @@ def make_forecast(plan: Plan) -> Forecast:
         tensor_bytes=tensor_bytes,
         memory_bytes=memory.working_bytes + min(waiting_bytes, device_room),
         disk_bytes=tensor_bytes + spilled_to_disk + asset_bytes,
-        obstacles=plan.exporter.obstacles(skeleton, layers.schemes, layers.shapes),
+        serving=forecast_serving(plan),
         tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if not obstacle],
         advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes),
         notes=notes,

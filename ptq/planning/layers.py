@@ -1,12 +1,13 @@
 """Which layers are quantized, and to which scheme each."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
+from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import Shapes, block_linears, expert_owners, weight_of
 from ptq.model.skeleton import Skeleton
@@ -14,14 +15,6 @@ from ptq.planning.schemes import choose_scheme
 from ptq.recipe import Recipe, recipe_for_layers
 from ptq.util.errors import PtqError
 from ptq.util.text import examples
-
-# vLLM runs each of these sets as one layer, so the members must be treated alike.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 
 
 @dataclass(frozen=True)
@@ -36,23 +29,13 @@ class LayerPlan:
         return replace(self, schemes=self.schemes | schemes)
 
 
-def fused_sets(skeleton: Skeleton, names: Iterable[str]) -> list[list[str]]:
-    """The layers, in sets that a runtime gives one scheme: fused projections, and a block's experts."""
-    owners = expert_owners(skeleton)
-    sets: dict[object, list[str]] = defaultdict(list)
-    for name in names:
-        parent, _, leaf = name.rpartition(".")
-        partners = next((members for members in FUSED if leaf in members), leaf)
-        sets[owners.get(name) or (parent, partners)].append(name)
-    return list(sets.values())
-
-
 def _matching(skeleton: Skeleton, pattern: str, names: Iterable[str]) -> list[str]:
-    """A layer goes by the model's name for it, and by the checkpoint's."""
+    """A layer goes by the model's name for it, and by the checkpoint's. It also matches if a module around it does."""
 
     def matches(name: str) -> bool:
         if pattern.startswith("re:"):
-            return bool(re.match(pattern.removeprefix("re:"), name))
+            enclosing = accumulate(name.split("."), "{}.{}".format)
+            return any(re.match(pattern.removeprefix("re:"), module) for module in enclosing)
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
     return [name for name in names if matches(name) or matches(skeleton.stored_name(name))]
@@ -84,8 +67,16 @@ def _choose_layers(skeleton: Skeleton, recipe: Recipe) -> dict[str, tuple[int, i
     return {name: shape for name, shape in shapes.items() if name not in ignored}
 
 
+def _idle_ignore_notes(skeleton: Skeleton, recipe: Recipe) -> list[str]:
+    quantizable = [*block_linears(skeleton), *filter(None, [skeleton.head_name])]
+    idle = [pattern for pattern in recipe.ignore if not _matching(skeleton, pattern, quantizable)]
+    return [
+        f"--ignore {pattern} changes nothing: it matches only modules that are never quantized." for pattern in idle
+    ]
+
+
 def _check_fused(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
-    for first, *others in fused_sets(skeleton, block_linears(skeleton)):
+    for first, *others in fused_sets(skeleton, block_linears(skeleton), ALWAYS_FUSED):
         for other in others:
             if schemes.get(other) != schemes.get(first):
                 raise PtqError(f"vLLM fuses {first} with {other}, so they must share a scheme, or be ignored together.")
@@ -107,7 +98,8 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
     unclaimed = dict(shapes)
     pattern_schemes = {}
     claimed_schemes: dict[str, Scheme] = {}
-    notes = []
+    experts = expert_owners(skeleton).keys()
+    notes = _idle_ignore_notes(skeleton, recipe)
     for pattern, settings in recipe.layers.items():
         claimed = {name: unclaimed.pop(name) for name in _matching(skeleton, pattern, unclaimed)}
         if not claimed:
@@ -115,12 +107,13 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
                 f"{pattern} in the recipe's layers matches no layer that is still to be given a scheme. "
                 f"Layers are named like {examples(list(shapes))}."
             )
-        scheme, scheme_notes = choose_scheme(_pattern_recipe(recipe, settings, skeleton.head_name in claimed), claimed)
+        pattern_recipe = _pattern_recipe(recipe, settings, skeleton.head_name in claimed)
+        scheme, scheme_notes = choose_scheme(pattern_recipe, claimed, not experts.isdisjoint(claimed))
         pattern_schemes[pattern] = scheme
         claimed_schemes |= dict.fromkeys(claimed, scheme)
         notes += scheme_notes
     if unclaimed:
-        default_scheme, scheme_notes = choose_scheme(recipe, unclaimed)
+        default_scheme, scheme_notes = choose_scheme(recipe, unclaimed, not experts.isdisjoint(unclaimed))
         notes += scheme_notes
     else:
         default_scheme = next(iter(pattern_schemes.values()))

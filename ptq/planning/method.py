@@ -1,10 +1,12 @@
 """From a recipe to the steps of the solver."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ptq.calibrate.file import Calibration
 from ptq.formats.scheme import NVFP4, Scheme
 from ptq.methods.rounding import RoundingConfig
+from ptq.planning.layers import LayerPlan
 from ptq.recipe import Recipe, defaults_of
 from ptq.util.errors import PtqError
 
@@ -22,6 +24,7 @@ class Method:
     activation_calibrator: str
     kv_calibrator: str | None  # None without a quantized KV cache
     percentile: float
+    block_scales: str | None  # None unless some weights are in FP8 blocks
 
     @property
     def gptq(self) -> bool:
@@ -72,8 +75,27 @@ def _check_works_from_file(recipe: Recipe, scaling: str | None) -> None:
         raise PtqError(f"--method {recipe.method} needs text, not a calibration file. Use --method rtn, fp8 or int8.")
 
 
-def choose_method(recipe: Recipe, scheme: Scheme, calibration: Calibration | None) -> tuple[Method, list[str]]:
+def _choose_block_scales(recipe: Recipe, schemes: Collection[Scheme]) -> str | None:
+    if not any(scheme.weights.granularity == "block" for scheme in schemes):
+        if recipe.block_scales:
+            raise PtqError("--block-scales is about FP8 blocks, and this run has none. Leave it out.")
+        return None
+    if recipe.tune:  # it moves every scale a little
+        if recipe.block_scales == "power-of-two":
+            raise PtqError("--tune cannot keep scales at powers of two. Use --block-scales free.")
+        return "free"
+    return recipe.block_scales or defaults_of(recipe).block_scales
+
+
+def _check_tunable(recipe: Recipe, schemes: Collection[Scheme]) -> None:
+    if recipe.kv_cache or any(scheme.activations or scheme.weights.element.is_fp4 for scheme in schemes):
+        raise PtqError("--tune needs weight-only quantization with fine scales: no FP4, --activations or --kv-cache.")
+
+
+def choose_method(recipe: Recipe, layers: LayerPlan, calibration: Calibration | None) -> tuple[Method, list[str]]:
     """The notes say which steps a calibration file rules out."""
+    scheme = layers.default_scheme
+    schemes = set(layers.schemes.values())
     defaults = defaults_of(recipe)
     gptq = recipe.method in ("auto", "gptq", "int8")
     scaling = _choose_scaling(recipe.method, scheme)
@@ -85,8 +107,8 @@ def choose_method(recipe: Recipe, scheme: Scheme, calibration: Calibration | Non
         raise PtqError("--kv-calibrator needs --kv-cache fp8.")
     if recipe.percentile is not None and "percentile" not in (calibrator, kv_calibrator):
         raise PtqError("--percentile needs --calibrator percentile.")
-    if recipe.tune and (scheme.activations or recipe.kv_cache or scheme.weights.element.is_fp4):
-        raise PtqError("--tune needs weight-only quantization with fine scales: no FP4, --activations or --kv-cache.")
+    if recipe.tune:
+        _check_tunable(recipe, schemes)
 
     notes = []
     if calibration:
@@ -115,5 +137,6 @@ def choose_method(recipe: Recipe, scheme: Scheme, calibration: Calibration | Non
         activation_calibrator=calibrator,
         kv_calibrator=kv_calibrator,
         percentile=recipe.percentile or (calibration.percentile if calibration else defaults.percentile),
+        block_scales=_choose_block_scales(recipe, schemes),
     )
     return method, notes

@@ -7,9 +7,11 @@ import torch
 
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, read_calibration
+from ptq.calibrate.sampling import check_can_sample
 from ptq.calibrate.sequences import calibration_samples
 from ptq.export.compressed_tensors import CompressedTensors
 from ptq.export.exporter import Exporter
+from ptq.kernels.gpu import slow_gpu_notes
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
 from ptq.model.skeleton import Skeleton, build_skeleton, check_complete
@@ -18,10 +20,11 @@ from ptq.planning.memory import MemoryPlan, plan_memory
 from ptq.planning.method import Method, choose_method
 from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
 from ptq.planning.text_size import TextSize
-from ptq.recipe import Recipe, defaults_of
+from ptq.recipe import Recipe, defaults_of, with_overrides
 from ptq.sources.opening import open_unquantized
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import fastest_dtype, requested_dtype
+from ptq.util.errors import PtqError
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ class Plan:
         return name if name in self.layers.shapes else None
 
 
-def open_original(model: str | Path, dtype: str, device: torch.device, trust_remote_code: bool) -> Skeleton:
+def open_original(
+    model: str | Path, dtype: str, device: torch.device, trust_remote_code: bool, revision: str | None = None
+) -> Skeleton:
     """Of a model on the Hub, no weights are fetched yet."""
-    source = open_unquantized(model, trust_remote_code)
+    source = open_unquantized(model, trust_remote_code, revision)
     skeleton = build_skeleton(source, requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device))
     check_complete(skeleton)
     return skeleton
@@ -61,31 +66,57 @@ def _needs_text(recipe: Recipe, layers: LayerPlan, method: Method) -> bool:
     return bool(method.scaling or method.gptq or method.tune or recipe.has_target or has_static_scales)
 
 
-def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool) -> Plan:
+def _for_another_head(skeleton: Skeleton, recipe: Recipe) -> tuple[Recipe, list[str]]:
+    """A classifier or an embedding model predicts no tokens, so it has no KL."""
+    what = f"{skeleton.source.name} is a {type(skeleton.model).__name__}, which predicts no tokens"
+    if recipe.max_kl is not None or recipe.eval_dataset or recipe.tune or recipe.has_target:
+        raise PtqError(f"{what}. --max-kl, --eval-dataset, --tune and a target all need a language model.")
+    notes = [f"{what}. Its head stays as it is, and the result is not validated: test it on your own task."]
+    return with_overrides(recipe, {"validate": False}), notes
+
+
+def _tokenizer_notes(skeleton: Skeleton, reads_text: bool) -> list[str]:
+    try:
+        skeleton.source.load_tokenizer()
+    except PtqError as error:
+        if reads_text:
+            raise
+        return [f"The result will have no tokenizer. {error}"]
+    return []
+
+
+def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revision: str | None = None) -> Plan:
     for dataset in (recipe.dataset, recipe.eval_dataset):
         if dataset and dataset != "self":
             locate(dataset)
     device = choose_device(recipe.device)
-    skeleton = open_original(model, recipe.dtype, device, trust_remote_code)
+    skeleton = open_original(model, recipe.dtype, device, trust_remote_code, revision)
+    head_notes: list[str] = []
+    if not skeleton.is_language_model:
+        recipe, head_notes = _for_another_head(skeleton, recipe)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     exporter = CompressedTensors()
 
     layers, layer_notes = plan_layers(skeleton, recipe)
     for scheme in dict.fromkeys(layers.schemes.values()):
         exporter.check_scheme(scheme)
-    method, method_notes = choose_method(recipe, layers.default_scheme, calibration)
+    method, method_notes = choose_method(recipe, layers, calibration)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
     seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)
     samples = calibration_samples(recipe, layers.shapes, seq_len) if _needs_text(recipe, layers, method) else 0
+    if samples and recipe.dataset == "self":
+        check_can_sample(skeleton)
     text = TextSize(samples, seq_len, method.tune)
     memory = plan_memory(skeleton, recipe, layers, method, text, device)
 
-    notes = [*layer_notes, *method_notes, *skeleton.source.notes]
+    notes = [*head_notes, *layer_notes, *method_notes, *skeleton.source.notes]
     notes += scheme_notes(skeleton, layers)
     notes += skipped_weight_notes(skeleton, layers)
     if not samples:
         notes += unused_text_notes(recipe)
+    notes += _tokenizer_notes(skeleton, reads_text=samples > 0 or recipe.validate)
+    notes += slow_gpu_notes(device)
     notes += memory_notes(memory, device)
     distinct_notes = tuple(dict.fromkeys(notes))
     return Plan(recipe, skeleton, device, exporter, layers, method, text, memory, calibration, distinct_notes)

@@ -36,6 +36,7 @@ def resolved_recipe(plan: Plan) -> Recipe:
         calibrator=method.activation_calibrator,
         kv_calibrator=method.kv_calibrator,
         percentile=method.percentile if uses_percentile else None,
+        block_scales=method.block_scales,
         damp=method.rounding.damp if method.gptq else None,
         samples=plan.text.samples or recipe.samples,
         seq_len=plan.text.seq_len if reads_text else recipe.seq_len,

@@ -42,7 +42,9 @@ def _check_fixed_groups(recipe: Recipe, element: Element, size: int, shapes: Sha
         raise PtqError(f"{element.name}'s groups of {size} do not divide {examples(misfits)}. --ignore them.")
 
 
-def _choose_granularity(recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes) -> tuple[str, Notes]:
+def _choose_granularity(
+    recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes, has_experts: bool
+) -> tuple[str, Notes]:
     if recipe.granularity:
         if recipe.group_size and recipe.granularity in ("channel", "tensor"):
             raise PtqError(f"--granularity {recipe.granularity} has no groups. Leave --group-size out.")
@@ -53,18 +55,20 @@ def _choose_granularity(recipe: Recipe, element: Element, has_activations: bool,
     if recipe.group_size:
         return "block", []
     if recipe.static:
-        return "channel", []
+        return (defaults_of(recipe).static_fp8_with_experts if has_experts else "channel"), []
     side = defaults_of(recipe).block_side
     if any(rows % side or columns % side for rows, columns in shapes.values()):
         return "channel", [f"Scales are per channel, since {side}x{side} blocks do not fit every layer."]
     return "block", []
 
 
-def _weight_grid(recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes) -> tuple[Grid, Notes]:
+def _weight_grid(
+    recipe: Recipe, element: Element, has_activations: bool, shapes: Shapes, has_experts: bool
+) -> tuple[Grid, Notes]:
     if element.group_size:
         _check_fixed_groups(recipe, element, element.group_size, shapes)
         return Grid(element, "group", element.group_size), []
-    granularity, notes = _choose_granularity(recipe, element, has_activations, shapes)
+    granularity, notes = _choose_granularity(recipe, element, has_activations, shapes, has_experts)
     size = None
     if granularity == "group":
         size, notes = _choose_group_size(recipe, shapes)
@@ -92,7 +96,7 @@ def _activation_grid(recipe: Recipe, element: Element, weights: Grid, shapes: Sh
     return Grid(element, "group", side), []
 
 
-def choose_scheme(recipe: Recipe, shapes: Shapes) -> tuple[Scheme, Notes]:
+def choose_scheme(recipe: Recipe, shapes: Shapes, has_experts: bool = False) -> tuple[Scheme, Notes]:
     """One scheme for all of these layers. The notes say where a default was adapted to them."""
     preset = recipe.method if recipe.method in PRESETS else None
     activations = None if recipe.activations == "none" else recipe.activations or preset
@@ -103,7 +107,7 @@ def choose_scheme(recipe: Recipe, shapes: Shapes) -> tuple[Scheme, Notes]:
         raise PtqError("A target mixes integer weights of several bit widths. Leave --activations and the preset out.")
     if recipe.static and not activations:
         raise PtqError("--static is about activation scales. Add --activations int8 or fp8.")
-    weight_grid, notes = _weight_grid(recipe, element, bool(activations), shapes)
+    weight_grid, notes = _weight_grid(recipe, element, bool(activations), shapes, has_experts)
     if not activations:
         return Scheme(weight_grid), notes
     activation_grid, more_notes = _activation_grid(recipe, ELEMENTS[activations], weight_grid, shapes)

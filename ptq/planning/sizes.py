@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ptq.export.fused_layers import fused_sets
 from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
 from ptq.model.linears import weight_count
 from ptq.model.skeleton import Skeleton
@@ -75,12 +76,14 @@ def with_even_bit_widths(plan: Plan) -> Plan:
     options = target_options(layers)
     budget = target_budget(plan)
     weights_left = weight_count(layers.shapes, layers.unclaimed)
-    chosen = {}
-    for name in layers.unclaimed:
-        weights = weight_count(layers.shapes, [name])
+    chosen: dict[str, Scheme] = {}
+    for names in fused_sets(plan.skeleton, layers.unclaimed):
+        weights = weight_count(layers.shapes, names)
         even_share = budget * weights / weights_left
-        fitting = [option for option in options if size_towards_target(plan, name, option) <= even_share]
-        chosen[name] = fitting[-1] if fitting else options[0]
-        budget -= size_towards_target(plan, name, chosen[name])
+        sizes = {option: sum(size_towards_target(plan, name, option) for name in names) for option in options}
+        fitting = [option for option in options if sizes[option] <= even_share]
+        scheme = fitting[-1] if fitting else options[0]
+        chosen |= dict.fromkeys(names, scheme)
+        budget -= sizes[scheme]
         weights_left -= weights
     return replace(plan, layers=layers.with_schemes(chosen))

@@ -12,6 +12,7 @@ from ptq.report import phrases
 
 AXIS_STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 BLOCK_LABELS = 6
+GPTQ_SETTINGS = ("track", "act_order")
 
 
 class Point(NamedTuple):
@@ -45,6 +46,8 @@ def render_report(title: str, record: Mapping[str, Any], blocks_name: str) -> st
     depth = 1 + max(max(points) for points in plots.values())
     largest_error = max(point.error for points in plots.values() for point in points.values())
     settings = {name: value for name, value in record["recipe"].items() if value not in (None, (), {})}
+    if record["recipe"]["damp"] is None:  # the run did not use GPTQ
+        settings = {name: value for name, value in settings.items() if name not in GPTQ_SETTINGS}
     environment = Environment(
         loader=PackageLoader("ptq.report"),
         autoescape=True,

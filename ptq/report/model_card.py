@@ -1,5 +1,7 @@
 """The output's README.md."""
 
+import html
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,36 @@ from huggingface_hub import ModelCard, ModelCardData
 from ptq.export.exporter import MODEL_CARD, RECORD, REPORT, asset_name
 from ptq.report import phrases
 from ptq.sources.source import Source
+from ptq.util.progress import note
 
 TEMPLATE = Path(__file__).parent / "templates" / "model_card.md.jinja"
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
 def _inherited_metadata(card: Path | None) -> dict[str, Any]:
     """The original's terms hold for the quantized model too."""
-    text = card.read_text("utf-8-sig", "replace") if card else ""
-    if not text.startswith("---"):
+    match = FRONT_MATTER.match(card.read_text("utf-8-sig", "replace")) if card else None
+    if not match:
         return {}
     try:
-        metadata = ModelCard(text, ignore_metadata_errors=True).data.to_dict()
-    except (yaml.YAMLError, RecursionError, ValueError):
+        metadata = yaml.load(match[1], yaml.BaseLoader)  # every value stays text, so no date can be invalid
+    except (yaml.YAMLError, RecursionError):
+        note(f"The metadata in {card} is not valid YAML. Copy the licence into the result's {MODEL_CARD} yourself.")
         return {}
-    return {key: metadata[key] for key in INHERITED if key in metadata}
+    if not isinstance(metadata, dict):
+        return {}
+    return {key: metadata[key] for key in INHERITED if _is_text_or_list(metadata.get(key))}
+
+
+def _is_text_or_list(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, str) and item not in ("", "null", "~") for item in items)
+
+
+def _escape(text: str) -> str:
+    """Names come from folders and files, and must not turn into HTML, links or table cells."""
+    return html.escape(text, quote=False).translate({ord(sign): f"&#{ord(sign)};" for sign in "[]|\n"})
 
 
 def render_model_card(source: Source, result: phrases.Result, format_name: str) -> str:
@@ -36,6 +53,8 @@ def render_model_card(source: Source, result: phrases.Result, format_name: str) 
         template_str=TEMPLATE.read_text("utf-8"),
         title=source.origin.title,
         result=result,
+        revision=source.origin.revision,
+        escape=_escape,
         phrases=phrases,
         report=REPORT,
         record=RECORD,

@@ -42,7 +42,7 @@ def runtime_lines(result: Result) -> list[str]:
         name, when_it_works = RUNTIMES[key]
         lines.append(f"{name} cannot serve it: {obstacle}." if obstacle else f"{name} {when_it_works}.")
     sizes = ", ".join(map(str, result["tensor_parallel"]))
-    return [*lines, f"Tensor-parallel sizes that fit: {sizes}."]
+    return [*lines, *result["conditions"], f"Tensor-parallel sizes that fit: {sizes}."]
 
 
 def runtime_warnings(obstacles: Mapping[str, str | None]) -> list[str]:

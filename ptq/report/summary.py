@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ptq.pipeline.solution import Findings
-from ptq.planning.forecast import Forecast
+from ptq.planning.forecast import Forecast, forecast_serving
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import bits_per_weight
 from ptq.report.phrases import runtime_warnings
@@ -36,10 +36,11 @@ def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "calibration_tokens": plan.text.tokens,
         "memory_bytes": forecast.memory_bytes,
         "disk_bytes": forecast.disk_bytes,
-        "runtimes": forecast.obstacles,
+        "runtimes": forecast.serving.obstacles,
+        "conditions": forecast.serving.conditions,
         "tensor_parallel": forecast.tensor_parallel,
         "advice": forecast.advice,
-        "notes": [*plan.notes, *runtime_warnings(forecast.obstacles), *forecast.notes],
+        "notes": [*plan.notes, *runtime_warnings(forecast.serving.obstacles), *forecast.notes],
     }
 
 
@@ -56,7 +57,7 @@ def summarize_run(
     quantized = list(findings.errors)
     type_counts = Counter(layers.schemes[name].weights.element.name for name in quantized)
     worst = sorted(quantized, key=lambda name: -findings.errors[name])[:WORST_LAYERS]
-    obstacles = plan.exporter.obstacles(plan.skeleton, layers.schemes, layers.shapes)  # a target has chosen by now
+    serving = forecast_serving(plan)  # a target has chosen by now
     max_kl = plan.recipe.max_kl
     return {
         "scheme": forecast.scheme,
@@ -73,7 +74,8 @@ def summarize_run(
         "worst_layers": {name: findings.errors[name] for name in worst},
         "fallbacks": findings.fallbacks,
         "expert_tokens": findings.expert_tokens,
-        "runtimes": obstacles,
+        "runtimes": serving.obstacles,
+        "conditions": serving.conditions,
         "tensor_parallel": forecast.tensor_parallel,
-        "notes": [*plan.notes, *runtime_warnings(obstacles)],
+        "notes": [*plan.notes, *runtime_warnings(serving.obstacles)],
     }

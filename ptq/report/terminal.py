@@ -72,10 +72,10 @@ def quantize_text(result: Result) -> str:
     if len(result["layers_by_type"]) > 1:
         lines.append("Layers: " + ", ".join(f"{count} in {name}" for name, count in result["layers_by_type"].items()))
     worst = list(result["worst_layers"].items())[:SHOWN_WORST_LAYERS]
-    lines.append("Largest errors: " + ", ".join(f"{name} {error**0.5:.1%}" for name, error in worst))
+    lines.append("Largest RMS output errors: " + ", ".join(f"{name} {error**0.5:.1%}" for name, error in worst))
     if expert_tokens := [count for counts in result["expert_tokens"].values() for count in counts]:
         lines.append(f"Tokens per expert: from {min(expert_tokens):,} to {max(expert_tokens):,}")
-    lines += [*fallback_lines(result), "", *runtime_warnings(result["runtimes"])]
+    lines += [*fallback_lines(result), "", *runtime_warnings(result["runtimes"]), *result["conditions"]]
     lines.append(f"{verdict_line(result)} See {result['output']}/report.html")
     return "\n".join(lines)
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ptq.kernels.gpu import has_kernels
+from ptq.kernels.gpu import kernel_obstacle, slow_gpu_notes
 from ptq.kernels.linear import QuantizedLinear
 from ptq.model.architecture import position_limit, stored_dtype
 from ptq.model.loader import load_whole_model
@@ -14,6 +14,7 @@ from ptq.runtime.fusion import move_to_kernels
 from ptq.sources.source import Source
 from ptq.util.dtypes import dtype_name, inference_dtype, requested_dtype
 from ptq.util.errors import PtqError
+from ptq.util.progress import note
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,15 @@ def _choose_backend(request: str, device: torch.device, dtype: torch.dtype | Non
         raise PtqError(f"The backend must be auto, cuda or reference, not {request!r}.")
     if request == "reference":
         return "reference"
-    if not has_kernels(device):
-        lacking = f"an NVIDIA GPU of compute capability 8.0 or later, and the device is {device}"
-    elif dtype == torch.float32:
-        lacking = "float16 or bfloat16, and the dtype is float32"
-    else:
+    obstacle = kernel_obstacle(device)
+    if not obstacle and dtype == torch.float32:
+        obstacle = "The cuda backend needs float16 or bfloat16, and the dtype is float32."
+    if not obstacle:
         return "cuda"
     if request == "cuda":
-        raise PtqError(f"The cuda backend needs {lacking}. Use --backend reference.")
+        raise PtqError(f"{obstacle} Use --backend reference.")
+    for message in slow_gpu_notes(device):
+        note(message)
     return "reference"
 
 
@@ -71,6 +73,11 @@ def load_for_inference(runnable: Runnable) -> Any:
 def describe_placement(model: Any) -> dict[str, str]:
     backends = (module.backend for module in model.modules() if isinstance(module, QuantizedLinear))
     return {"backend": next(backends, "dense"), "device": str(model.device), "dtype": dtype_name(model.config.dtype)}
+
+
+def check_writes_text(model: Any) -> None:
+    if not model.can_generate():
+        raise PtqError(f"{type(model).__name__} has no language-model head, so it predicts no tokens.")
 
 
 def check_total_length(model: Any, tokens: int) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.calibrate.data.tokens import check_token_ids
+from ptq.calibrate.data.encoding import check_token_ids
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.stream import Stream, make_batches
+from ptq.model.stream_check import check_streamable
 from ptq.runtime.runnable import Runnable, make_runnable
 from ptq.sources.source import Source
 from ptq.util.arithmetic import GIB
@@ -105,6 +106,7 @@ def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor]
     for each in models:
         check_token_ids(windows, each.skeleton.text_config.vocab_size)
         load_outside_blocks(each.skeleton, each.device, each.backend)
+        check_streamable(each.skeleton, each.device, each.backend)
     batches = make_batches([window for window in windows if len(window) > 1], batch_tokens)
     if not batches:
         raise PtqError("No held-out sequence has two tokens, so there is nothing to score.")

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint in a local folder."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,7 +21,9 @@ from ptq.sources.weight_files import (
     shard_names,
 )
 from ptq.util.errors import PtqError, first_line
-from ptq.util.files import WORK_FOLDER, read_json
+from ptq.util.files import WORK_FOLDER, escapes_folder, read_json
+
+MAX_ASSET_BYTES = 200 * 10**6  # several times the largest tokenizer; any larger file is taken for weights
 
 
 class FolderSource(Source):
@@ -33,10 +36,15 @@ class FolderSource(Source):
         self.origin = Origin(name, title, revision, folder, frozenset(self.files.values()))
 
     def _find_weights(self, name: str) -> dict[Path, Headers]:
-        for weight_file in WEIGHT_FILES:
+        weight_files: tuple[str, ...] = WEIGHT_FILES
+        if named := self.config.get("transformers_weights"):
+            if escapes_folder(str(named)):
+                raise PtqError(f"{name}'s config points outside its folder, to {named}. Do not trust this checkpoint.")
+            weight_files = (str(named).removesuffix(INDEX_SUFFIX),)
+        for weight_file in weight_files:
             if found := self._read_all_headers(weight_file):
                 return found
-        raise PtqError(f"{name} has no weights: ptq looks for {' or '.join(WEIGHT_FILES)}, whole or sharded.")
+        raise PtqError(f"{name} has no weights: ptq looks for {' or '.join(weight_files)}, whole or sharded.")
 
     def _read_all_headers(self, weight_file: str) -> dict[Path, Headers]:
         """By file. Empty if the checkpoint has no weights of this kind."""
@@ -70,11 +78,25 @@ class FolderSource(Source):
     def load_generation_config(self) -> Any | None:
         if not (self.folder / "generation_config.json").exists():
             return None
-        return GenerationConfig.from_pretrained(self.folder)
+        try:
+            return GenerationConfig.from_pretrained(self.folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise PtqError(f"{self.name}'s generation_config.json is not valid ({first_line(error)}).") from error
+
+    def module_folders(self) -> list[str]:
+        """Those of a sentence-transformers model, such as 1_Pooling. Their configs and weights belong to it."""
+        path = self.folder / "modules.json"
+        if not path.exists():
+            return []
+        try:
+            return [module["path"] for module in json.loads(path.read_bytes()) if module["path"]]
+        except (ValueError, TypeError, KeyError) as error:
+            raise PtqError(f"{path} should list modules, each with a path. Download it again.") from error
 
     def assets(self) -> Assets:
         own = {self.folder / "config.json", *self.files.values()}
         own |= {self.folder / f"{name}{INDEX_SUFFIX}" for name in WEIGHT_FILES}
+        modules = {self.folder / name for name in self.module_folders()}
         copied = {}
         skipped = []
         for root, subfolders, files in os.walk(self.folder):
@@ -83,14 +105,15 @@ class FolderSource(Source):
                 is_output = (path / WORK_FOLDER).exists()  # perhaps this very run's
                 if name.startswith(".") or is_output:
                     subfolders.remove(name)
-                elif (path / "config.json").exists():
+                elif (path / "config.json").exists() and path not in modules:
                     subfolders.remove(name)
                     skipped.append(f"{self._relative(path)}/")
             for name in files:
                 path = Path(root, name)
                 if name.startswith(".") or path in own:
                     continue
-                if name.endswith((*WEIGHT_SUFFIXES, INDEX_SUFFIX)):
+                is_large = path.exists() and path.stat().st_size > MAX_ASSET_BYTES
+                if (is_large or name.endswith((*WEIGHT_SUFFIXES, INDEX_SUFFIX))) and path.parent not in modules:
                     skipped.append(self._relative(path))
                 else:
                     copied[self._relative(path)] = path
@@ -106,8 +129,16 @@ class FolderSource(Source):
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    if (folder / "adapter_config.json").exists():
+        raise PtqError(
+            f"{name} holds an adapter, which transformers would apply and ptq would lose. "
+            "Merge it into the weights with peft's merge_and_unload, and pass the folder that you save."
+        )
     if (folder / "config.json").exists():
-        return read_json(folder / "config.json")
+        config = read_json(folder / "config.json")
+        if not isinstance(config.get("quantization_config") or {}, dict):
+            raise PtqError(f"The quantization_config in {name}'s config.json should be a JSON object.")
+        return config
     if (folder / WORK_FOLDER).is_dir():
         raise PtqError(f"{name} holds an unfinished run. Repeat its `ptq quantize` command to finish it.")
     raise PtqError(f"{name} has no config.json, so it is not a complete Hugging Face checkpoint.")

@@ -15,7 +15,9 @@ from ptq.sources.folder import FolderSource
 from ptq.sources.weight_files import WEIGHT_SUFFIXES, Headers, read_headers, shard_names
 from ptq.util.errors import PtqError, first_line
 
-NOT_FETCHED_FOR_A_PLAN = [*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), "onnx/*", "original/*", "runs/*"]
+# A plan needs the config, the tokenizer and any code. Other files may be weights under a suffix that ptq does not know.
+FETCHED_FOR_A_PLAN = ["*.json", "*.txt", "*.py", "*.jinja", "*.model", "*.spm", "*token*", "*vocab*"]
+NEVER_COPIED = [*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), "onnx/*", "original/*", "runs/*"]
 HEADER_THREADS = 8
 HEADER_DTYPES = {
     "F64": torch.float64,
@@ -39,6 +41,8 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
         yield
     except hub_errors.GatedRepoError as error:
         raise PtqError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise PtqError(f"{name} has no such revision. Give --revision a branch, a tag or a commit.") from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise PtqError(
             f"{name} is neither a folder nor a model on the Hub. Check the spelling, or run `hf auth login`."
@@ -53,9 +57,9 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
 
 
 class HubSource(FolderSource):
-    def __init__(self, repository: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, repository: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
         self.repository = repository
-        snapshot = self._download(ignore_patterns=NOT_FETCHED_FOR_A_PLAN)
+        snapshot = self._download_available(revision=revision, allow_patterns=FETCHED_FOR_A_PLAN)
         self.commit = snapshot.name
         super().__init__(repository, snapshot, trust_remote_code, self.commit)
 
@@ -63,15 +67,31 @@ class HubSource(FolderSource):
         with _explaining_hub_errors(self.repository):
             return Path(snapshot_download(self.repository, **choice))
 
+    def _download_available(self, **choice: Any) -> Path:
+        """Offline, what is in the cache is the model, as it is to transformers."""
+        with _explaining_hub_errors(self.repository):
+            try:
+                return Path(snapshot_download(self.repository, ignore_patterns=NEVER_COPIED, **choice))
+            except hub_errors.LocalEntryNotFoundError as error:
+                if snapshot := getattr(error, "snapshot_path", None):
+                    return Path(snapshot)
+                raise
+
     def _download_missing(self, names: list[str]) -> None:
         if missing := [name for name in names if not (self.folder / name).exists()]:
             self._download(revision=self.commit, allow_patterns=missing)
 
     def fetch(self) -> None:
+        self._download_available(revision=self.commit)
+        if modules := self.module_folders():
+            self._download(revision=self.commit, allow_patterns=[f"{name}/*" for name in modules])
         self._download_missing([self._relative(path) for path in set(self.files.values())])
 
     def _read_all_headers(self, weight_file: str) -> dict[Path, Headers]:
         shards = shard_names(self.folder, weight_file)
+        is_cached = all((self.folder / shard).exists() for shard in shards)
+        if weight_file.endswith(".safetensors") and not is_cached and (whole := self._shard_headers(weight_file)):
+            return {self.folder / weight_file: whole}  # whatever an index says
         if not weight_file.endswith(".safetensors"):
             self._download_missing(shards)  # a pickle has no header to read alone
             return super()._read_all_headers(weight_file)

@@ -9,19 +9,23 @@ from ptq.sources.source import Source
 from ptq.util.errors import PtqError
 
 
-def open_source(model: str | Path, trust_remote_code: bool = False) -> FolderSource:
+def open_source(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> FolderSource:
     """A checkpoint as it is stored. Call `fetch` before reading its weights."""
+    if not isinstance(model, str | Path):
+        raise PtqError(f"The model must be a Hub id or a folder, not a {type(model).__name__}.")
     folder = Path(model).expanduser()
     if folder.is_file():
         raise PtqError(f"{model} is a file. Pass the folder that holds config.json and the weights.")
     if folder.is_dir():
+        if revision:
+            raise PtqError(f"{model} is a folder, and --revision is for models on the Hub. Leave it out.")
         return FolderSource(str(model), folder, trust_remote_code)
-    return HubSource(str(model), trust_remote_code)
+    return HubSource(str(model), trust_remote_code, revision)
 
 
-def open_unquantized(model: str | Path, trust_remote_code: bool = False) -> Source:
+def open_unquantized(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Source:
     """A model to quantize or calibrate."""
-    source: Source = open_source(model, trust_remote_code)
+    source: Source = open_source(model, trust_remote_code, revision)
     if is_fp8(source):
         source = Fp8Source(source)
     if getattr(source.load_config(), "quantization_config", None):
@@ -29,9 +33,9 @@ def open_unquantized(model: str | Path, trust_remote_code: bool = False) -> Sour
     return source
 
 
-def open_runnable(model: str | Path, trust_remote_code: bool = False) -> Source:
+def open_runnable(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Source:
     """A model to run, quantized or not, with its weights fetched."""
-    source = open_source(model, trust_remote_code)
+    source = open_source(model, trust_remote_code, revision)
     source.fetch()
     is_deepseek_layout = (source.config.get("quantization_config") or {}).get("quant_method") == "fp8"
     if is_deepseek_layout and is_fp8(source):

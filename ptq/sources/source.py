@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptq.util.files import link_chain
+
 FINGERPRINT_ROWS = 4  # of each tensor
 
 
@@ -20,7 +22,7 @@ class Origin:
     name: str  # as the user gave it
     title: str  # for a heading: the Hub id, or the folder's own name
     revision: str | None = None  # the commit, for a model on the Hub
-    folder: Path | None = None  # with `weight_files`, what a run must never write to
+    folder: Path | None = None
     weight_files: frozenset[Path] = frozenset()
 
 
@@ -75,6 +77,13 @@ class Source(ABC):
     @abstractmethod
     def stamp(self) -> Any:
         """A JSON value that changes if the weights do. It must be quick: every run takes it, in order to resume."""
+
+    def paths(self) -> set[Path]:
+        """Every file that the model is read from, through any links. A run must write to none of them."""
+        files = [*self.origin.weight_files, *self.assets().copied.values()]
+        if self.origin.folder:
+            files.append(self.origin.folder / "config.json")
+        return {path for file in files for path in link_chain(file)}
 
     def fingerprint(self) -> str:
         """Tells models apart wherever they are stored, fine-tunes included. Calibration files keep it."""

@@ -15,16 +15,17 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of prefere
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".tflite", ".gguf"),
-    *(".onnx", ".onnx_data"),
+    *(".onnx", ".onnx_data", ".onnx.data", ".nemo", ".mlmodel", ".npz", ".npy", ".pb", ".keras", ".pte", ".ggml"),
+    *(".engine", ".llamafile", ".distcp", ".pdparams", ".task", ".litertlm"),
 )
 
 Headers = dict[str, Tensor]
 
 
 def shard_names(folder: Path, weight_file: str) -> list[str]:
-    """The files that `weight_file`'s index lists, or else that file itself."""
+    """`weight_file` itself, or else the files that its index lists. transformers prefers them in that order."""
     index = folder / f"{weight_file}{INDEX_SUFFIX}"
-    if not index.exists():
+    if (folder / weight_file).exists() or not index.exists():
         return [weight_file]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -6,6 +6,7 @@ With a single process, every collective here returns its input.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ptq.util.errors import PtqError, first_line
+
+LONGEST_WAIT = timedelta(hours=24)  # the others wait while rank 0 downloads, samples or tunes
 
 # A caller may have a process group of its own, so `dist.is_initialized` does not say whether a run is shared.
 _is_shared = False
@@ -54,7 +57,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     owns_group = not dist.is_initialized()
     if owns_group:
         with _explaining_lost_ranks():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=LONGEST_WAIT)
     _is_shared = True
     try:
         yield

@@ -36,6 +36,16 @@ def escapes_folder(name: str) -> bool:
     return Path(name).is_absolute() or ".." in Path(name).parts
 
 
+def link_chain(path: Path) -> list[Path]:
+    """A file, and each file that its symbolic link leads through. Their folders are resolved."""
+    chain: list[Path] = []
+    while (path := path.parent.resolve() / path.name) not in chain:
+        chain.append(path)
+        if path.is_symlink():
+            path = path.parent / path.readlink()
+    return chain
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

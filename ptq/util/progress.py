@@ -18,8 +18,12 @@ def is_main_process() -> bool:
 
 
 def note(message: str) -> None:
-    if is_main_process():
-        tqdm.write(message, file=sys.stderr)
+    if not is_main_process():
+        return
+    if sys.stderr.isatty():
+        tqdm.write(message, file=sys.stderr)  # above any live bar
+    else:
+        print(message, file=sys.stderr, flush=True)
 
 
 def progress(items: Iterable[Any] | None, label: str, total: int | None = None) -> Any:

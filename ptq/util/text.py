@@ -1,6 +1,7 @@
 """Numbers and lists, to and from text."""
 
 import re
+import reprlib
 from collections.abc import Sequence
 
 from ptq.util.arithmetic import GIB
@@ -47,6 +48,7 @@ def format_duration(seconds: float) -> str:
 def parse_size(setting: str, size: str | int) -> int:
     """Bytes, from "5GB", "24GiB" or a plain number."""
     match = re.fullmatch(r"(\d+\.?\d*) *([KMGT]I?)?B?", str(size).strip().upper())
-    if not match or float(match[1]) == 0:
-        raise PtqError(f"{setting} must be a size such as 5GB or 24GiB, not {size!r}.")
-    return int(float(match[1]) * UNITS[match[2] or ""])
+    byte_count = float(match[1]) * UNITS[match[2] or ""] if match else 0
+    if not 1 <= byte_count < 2**63:
+        raise PtqError(f"{setting} must be a size such as 5GB or 24GiB, not {reprlib.repr(size)}.")
+    return int(byte_count)

@@ -1,9 +1,19 @@
 """PyTorch's global switches, each set for the length of a `with`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+# autograd has no error type of its own. These are its words for an operation that it cannot go back through.
+NO_GRADIENT_SIGNS = re.compile(
+    "derivative|differentiab|autograd|backward|require.? grad|in-?place|used in the graph|deterministic implementation"
+)
+
+
+class NotDifferentiableError(RuntimeError):
+    """A model has an operation without a gradient. Any other error is a fault, and must not lead to a fallback."""
 
 
 @contextmanager
@@ -39,5 +49,9 @@ def deterministic_gradients() -> Iterator[None]:
         # Autograd's own thread would start without a CUDA context, and warn of it.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             yield
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) or NO_GRADIENT_SIGNS.search(str(error)):
+            raise NotDifferentiableError(str(error)) from error
+        raise
     finally:
         torch._C._set_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ptq
-from ptq.calibrate.data.tokens import draw_sequences
+from ptq.calibrate.data.draw import draw_sequences
+from ptq.calibrate.data.encoding import Encoder
 from tests.tiny import gap, save_tiny, stock, tensors_in, tiny_model, tiny_tokenizer
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -25,7 +26,7 @@ def calibrated(llama, text, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rows(text):
-    return torch.stack(draw_sequences(text, tiny_tokenizer(), 8, 0, 32, 0)[0])
+    return torch.stack(draw_sequences(text, Encoder(tiny_tokenizer()), 8, 0, 32, 0)[0])
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ptq.calibrate.data import text_files
-from ptq.calibrate.data.location import Location
 from ptq.calibrate.data.records import Row
 from ptq.util.errors import PtqError, first_line, require
 
@@ -26,7 +25,7 @@ def _batches(file: Any, path: Path) -> Iterator[Any]:
     return map(reader.get_batch, range(reader.num_record_batches))
 
 
-def read_arrow_rows(path: Path, location: Location) -> Iterator[Row]:
+def read_arrow_rows(path: Path) -> Iterator[Row]:
     pyarrow = require("pyarrow", f"Reading {path}")
     try:
         with pyarrow.OSFile(str(path)) as file:
@@ -36,6 +35,6 @@ def read_arrow_rows(path: Path, location: Location) -> Iterator[Row]:
                 texts = [value for value in row.values() if isinstance(value, str)]
                 if any(len(text) > text_files.MAX_RECORD_CHARACTERS for text in texts):
                     raise text_files.too_long(place)
-                yield Row(row, location.column, place)
+                yield Row(row, place)
     except (pyarrow.ArrowException, OSError) as error:
         raise PtqError(f"{path} is truncated or damaged ({first_line(error)}). Download it again.") from error

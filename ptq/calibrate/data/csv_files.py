@@ -9,14 +9,18 @@ from itertools import chain, islice
 from pathlib import Path
 
 from ptq.calibrate.data import text_files
+from ptq.calibrate.data.chats import plain_name
 from ptq.calibrate.data.location import DELIMITERS, Location, format_suffix
-from ptq.calibrate.data.records import USUAL_COLUMNS, Row, choose_column, plain_name
+from ptq.calibrate.data.prose import word_count
+from ptq.calibrate.data.records import USUAL_COLUMNS, Row
 from ptq.calibrate.data.text_files import bounded_lines, open_text, too_long
 from ptq.util.errors import PtqError, require
 from ptq.util.progress import note
 
 SAMPLE_LINES = 20  # in which the header is looked for
 SAMPLE_CHARACTERS = 2**16  # from which the delimiter is detected
+MAX_NAME_WORDS = 4
+NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 CELL = re.compile(r'[^,;\t|"\n]+')
 
 
@@ -57,13 +61,53 @@ def _rows_by_line(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     return rows
 
 
-def _find_header(rows: dict[int, list[str]], column: str | None) -> int:
-    """Its line. Spreadsheets put title rows above it, which no CSV library skips."""
+def _is_number(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell.strip()))
+
+
+def _could_be_header(cells: list[str]) -> bool:
+    return not any(_is_number(cell) or word_count(cell) > MAX_NAME_WORDS for cell in cells)
+
+
+def _ask_for_header(path: Path, problem: str) -> PtqError:
+    return PtqError(f"{path} {problem}. Add ,header=LINE to the dataset, or ,header=none if it has no header.")
+
+
+def _single_column_header(rows: dict[int, list[str]], path: Path) -> int:
+    """For a column whose first cell is no usual name."""
+    line, (first, *_) = next(iter(rows.items()))
+    others = [word_count(cells[0]) for cells in list(rows.values())[1:]]
+    if first.strip().isidentifier() and first.isascii():
+        return line
+    if not _could_be_header([first]):
+        note(f"{path} seems to have no header, so its first row is read as text.")
+        return 0
+    if others and min(others) > 2 * word_count(first):
+        return line
+    raise _ask_for_header(path, f"starts with {first!r}, which could be a header or a text")
+
+
+def _find_header(rows: dict[int, list[str]], column: str | None, path: Path) -> int:
+    """Its line, or 0. Spreadsheets put title rows above it, which no CSV library skips."""
     text_columns = _text_columns(column)
     usual_width = statistics.mode(len(cells) for cells in reversed(rows.values()))
-    naming = [line for line, cells in rows.items() if text_columns.intersection(map(plain_name, cells))]
     full = [line for line, cells in rows.items() if len(cells) == usual_width and sum(map(bool, cells)) > 1]
-    return (naming or full or list(rows))[0]
+    naming = [line for line, cells in rows.items() if text_columns.intersection(map(plain_name, cells))]
+    if naming and (not full or naming[0] <= full[0]):
+        return naming[0]
+    if not full:
+        return _single_column_header(rows, path) if usual_width == 1 else min(rows)
+    if naming and _could_be_header(rows[naming[0]]):
+        # Either the full rows above it are a title, or it is data that happens to say "text".
+        is_set_apart = naming[0] - 1 not in rows
+        if is_set_apart or not _could_be_header(rows[full[0]]):
+            return naming[0]
+        raise _ask_for_header(path, f"could have its header on line {full[0]} or on line {naming[0]}")
+    # In a table that pandas writes, the columns may be numbered.
+    is_numbered = all(_is_number(cell) or not cell for cell in rows[full[0]])
+    if not (is_numbered or _could_be_header(rows[full[0]]) or column):
+        raise _ask_for_header(path, f"has data on line {full[0]}, where a header was expected")
+    return full[0]
 
 
 @contextmanager
@@ -99,32 +143,23 @@ def _find_layout(sample: list[str], path: Path, location: Location) -> tuple[str
     rows = _rows_by_line(sample, delimiter)
     if not rows:
         return delimiter, 1
-    header_line = _find_header(rows, location.column)
-    if header_line != min(rows):
+    header_line = _find_header(rows, location.column, path)
+    if header_line > min(rows):
         note(f"The header of {path} is taken to be line {header_line}. If it is not, add ,header=LINE.")
-    if len(rows[header_line]) == 1 and not location.delimiter:
+    if len(rows.get(header_line, [""])) == 1 and not location.delimiter:
         delimiter = _usual_delimiter(path)  # what was detected is only punctuation in the one column
     return delimiter, header_line
 
 
-def _as_records(
-    header: list[str], rows: Iterator[tuple[list[str], str]], column: str | None, path: Path
-) -> Iterator[Row]:
-    first_rows = list(islice(rows, SAMPLE_LINES))
-    if not first_rows:
-        return
-    with_letters = set()
-    for cells, _ in first_rows:
-        with_letters |= {name for name, cell in zip(header, cells, strict=False) if any(map(str.isalpha, cell))}
-    column = choose_column(header, list(with_letters), column, str(path))
-    for cells, place in chain(first_rows, rows):
+def _with_names(header: list[str], rows: Iterable[tuple[list[str], str]]) -> Iterator[Row]:
+    for cells, place in rows:
         if any(map(str.strip, cells[len(header) :])):
             raise PtqError(
                 f"{place} has {len(cells)} fields under a header of {len(header)}. "
                 "Quote its text, or add ,delimiter= or ,header= to the dataset."
             )
         padded = cells + [""] * len(header)
-        yield Row(dict(zip(header, padded, strict=False)), column, place)
+        yield Row(dict(zip(header, padded, strict=False)), place)
 
 
 def read_csv_rows(path: Path, location: Location) -> Iterator[Row]:
@@ -141,6 +176,6 @@ def read_csv_rows(path: Path, location: Location) -> Iterator[Row]:
             return
         if header_line == 0:
             numbers = [str(number) for number in range(1, len(first[0]) + 1)]
-            yield from _as_records(numbers, chain([first], rows), location.column, path)
+            yield from _with_names(numbers, chain([first], rows))
         else:
-            yield from _as_records(first[0], rows, location.column, path)
+            yield from _with_names(first[0], rows)

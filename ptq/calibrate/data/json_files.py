@@ -6,12 +6,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from ptq.calibrate.data.location import Location, format_suffix
-from ptq.calibrate.data.records import USUAL_COLUMNS, Row, is_turn, plain_name
+from ptq.calibrate.data.chats import is_conversation, is_turn, plain_name, with_plain_names
+from ptq.calibrate.data.location import Location, choose_split, format_suffix
+from ptq.calibrate.data.records import PROMPT_COLUMNS, USUAL_COLUMNS, Row
 from ptq.calibrate.data.text_files import bounded_lines, open_text
 from ptq.util.errors import PtqError, first_line, require
 
 LOOK_AHEAD = 2**16  # characters
+SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev", "eval")
+NOT_RECORDS = ("tools", "functions")
 
 Values = Iterator[tuple[Any, str]]  # each with its place
 
@@ -66,30 +69,33 @@ def _is_list_of_records(file: IO[str], path: Path) -> bool:
     return not any(_is_part_of_a_record(item) for item, _ in first_items)
 
 
-def _unwrap(value: Any, column: str | None) -> list[Any]:
+def _unwrap(value: Any, location: Location, usual_split: str) -> list[Any]:
     """A file's only object may stand around its records, as {"data": [...]} and {"text": ["one", "two"]} do."""
-    if not isinstance(value, dict):
-        return [value]
-    text_columns = [plain_name(column)] if column else USUAL_COLUMNS
-    for key, items in value.items():
-        if not _holds_records(items):
-            continue
-        if plain_name(key) in text_columns:
-            return [item if isinstance(item, dict) else {key: item} for item in items]
-        is_most_of_the_file = 2 * len(str(items)) > len(str(value))
-        if is_most_of_the_file:
-            return items
+    fields = with_plain_names(value) if isinstance(value, dict) else {}
+    lists = {name: items for name, items in fields.items() if _holds_records(items) and name not in NOT_RECORDS}
+    splits = [name for name in lists if name in SPLIT_NAMES or name == location.split]
+    if location.split or (splits and plain_name(location.column) not in lists):
+        return lists[choose_split(location, splits or list(lists), usual_split)]
+    for name in [plain_name(location.column)] if location.column else USUAL_COLUMNS:
+        if name in lists:
+            return [item if isinstance(item, dict) and not location.column else {name: item} for item in lists[name]]
+    is_one_record = any(name in fields for name in (*USUAL_COLUMNS, *PROMPT_COLUMNS))
+    if not is_one_record and not any(map(is_conversation, fields.values())):
+        for items in lists.values():
+            is_most_of_the_file = 2 * len(str(items)) > len(str(value))
+            if is_most_of_the_file:
+                return items
     return [value]
 
 
-def _records_in(values: Values, column: str | None) -> Values:
+def _records_in(values: Values, location: Location, usual_split: str) -> Values:
     first_two = list(islice(values, 2))
     is_alone = len(first_two) == 1
     for value, place in chain(first_two, values):
-        if isinstance(value, list) and not (value and _is_part_of_a_record(value[0])):
+        if isinstance(value, list) and not (value and _is_part_of_a_record(value[0])) and not location.split:
             yield from ((record, place) for record in value)
-        elif is_alone:
-            yield from ((record, place) for record in _unwrap(value, column))
+        elif is_alone or location.split:
+            yield from ((record, place) for record in _unwrap(value, location, usual_split))
         else:
             yield value, place
 
@@ -102,16 +108,16 @@ def _has_a_value_per_line(start: str, path: Path) -> bool:
     return opening_line.strip() not in ("{", "[")
 
 
-def read_json_rows(path: Path, location: Location) -> Iterator[Row]:
+def read_json_rows(path: Path, location: Location, usual_split: str) -> Iterator[Row]:
     """JSON Lines, a list of records, or an object around such a list."""
     with open_text(path, location.encoding) as file:
         start = file.read(LOOK_AHEAD).lstrip()
         file.seek(0)
         if not start or _has_a_value_per_line(start, path):
-            values = _records_in(_json_lines(file, path), location.column)
-        elif start.startswith("[") and _is_list_of_records(file, path):
+            values = _records_in(_json_lines(file, path), location, usual_split)
+        elif start.startswith("[") and not location.split and _is_list_of_records(file, path):
             values = _json_document(file, path, "item")
         else:
-            values = _records_in(_json_document(file, path, ""), location.column)
+            values = _records_in(_json_document(file, path, ""), location, usual_split)
         for value, place in values:
-            yield Row(value, location.column, place)
+            yield Row(value, place)

@@ -1,6 +1,7 @@
 """What --dataset names: a file, a folder or a Hub dataset, with any options."""
 
 import codecs
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +39,13 @@ class Location:
 
 def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def choose_split(location: Location, splits: list[str], usual_split: str) -> str:
+    split = location.split or (splits[0] if len(splits) == 1 else usual_split)
+    if split not in splits:
+        raise PtqError(f"{location.name} has no split {split!r}. Add ,split=NAME with one of: {', '.join(splits)}.")
+    return split
 
 
 def _parse_delimiter(value: str) -> str:
@@ -83,12 +91,14 @@ def _parse(dataset: str) -> Location:
 
 
 def locate(dataset: str) -> Location:
+    if not isinstance(dataset, str) or not dataset:
+        raise PtqError(f"dataset must name a file, a folder or a Hub dataset, not {reprlib.repr(dataset)}.")
     if Path(dataset).expanduser().exists():  # its name may have a comma
         return Location(dataset)
     location = _parse(dataset)
     name = location.name
     if location.is_local:
-        has_splits = (location.path / "dataset_dict.json").exists()
+        has_splits = (location.path / "dataset_dict.json").exists() or format_suffix(location.path) == ".json"
         if location.config or (location.split and not has_splits):
             raise PtqError(f"{name} is local and has no configs or splits. Name the file that you want.")
     elif name.startswith((".", "/", "~")) or Path(name).suffix in (*DATA_SUFFIXES, ".gz"):

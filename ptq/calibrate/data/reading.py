@@ -1,6 +1,8 @@
 """Stream the records of a file, a folder or a Hub dataset."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from ptq.calibrate.data.arrow_files import read_arrow_rows
@@ -12,32 +14,21 @@ from ptq.calibrate.data.location import (
     DATA_SUFFIXES,
     JSON_SUFFIXES,
     Location,
+    choose_split,
     format_suffix,
 )
-from ptq.calibrate.data.records import Record, Row, to_record
-from ptq.calibrate.data.text_files import read_passages
+from ptq.calibrate.data.records import Found, Row, find_records
+from ptq.calibrate.data.text_files import read_passages, read_text
 from ptq.util.errors import PtqError, first_line, require
 from ptq.util.files import read_json, visible_files
 from ptq.util.progress import note
 from ptq.util.text import examples
 
-ROW_READERS = {
-    **dict.fromkeys(JSON_SUFFIXES, read_json_rows),
-    **dict.fromkeys(CSV_SUFFIXES, read_csv_rows),
-    **dict.fromkeys(ARROW_SUFFIXES, read_arrow_rows),
-}
 NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state")
 
 
 def _has_known_format(path: Path) -> bool:
     return format_suffix(path) in (*DATA_SUFFIXES, "")
-
-
-def _choose_split(location: Location, splits: list[str], usual_split: str) -> str:
-    split = location.split or (splits[0] if len(splits) == 1 else usual_split)
-    if split not in splits:
-        raise PtqError(f"{location.name} has no split {split!r}. Add ,split=NAME with one of: {', '.join(splits)}.")
-    return split
 
 
 def _saved_dataset_files(folder: Path) -> list[Path]:
@@ -57,7 +48,7 @@ def _data_files(location: Location, usual_split: str) -> list[Path]:
         return [location.path]
     if (folder / "dataset_dict.json").exists():
         splits = [path.parent.name for path in sorted(folder.glob("*/state.json"))]
-        folder /= _choose_split(location, splits, usual_split)
+        folder /= choose_split(location, splits, usual_split)
     if saved := _saved_dataset_files(folder):
         return saved
     data = []
@@ -72,26 +63,30 @@ def _data_files(location: Location, usual_split: str) -> list[Path]:
     return data
 
 
-def _file_rows(path: Path, location: Location, passage_size: int | None) -> Iterator[Row]:
+def _file_rows(path: Path, location: Location, usual_split: str) -> Iterator[Row] | None:
+    """None for plain text."""
     suffix = format_suffix(path)
     if not _has_known_format(path):
-        raise PtqError(f"ptq does not read files such as {path}. Use .txt, {', '.join(ROW_READERS)}, or their .gz.")
-    has_table_options = location.delimiter or location.header is not None
-    if has_table_options and suffix not in CSV_SUFFIXES and not location.path.is_dir():
+        raise PtqError(f"ptq does not read files such as {path}. Use {', '.join(DATA_SUFFIXES)}, or their .gz.")
+    if suffix in CSV_SUFFIXES:
+        return read_csv_rows(path, location)
+    if (location.delimiter or location.header is not None) and not location.path.is_dir():
         raise PtqError(f"{path} is not a .csv or .tsv file, so it has no delimiter or header.")
-    if suffix in ROW_READERS:
-        return ROW_READERS[suffix](path, location)
+    if suffix in JSON_SUFFIXES:
+        return read_json_rows(path, location, usual_split)
+    if suffix in ARROW_SUFFIXES:
+        return read_arrow_rows(path)
     if location.column:
         raise PtqError(f"{path} is plain text, so it has no column {location.column!r}.")
-    return (Row(passage, None, str(path)) for passage in read_passages(path, location.encoding, passage_size))
+    return None
 
 
-def _hub_rows(location: Location, usual_split: str) -> Iterator[Row]:
+def _hub_rows(location: Location, usual_split: str) -> Generator[Row, None, None]:
     datasets = require("datasets", f"{location.name} is not a file, and reading a Hub dataset")
     try:
         splits = datasets.load_dataset(location.name, location.config, streaming=True)
-        for row in splits[_choose_split(location, list(map(str, splits)), usual_split)]:
-            yield Row(row, location.column, location.name)
+        for number, row in enumerate(splits[choose_split(location, list(map(str, splits)), usual_split)], 1):
+            yield Row(row, f"Row {number} of {location.name}")
     except PtqError:
         raise
     except Exception as error:  # datasets passes on the errors of every library beneath it
@@ -99,12 +94,23 @@ def _hub_rows(location: Location, usual_split: str) -> Iterator[Row]:
             f"Could not read {location.name} from the Hub ({first_line(error)}). "
             "Without the Hub, pass a local file: --dataset FILE."
         ) from error
+    finally:
+        gc.collect()  # a half-read stream that is left for Python's exit can hang it
 
 
-def read_records(location: Location, usual_split: str, passage_size: int | None = None) -> Iterator[Record]:
-    """Plain text comes in passages of about `passage_size` characters, or a file at a time."""
-    if location.is_local:
-        for path in _data_files(location, usual_split):
-            yield from (to_record(*row) for row in _file_rows(path, location, passage_size))
-    else:
-        yield from (to_record(*row) for row in _hub_rows(location, usual_split))
+def read_records(
+    location: Location, usual_split: str, passage_size: int | None = None, text_limit: int | None = None
+) -> Generator[Found, None, None]:
+    """A plain text file comes in passages of about `passage_size` characters, or else whole, up to `text_limit`."""
+    if not location.is_local:
+        with closing(_hub_rows(location, usual_split)) as hub_rows:
+            yield from find_records(hub_rows, location.column)
+        return
+    for path in _data_files(location, usual_split):
+        rows = _file_rows(path, location, usual_split)
+        if rows is not None:
+            yield from find_records(rows, location.column)
+        elif passage_size:
+            yield from (Found(text, None) for text in read_passages(path, location.encoding, passage_size))
+        else:
+            yield from (Found(text, None) for text in read_text(path, location.encoding, text_limit))

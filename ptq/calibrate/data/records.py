@@ -1,107 +1,238 @@
-"""A row of data, however it was stored, as a record: a text, a conversation, or token ids."""
+"""Find what a model would be served in a row of data: a text, a conversation, or token ids."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+from ptq.calibrate.data.chats import (
+    Chat,
+    decode_cell,
+    decode_turns,
+    is_conversation,
+    is_turn,
+    make_chat,
+    plain_name,
+    with_plain_names,
+)
+from ptq.calibrate.data.prose import is_prose
 from ptq.util.errors import PtqError
 
-USUAL_COLUMNS = ("messages", "conversations", "text", "content", "input_ids")
-LIST_COLUMNS = ("messages", "conversations", "input_ids")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
-DEEPEST = 64  # levels of lists and objects; a tool's schema has about ten
+CHAT_COLUMNS = ("messages", "conversations")
+TEXT_COLUMNS = ("text", "content", "input_ids")
+PROMPT_COLUMNS = ("prompt", "instruction")
+ANSWER_COLUMNS = ("chosen", "completion", "response", "output")
+REQUEST_COLUMNS = ("request", "body")
+USUAL_COLUMNS = (*CHAT_COLUMNS, *TEXT_COLUMNS)
+SAMPLED_ROWS = 20  # from which a column is judged
+MAX_DEPTH = 3  # of a conversation within a row
+LISTED_COLUMNS = 30
 
-
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None = None
+Record = str | Chat | list[int]
+Fields = Mapping[str, Any]  # with plain names
 
 
 class Row(NamedTuple):
     """What a file holds for one record."""
 
     value: Any
-    column: str | None  # the one to take, if that is known
     place: str  # for messages
 
 
-Record = str | Chat | list[int]
+class Found(NamedTuple):
+    record: Record
+    column: str | None  # where in its row it was, if the row has columns
 
 
-def plain_name(name: object) -> str:
-    return str(name).strip().lower()
+def _to_text(value: str) -> str:
+    # A lone surrogate, which JSON can spell, would stop the tokenizer.
+    return value.replace("\r\n", "\n").encode(errors="replace").decode()
 
 
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and any(plain_name(key) in ("role", "from") for key in value)
+def _to_token_ids(ids: list[int], fields: Fields, place: str) -> list[int]:
+    if any(abs(token) >= 2**31 for token in ids):
+        raise PtqError(f"{place} has numbers too large to be token ids.")
+    mask = decode_cell(fields.get("attention_mask"))
+    if isinstance(mask, list) and len(mask) == len(ids):
+        return [token for token, is_real in zip(ids, mask, strict=True) if is_real]
+    return ids
 
 
-def choose_column(names: Sequence[str], texts: Sequence[str], column: str | None, place: str) -> str:
-    """`texts` are the columns that hold text."""
-    known = {plain_name(name): name for name in reversed(names)}
-    wanted = [column] if column else [*USUAL_COLUMNS, *(texts if len(texts) == 1 else ())]
-    if (found := next((known[plain_name(name)] for name in wanted if plain_name(name) in known), None)) is None:
-        problem = f"no column {column!r}" if column else "no obvious text column"
-        choices = ", ".join(str(name)[:40] for name in names[:30])
-        raise PtqError(f"{place} has {problem}. Add ,column=NAME to the source, with one of: {choices}.")
-    return found
-
-
-def _check_depth(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(DEEPEST):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [inner for items in nested for inner in items]):
-            return
-    raise PtqError(f"{place} is nested more than {DEEPEST} deep, which is ptq's limit. Check the file.")
-
-
-def _without_nulls(value: Any) -> Any:
-    """Columnar files give every turn every key, and templates test for a key's presence."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "content"}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _decoded(value: Any, place: str) -> Any:
-    """A list, which a table's cell may hold as JSON."""
-    if not isinstance(value, str) or not value.strip():
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise PtqError(f"{place} should hold a JSON list of messages, tools or token ids, but does not.") from error
-
-
-def _chat(turns: list[Any], row: Mapping[str, Any], place: str) -> Chat:
-    _check_depth([turns, tools := _decoded(row.get("tools"), place) or None], place)
-    turns = [{plain_name(key): value for key, value in turn.items()} for turn in _without_nulls(turns)]
-    if all({"from", "value"} <= turn.keys() for turn in turns):
-        turns = [{"role": SHAREGPT_ROLES.get(str(t["from"]).lower(), t["from"]), "content": t["value"]} for t in turns]
-    if not all("role" in turn for turn in turns):
-        raise PtqError(f"{place} has a turn without `role` and `content`, or `from` and `value`.")
-    # A template that tests for "user" would drop a turn by "User".
-    turns = [turn | {"role": str(turn["role"]).strip().lower()} for turn in turns]
-    if row.get("system") and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": row["system"]})
-    return Chat(turns, _without_nulls(tools))
-
-
-def to_record(row: Any, column: str | None, place: str) -> Record:
-    value, fields = row, {}
-    if isinstance(row, Mapping):
-        texts = [name for name, value in row.items() if isinstance(value, str)]
-        name, fields = choose_column(list(row), texts, column, place), {plain_name(k): v for k, v in row.items()}
-        value = _decoded(row[name], place) if plain_name(name) in LIST_COLUMNS else row[name]
+def _to_record(value: Any, column: str | None, fields: Fields, place: str) -> Record:
+    if column in (*CHAT_COLUMNS, "input_ids"):
+        value = decode_cell(value)
+        if isinstance(value, str) and value.strip():
+            raise PtqError(f"{place} should hold a JSON list of messages or token ids, but does not.")
+    elif is_conversation(decoded := decode_turns(value)):
+        value = decoded
     if value is None or isinstance(value, str):
-        # A lone surrogate, which JSON can spell, would stop the tokenizer.
-        return (value or "").replace("\r\n", "\n").encode(errors="replace").decode()
+        return _to_text(value or "")
     if isinstance(value, list) and all(type(item) is int for item in value):
-        if any(abs(token) >= 2**31 for token in value):
-            raise PtqError(f"{place} has numbers too large to be token ids.")
-        mask = _decoded(fields.get("attention_mask"), place)
-        is_padded = isinstance(mask, list) and len(mask) == len(value)
-        return [token for token, real in zip(value, mask, strict=True) if real] if is_padded else value
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        return _chat(value, fields, place)
+        return _to_token_ids(value, fields, place)
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return make_chat(value, fields, place)
     raise PtqError(f"{place} holds neither text, chat messages nor token ids.")
+
+
+def _logged_reply(fields: Fields) -> Any:
+    """The first choice of a server's response: a message, a text, or None."""
+    reply = decode_cell(fields.get("response"))
+    if isinstance(reply, dict):
+        reply = reply.get("body", reply)
+    if not isinstance(reply, dict) or is_turn(reply):
+        return reply
+    choices = reply.get("choices")
+    if isinstance(choices, list) and choices and isinstance(choices[0], dict):
+        return choices[0].get("message") or choices[0].get("text")
+    return None
+
+
+def _as_turns(value: Any, role: str) -> list[Any]:
+    value = decode_turns(value)
+    if is_conversation(value):
+        return list(value)
+    if is_turn(value):
+        return [value]
+    if isinstance(value, str) and value.strip():
+        return [{"role": role, "content": _to_text(value)}]
+    return []
+
+
+def _role_of(turn: Any) -> str:
+    names = with_plain_names(turn) if isinstance(turn, dict) else {}
+    return plain_name(names.get("role") or names.get("from"))
+
+
+def _find_exchange(fields: Fields, place: str) -> Found | None:
+    """A prompt and its answer: Alpaca, prompt/completion and preference records."""
+    prompt_column = next((name for name in PROMPT_COLUMNS if name in fields), None)
+    answer_column = next((name for name in ANSWER_COLUMNS if name in fields), None)
+    if prompt_column is None or answer_column is None:
+        return None
+    prompt = fields[prompt_column]
+    answer = _logged_reply(fields) if answer_column == "response" else fields[answer_column]
+    columns = [prompt_column, answer_column]
+    for extra in ("input", "context"):
+        if extra in fields and isinstance(prompt, str):
+            columns.insert(-1, extra)
+            if isinstance(fields[extra], str) and fields[extra].strip():
+                prompt += "\n\n" + fields[extra]
+    turns = _as_turns(answer, "assistant")
+    repeats_the_prompt = bool(turns) and _role_of(turns[0]) in ("system", "user", "human")
+    if not repeats_the_prompt:
+        turns = _as_turns(prompt, "user") + turns
+    if not turns:
+        return Found("", " and ".join(columns))
+    plain_text = None
+    if isinstance(fields.get("text"), str):  # the dataset's own rendering
+        plain_text = _to_text(fields["text"])
+    elif isinstance(prompt, str) and isinstance(answer, str):
+        is_continuation = prompt[-1:].isspace() or answer[:1].isspace()
+        plain_text = _to_text(prompt + ("" if is_continuation else "\n\n") + answer)
+    return Found(make_chat(turns, fields, place, plain_text), " and ".join(columns))
+
+
+def _conversations(fields: Fields, path: str = "", depth: int = 1) -> Iterator[tuple[str, list[Any], Fields]]:
+    """Every list of turns in a row, with its path and the fields beside it."""
+    for name, stored in fields.items():
+        value = decode_turns(stored)
+        if is_conversation(value):
+            yield path + name, value, fields
+        elif isinstance(value, dict) and depth < MAX_DEPTH:
+            yield from _conversations(with_plain_names(value), f"{path}{name}.", depth + 1)
+
+
+def _with_reply(turns: list[Any], row: Fields) -> list[Any]:
+    if _role_of(turns[-1]) in ("assistant", "gpt"):
+        return turns
+    reply = row["chosen"] if "chosen" in row and row["chosen"] is not turns else _logged_reply(row)
+    replies = _as_turns(reply, "assistant")
+    return turns + replies if replies and _role_of(replies[0]) in ("assistant", "gpt") else turns
+
+
+def _find_conversation(fields: Fields, place: str) -> Found | None:
+    found = [entry for entry in _conversations(fields) if entry[0] != "rejected"]
+    usual = [entry for entry in found if entry[0].rpartition(".")[2] in (*CHAT_COLUMNS, "conversation", "prompt")]
+    candidates = usual[:1] or found
+    if not candidates:
+        return None
+    if len(candidates) > 1:
+        paths = ", ".join(path for path, _, _ in candidates)
+        raise PtqError(f"{place} has several conversations. Add ,column=NAME to the dataset, with one of: {paths}.")
+    path, turns, neighbours = candidates[0]
+    return Found(make_chat(_with_reply(turns, fields), neighbours, place), path)
+
+
+def _find_completion_request(fields: Fields) -> Found | None:
+    """A log of the completions endpoint, which applies no template."""
+    for name in REQUEST_COLUMNS:
+        request = decode_cell(fields.get(name))
+        if isinstance(request, dict) and isinstance(request.get("prompt"), str):
+            reply = _logged_reply(fields)
+            return Found(_to_text(request["prompt"] + (reply if isinstance(reply, str) else "")), f"{name}.prompt")
+    return None
+
+
+def _find_known_form(fields: Fields, place: str) -> Found | None:
+    has_messages = any(fields.get(name) for name in CHAT_COLUMNS)
+    if fields.get("input_ids") and not has_messages and not any(name in fields for name in ("text", "content")):
+        return Found(_to_record(fields["input_ids"], "input_ids", fields, place), "input_ids")
+    exchange = None if has_messages else _find_exchange(fields, place)
+    if found := exchange or _find_conversation(fields, place) or _find_completion_request(fields):
+        return found
+    present = [name for name in USUAL_COLUMNS if name in fields]
+    filled = [name for name in present if fields[name]]
+    if "chosen" in fields and "rejected" in fields:  # whole transcripts as text
+        present.append("chosen")
+    if candidates := filled or present:
+        return Found(_to_record(fields[candidates[0]], candidates[0], fields, place), candidates[0])
+    return None
+
+
+def _ask_for_column(row: Row, problem: str) -> PtqError:
+    names = ", ".join(str(name)[:40] for name in islice(row.value, LISTED_COLUMNS))
+    return PtqError(f"{row.place} has {problem}. Add ,column=NAME to the dataset, with one of: {names}.")
+
+
+def _take_column(row: Row, column: str) -> Found:
+    """A dotted name reaches into nested objects."""
+    fields = with_plain_names(row.value)
+    name = plain_name(column)
+    while name not in fields:
+        outer, _, name = name.partition(".")
+        inner = decode_cell(fields.get(outer))
+        if not name or not isinstance(inner, dict):
+            raise _ask_for_column(row, f"no column {column!r}")
+        fields = with_plain_names(inner)
+    return Found(_to_record(fields[name], name, fields, row.place), column)
+
+
+def _prose_columns(rows: Sequence[Row]) -> list[str]:
+    values = defaultdict(list)
+    for row in rows:
+        if isinstance(row.value, Mapping):
+            for name, value in with_plain_names(row.value).items():
+                if isinstance(value, str) and decode_cell(value) is value:
+                    values[name].append(value)
+    return [name for name, texts in values.items() if is_prose(name, texts)]
+
+
+def find_records(rows: Iterable[Row], column: str | None) -> Iterator[Found]:
+    """Without a `column`: a conversation, a usual text column, or else the one column that holds prose."""
+    rows = iter(rows)
+    sample: list[Row] = []
+    prose_columns = None
+    while row := (sample.pop(0) if sample else next(rows, None)):
+        if not isinstance(row.value, Mapping):
+            yield Found(_to_record(row.value, None, {}, row.place), None)
+        elif column:
+            yield _take_column(row, column)
+        elif found := _find_known_form(with_plain_names(row.value), row.place):
+            yield found
+        else:
+            if prose_columns is None:
+                sample = list(islice(rows, SAMPLED_ROWS))
+                prose_columns = _prose_columns([row, *sample])
+            if len(prose_columns) != 1:
+                raise _ask_for_column(row, "several text columns" if prose_columns else "no column of prose")
+            yield _take_column(row, prose_columns[0])

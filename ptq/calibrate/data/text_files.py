@@ -44,13 +44,16 @@ def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def read_passages(path: Path, encoding: str | None, size: int | None) -> Iterator[str]:
-    """Running text, cut into passages of about `size` characters at line ends, or else at spaces. Or whole."""
+def read_text(path: Path, encoding: str | None, limit: int | None) -> Iterator[str]:
+    """The whole file as one text, or its first `limit` characters."""
     with open_text(path, encoding) as file:
-        if size is None:
-            if text := file.read():
-                yield text
-            return
+        if text := file.read(limit or -1):
+            yield text
+
+
+def read_passages(path: Path, encoding: str | None, size: int) -> Iterator[str]:
+    """Running text, cut into passages of about `size` characters at line ends, or else at spaces."""
+    with open_text(path, encoding) as file:
         while text := file.read(size):
             text += file.readline(8 * size)
             while len(text) < 10 * size and not text[-1].isspace() and (more := file.read(1)):

@@ -10,10 +10,11 @@ import pytest
 
 from ptq import PtqError
 from ptq.calibrate.data import text_files
+from ptq.calibrate.data.draw import draw_sequences
+from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.data.reading import read_records
 from ptq.calibrate.data.records import Chat
-from ptq.calibrate.data.tokens import draw_sequences, set_chat_options
 from tests.tiny import tiny_tokenizer
 
 TEXTS = ['He said "no", twice; then left.', "Two\nlines, with é and 字", "a\tb | c", "[1] cites {this}"]
@@ -23,7 +24,7 @@ TOOLS = [{"name": "w3"}]
 
 
 def records(source, size=None):
-    return list(read_records(locate(str(source)), "train", size))
+    return [found.record for found in read_records(locate(str(source)), "train", size)]
 
 
 def as_table(rows, delimiter=","):
@@ -146,7 +147,7 @@ def test_a_file_is_streamed(name, tmp_path):
     start, row = {"list.json": ("[", '"w1",'), "commas.csv": ("text\n", "w1\n")}.get(name, ("", '"w1"\n'))
     (tmp_path / name).write_bytes((start + row * 10**5).encode() + b"\xff")
     stream = read_records(locate(str(tmp_path / name)), "train", 64)
-    assert "w1" in next(stream)
+    assert "w1" in next(stream).record
     with pytest.raises(PtqError, match="not utf-8"):
         list(stream)
 
@@ -193,7 +194,7 @@ def test_tools_and_template_options_reach_the_template(tmp_path):
     expected = tokenizer.apply_chat_template(CHAT, tools=TOOLS, enable_thinking=True)["input_ids"]
     assert (expected.count(1), expected.count(14), expected.count(8)) == (1, 2, 1)
     (tmp_path / "a.json").write_text(json.dumps({"messages": CHAT, "tools": json.dumps(TOOLS)}))
-    set_chat_options(tokenizer, {"enable_thinking": True})
-    assert draw_sequences(str(tmp_path / "a.json"), tokenizer, 1, 0, 99, 0)[0][0].tolist() == expected
+    encoder = Encoder(tokenizer, {"enable_thinking": True})
+    assert draw_sequences(str(tmp_path / "a.json"), encoder, 1, 0, 99, 0)[0][0].tolist() == expected
     with pytest.raises(PtqError, match="no variable 'thinks'"):
-        set_chat_options(tokenizer, {"thinks": True})
+        Encoder(tokenizer, {"thinks": True})

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from ptq import PtqError
-from ptq.calibrate.data.tokens import draw_sequences, evaluation_windows
+from ptq.calibrate.data.draw import draw_sequences
+from ptq.calibrate.data.encoding import Encoder
+from ptq.calibrate.data.windows import evaluation_windows
 from ptq.calibrate.sampling import sample_from_model
 from ptq.model.skeleton import build_skeleton
 from ptq.sources.opening import open_source
@@ -22,7 +24,7 @@ def write_lines(path, rows, **how):
 
 
 def rows_of(source, tokenizer=None, samples=99, held_out=0, seed=0):
-    parts = draw_sequences(source, tokenizer or tiny_tokenizer(), samples, held_out, 16, seed)
+    parts = draw_sequences(source, Encoder(tokenizer or tiny_tokenizer()), samples, held_out, 16, seed)
     return [[row.tolist() for row in part] for part in parts]
 
 
@@ -80,7 +82,7 @@ def test_bad_data_is_named(content, options, message, tmp_path):
 def test_windows_are_cut_from_the_text_tokenized_whole(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(DOCUMENTS))
     for source in (str(tmp_path / "a.txt"), write_lines(tmp_path / "a.jsonl", DOCUMENTS)):
-        windows = evaluation_windows(source, tiny_tokenizer(), 100, None)
+        windows = evaluation_windows(source, Encoder(tiny_tokenizer()), 100, None)
         assert torch.cat(windows).tolist() == [1, *range(5, 204)]
 
 
@@ -116,7 +118,7 @@ def test_the_model_samples_its_own_distribution_by_the_seed(tmp_path):
     skeleton, tokenizer = build_skeleton(open_source(save_tiny(tmp_path, model=model))), tiny_tokenizer()
 
     def sample(count, length, seed):
-        return torch.stack(sample_from_model(skeleton, tokenizer, count, length, seed, torch.device("cpu")))
+        return torch.stack(sample_from_model(skeleton, Encoder(tokenizer), {seed: count}, length, torch.device("cpu")))
 
     expected = stock(tmp_path)(torch.tensor([[1]])).logits[0, 0].softmax(0)
     found = torch.bincount(sample(4000, 2, 0)[:, 1], minlength=256) / 4000

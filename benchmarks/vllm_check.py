@@ -1,0 +1,121 @@
+"""Is what ptq validates what vLLM serves? Scores checkpoints in both on the same tokens, and tests the plan's promise.
+
+    python benchmarks/vllm_check.py --dataset wiki.txt --checkpoints out/*
+    python benchmarks/vllm_check.py --dataset wiki.txt --model HuggingFaceTB/SmolLM2-135M --runs config=w4a16 bits=3
+    python benchmarks/vllm_check.py --model moe --runs method=fp8 method=int8,static=true
+
+A run is settings of `ptq quantize`. A model may be a tiny stand-in, which gets random tokens. A model with a
+multi-token-prediction layer is served with it. The exit status is 1 if any promise was false.
+"""
+
+import argparse
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from shapes import saved_ids
+from stand_ins import STAND_INS, saved_stand_in
+from transformers import AutoTokenizer
+
+import ptq
+from ptq.calibrate.data.encoding import Encoder
+from ptq.calibrate.data.windows import evaluation_windows
+
+TOLERANCE = 0.015  # of the perplexity
+SCORER = Path(__file__).with_name("vllm_score.py")
+
+
+def quantize(run: str, arguments: argparse.Namespace) -> Path:
+    settings = {name: yaml.safe_load(value) for name, value in (pair.split("=") for pair in run.split(","))}
+    output = arguments.folder / f"{Path(arguments.model).name}-{run}"
+    if arguments.calibration:
+        settings["dataset"] = arguments.calibration
+    if not (output / "config.json").exists():
+        ptq.quantize(arguments.model, output, settings.pop("config", None), validate=False, **settings)
+    return output
+
+
+def score_in_vllm(checkpoint: Path, rows: list[list[int]], arguments: argparse.Namespace) -> dict[str, Any]:
+    llm_arguments = json.loads(arguments.llm_arguments)
+    if json.loads((checkpoint / "config.json").read_text()).get("mtp_num_hidden_layers"):
+        llm_arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
+    request, answer, log = (arguments.folder / f"{checkpoint.name}.{part}" for part in ("request", "answer", "log"))
+    request.write_text(json.dumps({"checkpoint": str(checkpoint), "rows": rows, "llm_arguments": llm_arguments}))
+    answer.unlink(missing_ok=True)
+    with log.open("w") as output:
+        status = subprocess.run([arguments.vllm_python, SCORER, request, answer], stdout=output, stderr=output)
+    if not answer.exists():
+        return {"error": f"exit status {status.returncode}; see {log}"}
+    return json.loads(answer.read_text())
+
+
+def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], bool]:
+    """A row of the table, and whether the promise was true. A case is a run or a checkpoint."""
+    try:
+        checkpoint = case if isinstance(case, Path) else quantize(case, arguments)
+    except ptq.PtqError as error:
+        return [str(case), f"refused: {error}", "", "", "", "", ""], True
+    obstacle = json.loads((checkpoint / "ptq.json").read_text())["result"]["runtimes"]["vllm"]
+    own = ptq.perplexity(checkpoint, dataset=arguments.dataset, seq_len=arguments.seq_len, windows=arguments.windows)
+    encoder = Encoder(AutoTokenizer.from_pretrained(checkpoint))
+    windows = evaluation_windows(arguments.dataset, encoder, arguments.seq_len, arguments.windows)
+    served = score_in_vllm(checkpoint, [window.tolist() for window in windows], arguments)
+
+    if "error" in served:
+        agrees = False
+        outcome = [served["error"][:160], "", ""]
+    else:
+        gap = served["perplexity"] / own["perplexity"] - 1
+        agrees = abs(gap) <= TOLERANCE
+        outcome = [", ".join(served["kernels"]), f"{served['perplexity']:.3f}", f"{gap:+.2%}"]
+    was_true = agrees == (obstacle is None)
+    promise = f"no: {obstacle}" if obstacle else "serves"
+    return [checkpoint.name, promise, f"{own['perplexity']:.3f}", *outcome, "true" if was_true else "FALSE"], was_true
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--checkpoints", nargs="+", type=Path, default=[], help="folders that ptq wrote")
+    parser.add_argument("--model", help=f"a model to quantize, or a stand-in: {', '.join(STAND_INS)}")
+    parser.add_argument("--runs", nargs="+", default=[])
+    parser.add_argument("--calibration", help="text for the runs; by default the model's own")
+    parser.add_argument("--dataset", help="text to score")
+    parser.add_argument("--seq-len", type=int, default=1000)
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--folder", type=Path, help="where checkpoints and vLLM's logs are kept")
+    parser.add_argument("--jobs", type=int, default=1, help="cases at once; lower vLLM's share of memory to suit")
+    parser.add_argument("--vllm-python", default=sys.executable, help="the Python that has vLLM")
+    parser.add_argument("--llm-arguments", default="{}", help="JSON, for vllm.LLM")
+    arguments = parser.parse_args()
+    if bool(arguments.runs) != bool(arguments.model) or not (arguments.runs or arguments.checkpoints):
+        parser.error("give --checkpoints, or --model with --runs")
+    if not arguments.dataset and arguments.model not in STAND_INS:
+        parser.error("give --dataset")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    arguments.folder = arguments.folder or Path(tempfile.mkdtemp(prefix="vllm-check-"))
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    if arguments.model in STAND_INS:
+        arguments.model = saved_stand_in(arguments.folder, arguments.model)
+        arguments.dataset = arguments.calibration = str(saved_ids(arguments.folder, 32, arguments.seq_len))
+    print("| Checkpoint | The plan says | ptq | vLLM's kernel | vLLM | Gap | Promise |\n" + "|---" * 7 + "|")
+    all_true = True
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for cells, was_true in pool.map(partial(check, arguments=arguments), arguments.checkpoints + arguments.runs):
+            print(f"| {' | '.join(cells)} |", flush=True)
+            all_true &= was_true
+    sys.exit(not all_true)
+
+
+if __name__ == "__main__":
+    main()
