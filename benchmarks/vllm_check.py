@@ -34,7 +34,7 @@ SCORER = Path(__file__).with_name("vllm_score.py")
 
 def quantize(run: str, arguments: argparse.Namespace) -> Path:
     settings = {name: yaml.safe_load(value) for name, value in (pair.split("=") for pair in run.split(","))}
-    output = arguments.folder / f"{Path(arguments.model).name}-{run}"
+    output = arguments.folder / f"{Path(arguments.model).name}-{run}".replace("/", "_")
     if arguments.calibration:
         settings["dataset"] = arguments.calibration
     if not (output / "config.json").exists():

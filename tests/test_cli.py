@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,10 +7,10 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ptq import Recipe
+import ptq
 from ptq.cli import main
 from ptq.recipe import bundled_recipes
-from tests.tiny import stock, tiny_tokenizer
+from tests.tiny import save_tiny, stock, tiny_tokenizer
 
 
 def run(*arguments):
@@ -49,11 +50,8 @@ def test_flags_override_a_recipe_and_json_is_one_object(llama, data, text, tmp_p
     assert (result["output"], result["scheme"]) == ("out", "int8 weights in groups of 32 with zero points")
     assert result["bits_per_weight"] == 8 + (32 + 8) / 32
     scored = json.loads(run("eval", "perplexity", "out", "--dataset", text, "--reference", llama, "--json").stdout)
-    assert (
-        scored.keys()
-        == result["validation"].keys()
-        >= {"perplexity", "tokens", "backend", "reference_perplexity", "kl"}
-    )
+    assert scored.keys() == result["validation"].keys() | {"bos"}
+    assert scored.keys() >= {"perplexity", "tokens", "backend", "reference_perplexity", "kl"}
 
 
 def test_max_kl_fails_the_command_and_keeps_the_files(llama, data, tmp_path):
@@ -88,9 +86,27 @@ def test_bench_sets_two_models_side_by_side(device, llama):
     assert "Decoding, tokens/s" in run(*flags).stdout
 
 
+BUNDLED_SCHEMES = {
+    "demo": "int4 weights",
+    "fp8": "fp8 activations",
+    "int8": "int8 activations",
+    "mixed": "mixed",
+    "mxfp4": "mxfp4 weights",
+    "nvfp4": "nvfp4 weights",
+    "nvfp4-w4a4": "nvfp4 activations",
+    "w2a16": "int2 weights",
+    "w3a16": "int3 weights",
+    "w4a16": "int4 weights",
+    "w4a16-fast": "int4 weights",
+    "w4a8": "fp8 activations",
+    "w8a16": "int8 weights",
+}
+
+
 @pytest.mark.parametrize("name", bundled_recipes())
-def test_bundled_recipes_are_valid(name):
-    assert Recipe.from_yaml(name) == Recipe.from_yaml(bundled_recipes()[name]) != Recipe()
+def test_a_bundled_recipe_plans_what_its_name_says(name, llama, tmp_path):
+    plan = ptq.quantize(llama, tmp_path, name, dry_run=True)
+    assert BUNDLED_SCHEMES[name] in plan["scheme"]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +125,10 @@ def test_bundled_recipes_are_valid(name):
         ("--ignore nothing_like_it", "matches nothing"),
         ("--ignore re:(", "not a regular expression"),
         ("--ignore layers", "No layer"),
+        ("--config twice.yaml", "bits is given twice"),
+        ("--max-memory 0.1", "must be a size"),
+        (f"--max-memory {'9' * 400}", "must be a size"),
+        ("--tune 10000000", "must be from 0 to"),
         ("--config nope", "one of: demo"),
         ("--config typo.yaml", "Did you mean 'method'"),
         ("--config future.yaml", "Upgrade ptq"),
@@ -121,8 +141,33 @@ def test_bundled_recipes_are_valid(name):
 )
 def test_a_mistake_gets_a_short_message(flags, message, llama, tmp_path):
     recipes = {"typo": "methd: awq", "future": "version: 2", "code": "method: !!python/name:os.getcwd"}
+    recipes["twice"] = "bits: 3\nbits: 4"
     for name, content in recipes.items():
         (tmp_path / f"{name}.yaml").write_text(content)
     result = run("quantize", llama, *flags.split())
     assert (result.exit_code, result.stdout) == (1, "")
     assert message in result.stderr.splitlines()[-1]
+
+
+def test_a_second_dataset_is_not_dropped(llama, text):
+    result = run("quantize", llama, "--dataset", text, "--dataset", text)
+    assert (result.exit_code, "takes one dataset" in result.stderr) == (2, True)
+
+
+def test_a_prompt_reaches_a_template_that_wants_parts(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    tokenizer.save_pretrained(save_tiny(tmp_path / "in"))
+    templated = run("generate", tmp_path / "in", "--prompt", "w1 w2", "--tokens", 8).stdout
+    prompt = torch.tensor([tokenizer("w1 w2", add_special_tokens=False).input_ids])
+    expected = stock(tmp_path / "in").generate(prompt, max_new_tokens=8, do_sample=False)[0, 2:]
+    assert templated.split() == tokenizer.decode(expected, skip_special_tokens=True).split()
+
+
+def test_one_of_a_thing_is_not_plural(tmp_path, text):
+    source = save_tiny(tmp_path / "in", num_hidden_layers=1)
+    flags = ["--method", "rtn", "--ignore", "re:.*(q|k|v|gate|up|down)_proj", "--dataset", text]
+    output = run("quantize", source, *flags).output
+    output += run("eval", "perplexity", source, "--dataset", text, "--windows", 1, "--reference", source).output
+    assert "1 layer" in output
+    assert not re.search(r"(?<![\d.,])1 (separate )?(layers|windows|blocks|sequences)", output)

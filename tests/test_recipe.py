@@ -17,6 +17,8 @@ OTHER_DEFAULTS = recipe_module.Defaults(
     weights="int3",
     group_sizes=(16,),
     block_side=64,
+    block_scales="free",
+    static_fp8_with_experts="channel",
     calibrator="kl",
     kv_calibrator="mse",
     percentile=90.0,
@@ -75,3 +77,16 @@ def test_a_newer_record_is_refused(tmp_path):
     (tmp_path / "ptq.json").write_text('{"version": 3, "recipe": {}}')
     with pytest.raises(ptq.PtqError, match="Upgrade ptq"):
         Recipe.from_yaml(tmp_path / "ptq.json")
+
+
+def test_a_recipe_is_read_as_it_was_meant(tmp_path):
+    (tmp_path / "mine.yaml").write_text("version: '1'\nmax_kl: 1e-2")
+    assert Recipe.from_yaml(tmp_path / "mine.yaml") == Recipe(max_kl=0.01)
+    assert Recipe.from_yaml("W3A16").weights == "int3"
+
+
+def test_arguments_of_the_wrong_kind_are_named(llama, tmp_path):
+    with pytest.raises(ptq.PtqError, match="recipe must be"):
+        ptq.quantize(llama, tmp_path, recipe=4)
+    with pytest.raises(ptq.PtqError, match="dataset must name"):
+        ptq.perplexity(llama, dataset=4)

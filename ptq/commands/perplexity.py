@@ -21,7 +21,7 @@ PAPERS_SEQ_LEN = 2048
 def perplexity(
     model: str | Path,
     *,
-    dataset: str = WIKITEXT,
+    dataset: str | Path = WIKITEXT,
     seq_len: int | None = None,
     windows: int | None = None,
     reference: str | Path | None = None,

@@ -87,8 +87,9 @@ def _choose_block_scales(recipe: Recipe, schemes: Collection[Scheme]) -> str | N
     return recipe.block_scales or defaults_of(recipe).block_scales
 
 
-def _check_tunable(recipe: Recipe, schemes: Collection[Scheme]) -> None:
-    if recipe.kv_cache or any(scheme.activations or scheme.weights.element.is_fp4 for scheme in schemes):
+def _check_tunable(recipe: Recipe, default: Scheme, schemes: Collection[Scheme]) -> None:
+    """A few FP4 layers do no harm, as tuning leaves them alone. Any rounded activation would stop the gradient."""
+    if recipe.kv_cache or default.weights.element.is_fp4 or any(scheme.activations for scheme in schemes):
         raise PtqError("--tune needs weight-only quantization with fine scales: no FP4, --activations or --kv-cache.")
 
 
@@ -108,7 +109,7 @@ def choose_method(recipe: Recipe, layers: LayerPlan, calibration: Calibration | 
     if recipe.percentile is not None and "percentile" not in (calibrator, kv_calibrator):
         raise PtqError("--percentile needs --calibrator percentile.")
     if recipe.tune:
-        _check_tunable(recipe, schemes)
+        _check_tunable(recipe, scheme, schemes)
 
     notes = []
     if calibration:

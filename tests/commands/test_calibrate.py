@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ptq
@@ -95,3 +96,26 @@ def test_other_files_are_refused(calibrated, llama, tmp_path):
             ptq.quantize(model, tmp_path / "out", method="fp8", static=True, calibration=path, **NO_TEXT)
     with pytest.raises(ptq.PtqError, match="--overwrite"):
         ptq.calibrate.collect(llama, calibrated["output"])
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_file_of_zeros_is_refused(has_checksum, calibrated, llama, tmp_path):
+    with safe_open(calibrated["output"], "pt") as file:
+        metadata = {key: value for key, value in file.metadata().items() if has_checksum or "checksum" not in key}
+    zeros = {key: torch.zeros_like(value) for key, value in load_file(calibrated["output"]).items()}
+    save_file(zeros, tmp_path / "zeros", metadata)
+    with pytest.raises(ptq.PtqError, match="is damaged"):
+        ptq.quantize(llama, tmp_path / "out", method="fp8", static=True, calibration=tmp_path / "zeros", **NO_TEXT)
+
+
+def test_the_cache_scale_covers_the_values_after_smoothing(rows, text, tmp_path):
+    model = tiny_model()
+    model.model.layers[0].self_attn.o_proj.weight[:, 5] *= 30
+    source = save_tiny(tmp_path / "in", model=model)
+    ptq.calibrate.collect(source, tmp_path / "ranges", dataset=text, samples=8, seq_len=32, device="cpu")
+    ptq.quantize(source, tmp_path / "out", method="int8", kv_cache="fp8", calibration=tmp_path / "ranges", **NO_TEXT)
+    quantized, peaks = ptq.load(tmp_path / "out", device="cpu"), []
+    attention = quantized.model.layers[0].self_attn
+    attention.v_proj.register_forward_hook(lambda *call: peaks.append(call[-1].abs().max()))
+    quantized(rows)
+    assert 448 * attention.v_scale > 0.95 * max(peaks)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
-from ptq.model.attention import can_intercept, intercept_attention
+from ptq.model.attention import intercept_attention, on_kv_cache
 from ptq.model.call import hidden_states_of
 from ptq.model.folds import apply_fold
 from ptq.model.hooks import capture
@@ -19,6 +19,7 @@ from ptq.sources.opening import open_source
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
+OWN_ATTENTION = ("bloom", "falcon", "gemma2", "gpt_oss", "qwen3_next", "stablelm")  # ptq cannot intercept it
 # compressed-tensors skips Conv1D; the other two read `.weight` of a packed layer while they load.
 PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon"}
 
@@ -90,10 +91,15 @@ def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quic
 def test_decoding_through_our_attention_is_the_models_own(family):
     model, tokens = tiny_model(family), some_tokens(2, 3)
     expected = model(tokens, use_cache=False).logits[:, -1]
-    if can_intercept(model):
-        intercept_attention(model)
-    cache = model(tokens[:, :2], use_cache=True).past_key_values
-    assert gap(model(tokens[:, 2:], past_key_values=cache).logits[:, -1], expected) < 1e-4
+    if family in OWN_ATTENTION:
+        with pytest.raises(ptq.PtqError, match="cannot reach the keys and values"):
+            intercept_attention(model)
+        return
+    intercept_attention(model)
+    cache, seen = model(tokens[:, :2], use_cache=True).past_key_values, []
+    with on_kv_cache(model, lambda _, keys, __: seen.append(keys.shape[2])):
+        assert gap(model(tokens[:, 2:], past_key_values=cache).logits[:, -1], expected) < 1e-4
+    assert set(seen) == {3}
 
 
 def leaves(names):

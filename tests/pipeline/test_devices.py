@@ -1,15 +1,21 @@
+import threading
+import time
+
 import pytest
 import torch
 
 import ptq
+from ptq.kernels import compiler, gpu
+from ptq.model import loader
+from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
 from tests.pretend_gpu import pretend_gpu
-from tests.tiny import logits, save_tiny
+from tests.tiny import logits, save_tiny, tensors_in
 
 
 def test_the_pretend_gpu_refuses_mixed_devices():
-    with pretend_gpu() as gpu:
-        x = torch.ones(2, device=gpu) * torch.tensor(2.0)
-        assert (x + torch.ones(2).to(gpu)).cpu().numpy().tolist() == [3, 3]
+    with pretend_gpu() as device:
+        x = torch.ones(2, device=device) * torch.tensor(2.0)
+        assert (x + torch.ones(2).to(device)).cpu().numpy().tolist() == [3, 3]
         with pytest.raises(AssertionError, match="two devices"):
             x + torch.ones(2)
 
@@ -29,8 +35,53 @@ def test_the_pretend_gpu_refuses_mixed_devices():
 @pytest.mark.slow
 def test_no_tensor_is_left_on_the_host(family, settings, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family, hidden_size=32, intermediate_size=64)
-    with pretend_gpu() as gpu:
-        result = ptq.quantize(source, tmp_path / "out", **quick | settings | {"device": gpu, "validate": True})
-        found = logits(ptq.load(tmp_path / "out", device=gpu))
-    assert result["validation"]["device"] == gpu
+    with pretend_gpu() as device:
+        result = ptq.quantize(source, tmp_path / "out", **quick | settings | {"device": device, "validate": True})
+        found = logits(ptq.load(tmp_path / "out", device=device))
+    assert result["validation"]["device"] == device
     torch.testing.assert_close(found, logits(ptq.load(tmp_path / "out", device="cpu")))
+
+
+def test_a_slow_disk_changes_nothing(tmp_path, quick, monkeypatch):
+    """Any device but the plain CPU has the next block read while it works."""
+    source, settings = save_tiny(tmp_path / "in", num_hidden_layers=4), quick | {"device": "cpu:1"}
+    ptq.quantize(source, tmp_path / "quick", **settings)
+    assign, delayed = loader._assign, []
+
+    def slowly(model, name, value):
+        if threading.current_thread() is not threading.main_thread():
+            delayed.append(name)
+            time.sleep(0.05)
+        assign(model, name, value)
+
+    monkeypatch.setattr(loader, "_assign", slowly)
+    assert not ptq.quantize(source, tmp_path / "slow", **settings)["fallbacks"]
+    assert delayed
+    torch.testing.assert_close(tensors_in(tmp_path / "slow"), tensors_in(tmp_path / "quick"), rtol=0, atol=0)
+
+
+def test_only_a_missing_derivative_counts_as_one():
+    values = torch.ones(2, requires_grad=True)
+    with pytest.raises(NotDifferentiableError), torch.enable_grad(), deterministic_gradients():
+        torch.igamma(values, values).sum().backward()
+    with pytest.raises(RuntimeError) as fault, deterministic_gradients():
+        values @ torch.ones(3)
+    assert not isinstance(fault.value, NotDifferentiableError)
+
+
+def test_an_unknown_gpu_is_named():
+    assert compiler.compiler_obstacle(9, 0) is None
+    assert "does not know sm_999" in compiler.compiler_obstacle(99, 9)
+
+
+@pytest.mark.gpu
+def test_without_nvrtc_a_gpu_is_slower_and_says_so(tmp_path, quick, monkeypatch, request):
+    source, settings = save_tiny(tmp_path / "in", dtype=torch.bfloat16), quick | {"device": "cuda", "validate": True}
+    expected = ptq.quantize(source, tmp_path / "kernels", **settings)
+    monkeypatch.setattr(gpu, "compiler_obstacle", lambda *_: "NVRTC is missing.")
+    gpu.kernel_obstacle.cache_clear()
+    request.addfinalizer(gpu.kernel_obstacle.cache_clear)
+    found = ptq.quantize(source, tmp_path / "plain", **settings)
+    assert any("slower. NVRTC is missing" in note for note in found["notes"])
+    assert (expected["validation"]["backend"], found["validation"]["backend"]) == ("cuda", "reference")
+    assert found["validation"]["kl"] == pytest.approx(expected["validation"]["kl"], rel=0.2)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.cli import main
-from ptq.pipeline import loop
+from ptq.pipeline import loop, resume
 from tests.tiny import contents, save_tiny
 
 # Forks spare each run the imports. One thread, since a fork does not inherit a pool of them.
@@ -178,3 +178,39 @@ def test_a_change_is_noticed_and_the_work_is_kept(change, tmp_path, quick, text,
     assert contents(tmp_path / "out") == before
     ptq.quantize(source, tmp_path / "out", overwrite=True, **settings)
     assert solved == [0, 0, 1]
+
+
+@pytest.mark.parametrize("pattern", ["model-00001-*", ".findings-0.json"])
+def test_damaged_work_is_done_again(pattern, llama, tmp_path, quick, stop_at):
+    ptq.quantize(llama, tmp_path / "whole", method="gptq", **quick)
+    solved = stop_at(1)
+    with pytest.raises(KeyboardInterrupt):
+        ptq.quantize(llama, tmp_path / "out", method="gptq", **quick)
+    next((tmp_path / "out" / ".partial").glob(pattern)).write_bytes(b"")
+    ptq.quantize(llama, tmp_path / "out", method="gptq", **quick)
+    assert solved == [0, 0, 1]
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_lost_settings_are_no_dead_end(llama, tmp_path, quick, stop_at):
+    stop_at(1)
+    with pytest.raises(KeyboardInterrupt):
+        ptq.quantize(llama, tmp_path, method="gptq", **quick)
+    (tmp_path / ".partial" / resume.STATE).write_bytes(b"")
+    with pytest.raises(ptq.PtqError, match=r"settings are lost.*--overwrite"):
+        ptq.quantize(llama, tmp_path, method="gptq", **quick)
+    assert ptq.quantize(llama, tmp_path, method="gptq", overwrite=True, **quick)["layers"] == 14
+
+
+def test_going_on_is_promised_only_when_work_was_kept(llama, tmp_path, quick, stop_at, monkeypatch, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(resume, "gather_sequences", interrupt)
+        ptq.quantize(llama, tmp_path, method="gptq", **quick)
+    assert "go on" not in capsys.readouterr().err
+    stop_at(1)
+    with pytest.raises(KeyboardInterrupt):
+        ptq.quantize(llama, tmp_path, method="gptq", **quick)
+    assert "Repeat the command to go on" in capsys.readouterr().err

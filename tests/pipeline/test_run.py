@@ -186,8 +186,13 @@ def test_a_model_that_overflows_float16_works_in_its_own_dtype(tmp_path, quick):
 def test_experts_without_tokens(settings, tmp_path, quick):
     source = save_tiny(tmp_path / "in", "qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)
     result = ptq.quantize(source, tmp_path / "out", **settings, **quick | {"samples": 1, "seq_len": 4})
-    counts = result["expert_tokens"]["model.layers.0.mlp.experts"] if settings.get("method") != "fp8" else [4]
-    assert (sum(counts), result["layers"]) == (4, 4 + 16 * 3)
+    assert result["layers"] == 4 + 16 * 3
+    if settings.get("method") == "fp8":  # which needs ranges alone, and every expert must still have one
+        scales = [x for key, x in tensors_in(tmp_path / "out").items() if key.endswith("input_scale")]
+        assert len(scales) == result["layers"]
+        assert all(0 < scale < 1 for scale in scales)
+    else:
+        assert sum(result["expert_tokens"]["model.layers.0.mlp.experts"]) == 4
     assert "model.layers.0.mlp.gate.weight" in tensors_in(tmp_path / "out")
     assert gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(stock(source))) < 0.7
 
@@ -198,6 +203,11 @@ def damaged(change):
         return folder
 
     return prepare
+
+
+def index_that_points_outside(folder):
+    (folder / "model.safetensors").rename(folder.parent / "b")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
 
 
 def edit_config(**changes):
@@ -217,10 +227,7 @@ def edit_config(**changes):
         (damaged(lambda f: (f / "model.safetensors").unlink()), "has no weights"),
         (damaged(lambda f: (f / "config.json").write_text("{")), "not valid JSON"),
         (damaged(lambda f: [path.unlink() for path in f.glob("tokenizer*")]), "tokenizer"),
-        (
-            damaged(lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')),
-            "outside",
-        ),
+        (damaged(index_that_points_outside), "outside"),
         (edit_config(num_hidden_layers=3), "no tensor for model.layers.2"),
         (edit_config(intermediate_size=128), "does not match its config"),
         (edit_config(model_type="unheard_of"), "Upgrade transformers"),

@@ -37,6 +37,7 @@ def test_only_scales_and_norms_change_and_unseen_text_gains(family, settings, tm
     changed = {(key.rpartition(".")[2], x.dim()) for key, x in plain.items() if not x.equal(tuned[key])}
     assert changed == {("weight_scale", 2), ("weight", 1)}
     rows = draw_sequences(quick["dataset"], Encoder(tiny_tokenizer()), 48, 16, 32, seed=0)[1]
+    rows = [row for row in rows if len(row) == 32]
     before, after = (divergence(source, ptq.load(tmp_path / name, device="cpu"), rows) for name in ("plain", "tuned"))
     assert after < before
 
@@ -81,7 +82,10 @@ def test_a_stop_while_the_scales_are_rewritten(stop, llama, tmp_path, quick, mon
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("settings", [{"weights": "mxfp4"}, {"method": "int8"}, {"kv_cache": "fp8"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"weights": "mxfp4"}, {"method": "int8"}, {"kv_cache": "fp8"}, {"layers": {"mlp": {"activations": "int8"}}}],
+)
 def test_what_cannot_be_tuned_is_refused(settings, llama, tmp_path):
     with pytest.raises(ptq.PtqError, match="--tune needs"):
         ptq.quantize(llama, tmp_path, tune=1, **settings)

@@ -1,6 +1,5 @@
 """The plan: it reads no weights, and what it says comes true."""
 
-import json
 import types
 
 import pytest
@@ -9,6 +8,7 @@ from click.testing import CliRunner
 
 import ptq
 from ptq.cli import main
+from ptq.planning import duration
 from ptq.planning.advice import advice_for_gpu
 from ptq.sources import hub
 from ptq.sources.folder import FolderSource
@@ -44,9 +44,9 @@ def test_a_hub_model_is_planned_and_refused_without_its_weights(llama, tmp_path,
     listed = {k: types.SimpleNamespace(shape=list(x.shape), dtype="F32") for k, x in tensors_in(llama).items()}
 
     def download(_, allow_patterns=(), **choice):
-        for name in allow_patterns:
-            asked.append((name, choice["revision"]))
-            (tmp_path / "on-the-hub").rename(snapshot / name)
+        if "model.safetensors" in allow_patterns:
+            asked.append(("model.safetensors", choice["revision"]))
+            (tmp_path / "on-the-hub").rename(snapshot / "model.safetensors")
         return snapshot
 
     monkeypatch.setattr(hub, "snapshot_download", download)
@@ -69,7 +69,17 @@ def test_the_printed_plan(moe, tmp_path):
     )
     assert any(line.startswith("model.layers.*.mlp.gate kept") for line in lines)
     assert any(line.startswith("Stock transformers cannot serve it: it fails on experts") for line in lines)
-    assert json.loads(CliRunner().invoke(main, [*flags, "--json"]).stdout)["seconds"] > 0
+
+
+def test_the_planned_time_follows_the_work(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(duration, "_measure_rates", lambda *_: (1e-9, 1e-9))
+
+    def work(**settings):
+        plan = ptq.quantize(llama, tmp_path, dry_run=True, validate=False, seq_len=256, **settings)
+        return plan["seconds"] - duration.STARTUP_SECONDS
+
+    assert work(samples=8000) == pytest.approx(2 * work(samples=4000), rel=0.01)
+    assert work(samples=4000) > work(samples=4000, method="gptq") > work(samples=4000, method="gptq", track=False)
 
 
 def test_large_matrices_that_stay_are_flagged_before_the_run(tmp_path):
@@ -99,7 +109,8 @@ def test_the_parallel_sizes_that_fit(width, settings, sizes, tmp_path):
         ({}, None),
         ({"method": "fp8"}, None),
         ({"method": "fp8", "group_size": 64}, "128x128"),
-        ({"group_size": 16}, "32"),
+        ({"group_size": 16}, None),
+        ({"group_size": 8}, "groups of 16"),
     ],
 )
 def test_schemes_that_vllm_lacks_are_announced(settings, obstacle, llama, tmp_path):
@@ -121,3 +132,8 @@ def test_widths_that_no_group_divides(tmp_path, quick):
         ptq.quantize(source, tmp_path / "out", group_size=128, **quick)
     result = ptq.quantize(source, tmp_path / "out", method="fp8", granularity="block", **quick)
     assert "per token, since groups of 128 do not divide" in result["notes"][0]
+
+
+@pytest.mark.parametrize("pattern", ["mlp", "re:.*mlp$"])
+def test_ignoring_a_module_ignores_its_layers(pattern, llama, tmp_path):
+    assert ptq.quantize(llama, tmp_path, dry_run=True, ignore=[pattern])["layers"] == 2 * 4

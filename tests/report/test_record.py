@@ -106,3 +106,47 @@ def test_another_writers_checkpoint(preset, tmp_path):
     found = inspect(tmp_path)
     assert [totals["layers"] for totals in found["schemes"].values()] == [14]
     assert (found["damage"], len(found["unchecked"])) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        "---\nlicense: mit\ndate: 2024-02-30\n---\n",
+        "\n---\nlicense: mit\n---\nText",
+        "--- \nlicense: mit\n--- \nText",
+        "\ufeff---\r\nlicense: mit\r\n---",
+    ],
+)
+def test_the_licence_survives_an_untidy_card(card, tmp_path):
+    (save_tiny(tmp_path / "in") / "README.md").write_bytes(card.encode())
+    ptq.quantize(tmp_path / "in", tmp_path / "out", method="rtn", validate=False)
+    assert yaml.safe_load((tmp_path / "out" / "README.md").read_text().split("---\n")[1])["license"] == "mit"
+
+
+def test_names_stay_text_in_the_card(made):
+    body = (made[1] / "README.md").read_text().split("---\n", 2)[2]
+    assert "&lt;img" in body
+    assert "<img" not in body
+
+
+def test_the_report_lists_only_the_settings_that_were_used(made):
+    report = (made[1] / "report.html").read_text()
+    assert "calibrator" in report
+    assert "act_order" not in report
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "status"),
+    [
+        ("ptq.json", {"files": None}, 1),
+        ("ptq.json", {"result": None}, 0),
+        ("ptq.json", {"result": {"validation": {"kl": "low"}}}, 0),
+        ("config.json", {"quantization_config": "int4"}, 1),
+        ("config.json", {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": [1]}}, 1),
+    ],
+    ids=str,
+)
+def test_inspect_outlives_malformed_json(name, change, status, made, tmp_path):
+    path = shutil.copytree(made[1], tmp_path / "copy") / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert CliRunner().invoke(main, ["inspect", str(path.parent)], catch_exceptions=False).exit_code == status

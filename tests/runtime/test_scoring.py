@@ -51,6 +51,6 @@ def test_impossible_protocols_are_refused(settings, message, hundred, llama):
 
 def test_the_cuda_backend_never_falls_back(hundred, llama, tmp_path, quick):
     ptq.quantize(llama, tmp_path / "out", method="rtn", **quick)
-    for model, message in ((tmp_path / "out", "needs an NVIDIA GPU"), (llama, "not quantized")):
+    for model, message in ((tmp_path / "out", "need an NVIDIA GPU"), (llama, "not quantized")):
         with pytest.raises(ptq.PtqError, match=message):
             ptq.perplexity(model, backend="cuda", **hundred)

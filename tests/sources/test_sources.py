@@ -76,7 +76,7 @@ def hub_error(kind):
         ("snapshot_download", ConnectionResetError("reset"), "the network, or pass a local folder"),
         ("make_plan", torch.OutOfMemoryError("CUDA out of memory. Tried to allocate"), "--max-memory"),
         ("make_plan", MemoryError(), "--max-memory"),
-        ("make_plan", KeyboardInterrupt(), "Repeat the command to go on"),
+        ("make_plan", KeyboardInterrupt(), "Interrupted."),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -90,7 +90,9 @@ def _parse(dataset: str) -> Location:
     )
 
 
-def locate(dataset: str) -> Location:
+def locate(dataset: str | Path) -> Location:
+    if isinstance(dataset, Path):
+        dataset = str(dataset)
     if not isinstance(dataset, str) or not dataset:
         raise PtqError(f"dataset must name a file, a folder or a Hub dataset, not {reprlib.repr(dataset)}.")
     if Path(dataset).expanduser().exists():  # its name may have a comma

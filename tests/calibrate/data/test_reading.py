@@ -71,7 +71,7 @@ def test_commas_in_a_text_are_not_taken_for_the_delimiter(tmp_path):
         ("id,text\n1,café\n2,thé\n".encode("cp1252"), ",encoding=cp1252"),
         ("id:text\n1:café\n2:thé\n".encode(), ",delimiter=:"),
         ("id,text\n1,café\n2,thé\n".encode(), ",delimiter=,,column=text"),
-        ("text;from Monday\nid;body\n1;café\n2;thé\n".encode(), ",header=2,delimiter=semicolon"),
+        ("text;from Monday\nid;body\n1;café\n2;thé\n".encode(), ",header=2,delimiter=semicolon,column=body"),
         ("1\tcafé\n2\tthé\n".encode(), ",header=none,column=2"),
     ],
 )
