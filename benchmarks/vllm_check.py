@@ -62,7 +62,9 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
         checkpoint = case if isinstance(case, Path) else quantize(case, arguments)
     except ptq.PtqError as error:
         return [str(case), f"refused: {error}", "", "", "", "", ""], True
-    obstacle = json.loads((checkpoint / "ptq.json").read_text())["result"]["runtimes"]["vllm"]
+    result = json.loads((checkpoint / "ptq.json").read_text())["result"]
+    obstacle = result["runtimes"]["vllm"]
+    may_be_better = any("activations unrounded" in condition for condition in result.get("conditions", ()))
     own = ptq.perplexity(checkpoint, dataset=arguments.dataset, seq_len=arguments.seq_len, windows=arguments.windows)
     encoder = Encoder(AutoTokenizer.from_pretrained(checkpoint))
     windows = evaluation_windows(arguments.dataset, encoder, arguments.seq_len, arguments.windows)
@@ -73,7 +75,7 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
         outcome = [served["error"][:160], "", ""]
     else:
         gap = served["perplexity"] / own["perplexity"] - 1
-        agrees = abs(gap) <= TOLERANCE
+        agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE)
         outcome = [", ".join(served["kernels"]), f"{served['perplexity']:.3f}", f"{gap:+.2%}"]
     was_true = agrees == (obstacle is None)
     promise = f"no: {obstacle}" if obstacle else "serves"

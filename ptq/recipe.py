@@ -66,6 +66,7 @@ class Defaults:
     block_side: int
     block_scales: str
     static_fp8_with_experts: str  # the weights' granularity
+    weight_only_fp8: str  # likewise
     calibrator: str
     kv_calibrator: str
     percentile: float
@@ -81,6 +82,7 @@ DEFAULTS_V1 = Defaults(
     block_side=128,
     block_scales="free",
     static_fp8_with_experts="channel",
+    weight_only_fp8="block",
     calibrator="mse",
     kv_calibrator="minmax",  # a clipped key or value spoils every later token, and FP8 gains little from clipping
     percentile=99.99,
@@ -92,6 +94,7 @@ DEFAULTS = replace(
     DEFAULTS_V1,
     block_scales="power-of-two",  # DeepGEMM would round the weights a second time under any others
     static_fp8_with_experts="tensor",  # vLLM loads static experts in no other way
+    weight_only_fp8="channel",  # vLLM fails on blocks without FP8 activations
 )
 
 

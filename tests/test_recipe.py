@@ -19,6 +19,7 @@ OTHER_DEFAULTS = recipe_module.Defaults(
     block_side=64,
     block_scales="free",
     static_fp8_with_experts="channel",
+    weight_only_fp8="block",
     calibrator="kl",
     kv_calibrator="mse",
     percentile=90.0,

@@ -12,8 +12,9 @@ from ptq.formats.scheme import Scheme
 from ptq.model.linears import Shapes, block_linears, expert_owners
 from ptq.model.skeleton import Skeleton
 
-USUAL_GROUP_SIZES = (None, 32, 64, 128)  # those of Marlin
-HUMMING_GROUP_SIZES = (16, 256)
+MARLIN_GROUP_SIZES = (None, 32, 64, 128)
+SMALLEST_GROUP = 16
+BLOCK_SIDE = 128  # of FP8 blocks, in every kernel but Humming's
 # vLLM builds the heads of these without the quantization config.
 NO_PACKED_HEAD = (
     *("bloom", "dory", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "step3_text", "zamba2", "zaya"),
@@ -22,20 +23,19 @@ NO_PACKED_HEAD = (
 
 def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> str | None:
     grid = scheme.weights
-    rows, columns = shape
+    size = grid.group_size
+    _, columns = shape
     if grid.element.is_fp8:
-        if grid.granularity == "group" or grid.group_size not in (None, 128):
-            return "it takes FP8 per tensor, per channel or in 128x128 blocks"
-        if grid.group_size and (scheme.static or columns % 128):
-            return "its FP8 blocks need dynamic activations, and input sizes that 128 divides"
-    elif scheme.is_w8a8:
-        if grid.group_size:
-            return "it takes W8A8 INT8 per channel or tensor"
-    elif scheme.is_w4a8_fp8:
-        if grid.group_size != 128 or dtype != torch.bfloat16 or rows % 128:
-            return "its W4A8 with FP8 needs bfloat16, groups of 128, and layer sizes that 128 divides"
-    elif not grid.element.is_fp4 and grid.group_size not in (*USUAL_GROUP_SIZES, *HUMMING_GROUP_SIZES):
-        return "its kernels take groups of 16, 32, 64, 128 or 256, or whole channels"
+        if grid.granularity == "group":
+            return "it takes FP8 per tensor, per channel or in blocks"
+        if size and (scheme.static or not scheme.activations or columns % size):
+            return "its FP8 blocks need dynamic FP8 activations, and input sizes that the blocks divide"
+    elif scheme.is_w8a8 and size:
+        return "it takes W8A8 INT8 per channel or tensor"
+    elif scheme.is_w4a8_fp8 and (size != 128 or dtype != torch.bfloat16):
+        return "its W4A8 with FP8 needs bfloat16 and groups of 128"
+    if size and (size < SMALLEST_GROUP or size.bit_count() > 1):
+        return "its kernels take groups of 16, 32 or a larger power of two, or whole channels"
     return None
 
 
@@ -47,6 +47,8 @@ def _expert_obstacle(scheme: Scheme, shape: tuple[int, int]) -> str | None:
             return "it takes FP8 experts only with FP8 activations"
         if scheme.static != (grid.granularity == "tensor"):
             return "its FP8 experts are static with one scale per tensor, or dynamic with channels or blocks"
+        if grid.group_size not in (None, BLOCK_SIDE):
+            return "its FP8 experts take blocks of 128x128"
     elif scheme.is_w8a8:
         if scheme.static or grid.granularity != "channel":
             return "it takes W8A8 INT8 experts only per channel, with dynamic activations"
@@ -56,8 +58,10 @@ def _expert_obstacle(scheme: Scheme, shape: tuple[int, int]) -> str | None:
     elif not grid.element.is_fp4:
         if scheme.activations:
             return "it has no GPU kernel for W4A8 experts with INT8 activations"
-        if grid.group_size not in USUAL_GROUP_SIZES:
-            return "its kernels for experts take groups of 32, 64 or 128"
+        if grid.symmetric and grid.group_size is None:
+            return "it takes experts with one scale per channel only under --moe-backend marlin"
+        if not grid.symmetric and grid.group_size not in MARLIN_GROUP_SIZES:
+            return "its kernels for experts with zero points take groups of 32, 64 or 128"
     return None
 
 
@@ -100,14 +104,18 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
         "needs an NVIDIA GPU for 2, 3, 5 and 6 bits, which only its Humming kernels run": (
             is_integer_weight_only and element.bits not in (4, 8)
         ),
-        "needs an NVIDIA GPU for groups of 16 and 256, which only its Humming kernels run": (
-            is_integer_weight_only and grid.group_size in HUMMING_GROUP_SIZES
+        "needs an NVIDIA GPU for groups under 32 or over 128, which only its Humming kernels run": (
+            is_integer_weight_only and grid.group_size not in MARLIN_GROUP_SIZES
+        ),
+        "needs an NVIDIA GPU for FP8 blocks other than 128x128, which only its Humming kernels run": (
+            element.is_fp8 and grid.group_size not in (None, BLOCK_SIDE)
         ),
         "needs its Marlin kernels, and so an NVIDIA GPU, for experts with one scale per channel": (
             is_integer_weight_only and is_expert and grid.group_size is None
         ),
         "needs an NVIDIA GPU for FP8 weights without FP8 activations": element.is_fp8 and not activations,
         "needs a Hopper GPU for W4A8 with FP8": scheme.is_w4a8_fp8,
+        "rounds each W4A8 weight to FP8 as well, which loses a little more than ptq measures": scheme.is_w4a8_fp8,
         "leaves W4A8's INT8 activations unrounded on a GPU: no faster than W4A16, and a little more accurate": (
             element.bits == 4 and activations == "int8"
         ),

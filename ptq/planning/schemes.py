@@ -56,6 +56,8 @@ def _choose_granularity(
         return "block", []
     if recipe.static:
         return (defaults_of(recipe).static_fp8_with_experts if has_experts else "channel"), []
+    if not has_activations and defaults_of(recipe).weight_only_fp8 == "channel":
+        return "channel", []
     side = defaults_of(recipe).block_side
     if any(rows % side or columns % side for rows, columns in shapes.values()):
         return "channel", [f"Scales are per channel, since {side}x{side} blocks do not fit every layer."]

@@ -29,6 +29,8 @@ def quantization_config(folder):
         ("qwen3_moe", {"weights": "fp8"}, "only with FP8 activations"),
         ("qwen3_moe", {"method": "int8", "granularity": "tensor"}, "only per channel"),
         ("qwen3_moe", {"bits": 4, "activations": "int8"}, "W4A8 experts with INT8"),
+        ("qwen3_moe", {"group_size": 16}, None),
+        ("qwen3_moe", {"granularity": "channel"}, "--moe-backend marlin"),
         ("qwen3_next", HEAD, "no quantized head"),
         ("deepseek_v3", {"kv_cache": "fp8"}, "caches the latent"),
         ("gpt2", {}, None),

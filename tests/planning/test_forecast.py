@@ -108,7 +108,9 @@ def test_the_parallel_sizes_that_fit(width, settings, sizes, tmp_path):
     [
         ({}, None),
         ({"method": "fp8"}, None),
-        ({"method": "fp8", "group_size": 64}, "128x128"),
+        ({"method": "fp8", "group_size": 64}, None),
+        ({"weights": "fp8"}, None),
+        ({"weights": "fp8", "granularity": "block"}, "need dynamic FP8 activations"),
         ({"group_size": 16}, None),
         ({"group_size": 8}, "groups of 16"),
     ],
