@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -36,7 +36,9 @@ def random_model(shape: str, blocks: int, vocabulary: int = SMALL_VOCABULARY) ->
 
 
 def plain_tokenizer() -> Any:
-    core = Tokenizer(models.WordLevel({str(index): index for index in range(SMALL_VOCABULARY)}, "0"))
+    """Of a kind that every format takes."""
+    core = Tokenizer(models.BPE({str(index): index for index in range(SMALL_VOCABULARY)}, [("1", "0")], unk_token="0"))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="0", pad_token="0")
 
 

@@ -11,6 +11,8 @@ import click
 import yaml
 from click.core import ParameterSource
 
+from ptq.formats.gguf_types import GGUF_MIXES
+from ptq.formats.scheme import ELEMENTS
 from ptq.recipe import CALIBRATORS, CHOICES, Recipe
 from ptq.report import terminal
 from ptq.util.errors import PtqError, first_line
@@ -115,6 +117,11 @@ source_options = together(
     option("--revision", metavar="REVISION", help="A branch, tag or commit of MODEL on the Hub.", default_text="main"),
     option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
 )
+template_option = option(
+    "--gguf-template",
+    metavar="FILE",
+    help="An unquantized GGUF of the original, if ptq does not know its architecture.",
+)
 backend_option = option(
     "--backend",
     type=click.Choice(["auto", "cuda", "reference"]),
@@ -143,7 +150,14 @@ text_options = together(
 )
 scheme_options = together(
     integer("--bits", help="Bit width of integer weights; short for --weights intN.", default_text="4"),
-    choice("--weights", help="The type of the weights. fp8 is E4M3."),
+    option(
+        "--weights",
+        type=click.Choice(CHOICES["weights"], case_sensitive=False),
+        metavar="TYPE",
+        help=f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF mix for llama.cpp: {', '.join(GGUF_MIXES)}.",
+    ),
+    choice("--format", help="The files to write.", default_text="gguf for a GGUF mix, else compressed-tensors"),
+    template_option,
     choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),
     integer("--group-size", help="Weights per scale, or the side of a block.", default_text="128, 64 or 32, as fits"),
     choice(
@@ -280,7 +294,7 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
 @source_options
 @json_option
 def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: bool) -> None:
-    """Summarize a compressed-tensors checkpoint, and check it for damage."""
+    """Summarize a compressed-tensors checkpoint or a GGUF file, and check it for damage."""
     from ptq.commands.inspect import inspect
 
     result = inspect(model, trust_remote_code, revision)
@@ -336,7 +350,12 @@ def evaluate() -> None:
 @integer("--seq-len", help="Tokens per window.", default_text="2048, or the model's limit")
 @integer("--windows", help="Score only the first N windows.", default_text="all")
 @option("--bos", is_flag=True, help="Open every window with the BOS token, as Gemma needs. The papers do not.")
-@option("--reference", metavar="MODEL", help="Also score this model, and give the KL divergence from it.")
+@option(
+    "--reference",
+    metavar="MODEL",
+    help="Also score this model, and give the KL divergence from it. A GGUF file needs it.",
+)
+@template_option
 @backend_option
 @common_options
 def perplexity(model: str, as_json: bool, **options: Any) -> None:

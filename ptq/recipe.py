@@ -14,6 +14,7 @@ from typing import Any, get_args
 
 import yaml
 
+from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.formats.scheme import ELEMENTS
 from ptq.util.errors import PtqError, first_line
 from ptq.util.settings_files import load_json, load_yaml, without_repeats
@@ -24,7 +25,8 @@ RECORD_VERSION = 2
 CALIBRATORS = ("minmax", "percentile", "mse", "kl")
 CHOICES = {
     "method": ("auto", "gptq", "awq", "rtn", "fp8", "int8"),
-    "weights": tuple(ELEMENTS),
+    "format": ("compressed-tensors", "gguf"),
+    "weights": (*ELEMENTS, *GGUF_NAMES),
     "activations": ("none", "int8", "fp8", "nvfp4"),
     "kv_cache": ("fp8",),
     "granularity": ("group", "channel", "tensor", "block"),
@@ -51,7 +53,7 @@ LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
-    "tune",
+    *("tune", "format", "gguf_template"),
     *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
 }
 MAX_JSON_PIECES = 10**6
@@ -103,6 +105,8 @@ class Recipe:
     """The settings of `ptq quantize`, named as its flags are."""
 
     method: str = "auto"
+    format: str | None = None
+    gguf_template: str | None = None
     weights: str | None = None
     activations: str | None = None
     static: bool = False
@@ -319,6 +323,8 @@ def _validated(name: str, value: Any, annotation: Any) -> Any:
     _check_type(name, value, annotation)
     if value is None:
         return None
+    if name == "weights":
+        value = value.lower()  # GGUF's names are usually written in capitals
     if name in CHOICES and value not in CHOICES[name]:
         raise PtqError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}.")
     if name in LIMITS:

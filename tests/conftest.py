@@ -1,5 +1,7 @@
 import json
+import os
 import random
+import shutil
 
 import pytest
 import torch
@@ -8,10 +10,15 @@ from tests.tiny import WORDS, save_tiny
 
 
 def pytest_collection_modifyitems(items):
+    missing = {}
     if not torch.cuda.is_available():
-        for item in items:
-            if "gpu" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and PyTorch sees none"))
+        missing["gpu"] = "needs an NVIDIA GPU, and PyTorch sees none"
+    if not shutil.which("llama-perplexity") and not os.environ.get("PTQ_TESTS_NEED_LLAMA_CPP"):
+        missing["llama_cpp"] = "needs llama.cpp's programs on the PATH"
+    for item in items:
+        for marker, reason in missing.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True)

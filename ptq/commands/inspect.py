@@ -13,13 +13,14 @@ from ptq.model.linears import weight_of
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.recipe import RECORD_VERSION
 from ptq.sources.folder import FolderSource
-from ptq.sources.opening import open_source
+from ptq.sources.opening import find_gguf, open_source
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError
 from ptq.util.files import checksums, escapes_folder, read_json
 from ptq.util.progress import progress
 
 VALUES_AT_ONCE = 2**24
+NO_CHECKSUMS = "There are no checksums, so a changed code would go unseen."
 SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
 
@@ -31,17 +32,19 @@ class Inspection:
 
 
 def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> dict[str, Any]:
+    if gguf_file := find_gguf(model):
+        return _inspect_gguf(gguf_file)
     source = open_source(model, trust_remote_code, revision)
     source.fetch()
     config = source.config.get("quantization_config") or {}
     if config.get("quant_method") not in READABLE_METHODS:
         state = f"in the {config.get('quant_method')!r} format" if config else "not quantized"
-        raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints.")
+        raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints and GGUF files.")
     check_well_formed(config)
-    record = _read_record(source)
+    record = _read_record(source.folder)
 
     damage = list(_file_damage(source, record))
-    unchecked = [] if record else ["There are no checksums, so a changed code would go unseen."]
+    unchecked = [] if record else [NO_CHECKSUMS]
     skeleton = None
     try:
         skeleton = build_skeleton(source)
@@ -64,12 +67,25 @@ def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | 
     }
 
 
-def _read_record(source: FolderSource) -> dict[str, Any]:
-    if not (source.folder / RECORD).exists():
+def _inspect_gguf(path: Path) -> dict[str, Any]:
+    from ptq.commands.gguf_inspection import inspect_gguf  # which needs an optional package
+
+    found = inspect_gguf(path)
+    record = _read_record(path.parent)
+    if path.name in _object_at(record, "files"):
+        found["damage"] += _changed_files(path.parent, record)
+    else:
+        record = {}  # it is another file's
+        found["unchecked"].append(NO_CHECKSUMS)
+    return {"model": str(path), **found, "validation": _recorded_validation(record)}
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).exists():
         return {}
-    record = read_json(source.folder / RECORD)
+    record = read_json(folder / RECORD)
     if record.get("version", 1) not in range(1, RECORD_VERSION + 1):
-        raise PtqError(f"A newer ptq wrote {source.name}. Upgrade ptq.")
+        raise PtqError(f"A newer ptq wrote {folder}. Upgrade ptq.")
     return record
 
 
@@ -90,9 +106,13 @@ def _file_damage(source: FolderSource, record: dict[str, Any]) -> Iterator[str]:
         for key, shard in _object_at(read_json(index), "weight_map").items():
             if source.files.get(key) != source.folder / str(shard):
                 yield f"{key} is not in {shard}, where the index puts it."
+    yield from _changed_files(source.folder, record)
+
+
+def _changed_files(folder: Path, record: dict[str, Any]) -> Iterator[str]:
     recorded = _object_at(record, "files")
-    present = [name for name in recorded if not escapes_folder(name) and (source.folder / name).is_file()]
-    found = checksums(source.folder, present)
+    present = [name for name in recorded if not escapes_folder(name) and (folder / name).is_file()]
+    found = checksums(folder, present)
     for name, checksum in recorded.items():
         if name not in found:
             yield f"{name} is missing."

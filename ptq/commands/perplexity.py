@@ -3,13 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.architecture import choose_seq_len
+from ptq.model.skeleton import build_skeleton
 from ptq.runtime.runnable import check_writes_text, make_runnable
 from ptq.runtime.scoring import make_reference, score
-from ptq.sources.opening import open_runnable
+from ptq.sources.opening import find_gguf, open_runnable, open_unquantized
+from ptq.sources.source import Source
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.errors import PtqError
 from ptq.util.progress import note
@@ -31,6 +35,7 @@ def perplexity(
     trust_remote_code: bool = False,
     revision: str | None = None,
     bos: bool = False,
+    gguf_template: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a checkpoint, quantized or not. Returns what `ptq eval perplexity --json` prints."""
     if dataset == "self":
@@ -38,8 +43,14 @@ def perplexity(
     if windows is not None and windows < 1:
         raise PtqError(f"--windows must be at least 1, not {windows}.")
     locate(dataset)
-    source = open_runnable(model, trust_remote_code, revision)
-    scored = make_runnable(source, choose_device(device), dtype, backend)
+    chosen_device = choose_device(device)
+    if gguf_file := find_gguf(model):
+        source = _open_gguf(gguf_file, reference, gguf_template, chosen_device, trust_remote_code, revision)
+    elif gguf_template:
+        raise PtqError(f"--gguf-template is for scoring a GGUF file, and {model} is none. Leave it out.")
+    else:
+        source = open_runnable(model, trust_remote_code, revision)
+    scored = make_runnable(source, chosen_device, dtype, backend)
     original = None if reference is None else make_reference(open_runnable(reference, trust_remote_code), scored)
     for runnable in filter(None, (scored, original)):
         check_writes_text(runnable.skeleton.model)
@@ -52,6 +63,25 @@ def perplexity(
             "Some models, such as Gemma, score far worse that way. --bos opens every window with it."
         )
     return score(scored, original, tokens, tokens_per_batch(scored.device)) | {"dataset": str(dataset), "bos": bos}
+
+
+def _open_gguf(
+    path: Path,
+    reference: str | Path | None,
+    template: str | Path | None,
+    device: torch.device,
+    trust_remote_code: bool,
+    revision: str | None,
+) -> Source:
+    if reference is None:
+        raise PtqError(f"{path} is run in its original's architecture. Name that model with --reference.")
+    if revision:
+        raise PtqError(f"{path} is a file, and --revision is for models on the Hub. Leave it out.")
+    from ptq.export.gguf.source import open_gguf  # which needs an optional package
+
+    original = open_unquantized(reference, trust_remote_code)
+    original.fetch()
+    return open_gguf(path, build_skeleton(original), template, device)
 
 
 def _opening(encoder: Encoder) -> list[int]:

@@ -81,6 +81,8 @@ def _default_output(plan: Plan) -> Path:
     name = Path(plan.skeleton.source.name).resolve().name
     scheme = plan.layers.default_scheme
     element = scheme.weights.element
+    if plan.exporter.name == "gguf":
+        return Path(f"{name}-{plan.layers.mix.upper() if plan.layers.mix else 'mixed'}-GGUF")
     if plan.recipe.has_target:
         return Path(f"{name}-mixed")
     if not element.name.startswith("int"):
@@ -105,14 +107,14 @@ def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: boo
     with ExitStack() as until_published:
         # The ranks join first, so that the others learn if the folder is refused. They leave before validation.
         with process_group(plan.device):
-            work = until_published.enter_context(staged_output(folder))
+            work = until_published.enter_context(staged_output(folder, plan.exporter.publishes_shards))
             sequences = begin_or_resume(work, plan, overwrite)
             plan = run_plan(plan, broadcast(sequences.calibration, CPU), Work(work, plan.skeleton, plan.device))
         return _report(plan, forecast, work, sequences)
 
 
 def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) -> dict[str, Any]:
-    written = plan.exporter.read_back(work, plan.skeleton.source.trust_remote_code)
+    written = plan.exporter.read_back(work, plan.skeleton, plan.device)
     validation = validate(plan, written, sequences.validation) if sequences.validation else None
     findings = read_findings(work, plan.skeleton)
     calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))

@@ -1,11 +1,13 @@
 """The compressed-tensors format, which transformers and vLLM load. The work shards are its weight files."""
 
-import shutil
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ptq.export.exporter import Exporter, asset_name
+from ptq.export.exporter import Exporter, copy_assets
+from ptq.export.fused_layers import Readers, fused_sets, join_overlapping, siblings
 from ptq.export.shards import Schemes, ShardSource, SolvedModel
 from ptq.export.transformers_rules import transformers_obstacle
 from ptq.export.vllm_rules import vllm_conditions, vllm_obstacle
@@ -13,7 +15,7 @@ from ptq.formats import compressed_layer
 from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import RowE4m3Scales, scale_codec
-from ptq.formats.scheme import Scheme
+from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
 from ptq.model.linears import Shapes
 from ptq.model.skeleton import Skeleton
 from ptq.sources.folder import FolderSource
@@ -60,11 +62,23 @@ class CompressedTensors(Exporter):
         signed_scales = has_longer_side and scheme.activations is None
         return QuantSpec(grid, scale_codec(grid.element, dtype), signed_scales)
 
+    def scheme_sets(self, skeleton: Skeleton, names: Iterable[str], readers: Readers = ()) -> list[list[str]]:
+        return join_overlapping(fused_sets(skeleton, names), siblings(readers))
+
+    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
+        grids = [replace(default.weights, element=ELEMENTS[f"int{bits}"]) for bits in INTEGER_BIT_WIDTHS]
+        return [replace(default, weights=grid) for grid in grids]
+
     def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         return compressed_layer.layer_bits(scheme, *shape, dtype)
 
     def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         return compressed_layer.layer_bytes(scheme, *shape, dtype)
+
+    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
+        tied_twice = [copy for copy, original in skeleton.tied.items() if {copy, original} <= skeleton.keys.keys()]
+        left_out = {skeleton.keys[copy] for copy in tied_twice}
+        return {key: header.nbytes for key, header in skeleton.source.headers.items() if key not in left_out}
 
     def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
         keys = skeleton.source.headers.keys()
@@ -89,10 +103,7 @@ class CompressedTensors(Exporter):
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source
-        for name, path in source.assets().copied.items():
-            destination = solved.folder / asset_name(source, name)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, destination)
+        copy_assets(source, solved.folder, source.assets().copied)
         shards = ShardSource(solved)
         weight_map = {key: path.name for key, path in shards.files.items()}
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
@@ -101,5 +112,5 @@ class CompressedTensors(Exporter):
         config |= {"dtype": dtype_name(solved.skeleton.stored_dtype), "quantization_config": shards.quantization}
         write_json(solved.folder / "config.json", config)
 
-    def read_back(self, folder: Path, trust_remote_code: bool) -> Source:
-        return FolderSource(str(folder), folder, trust_remote_code)
+    def read_back(self, folder: Path, skeleton: Skeleton, device: torch.device) -> Source:
+        return FolderSource(str(folder), folder, skeleton.source.trust_remote_code)

@@ -1,10 +1,13 @@
 """The interface of an output format."""
 
+import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
+from ptq.export.fused_layers import Readers
 from ptq.export.shards import Schemes, SolvedModel
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scheme import Scheme
@@ -21,6 +24,9 @@ REPORT_FILES = (MODEL_CARD, RECORD, REPORT)
 
 class Exporter(ABC):
     name: str
+    model_file: str | None = None  # if the result is one file, and not the folder
+    publishes_shards = True  # whether the work shards are part of the result
+    scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
     # Asked by the plan, before any weight is read.
 
@@ -33,12 +39,24 @@ class Exporter(ABC):
         """How the format stores the scheme's scales, so that the solver rounds against them. `dtype` is the model's."""
 
     @abstractmethod
+    def scheme_sets(self, skeleton: Skeleton, names: Iterable[str], readers: Readers = ()) -> list[list[str]]:
+        """The layers, in sets that must share a scheme. `readers` are those of each input, where they are known."""
+
+    @abstractmethod
+    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
+        """What a target chooses among for a layer of this input size, smallest first."""
+
+    @abstractmethod
     def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         """The size of a layer's codes, scales and zero points."""
 
     @abstractmethod
     def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         """The size of all of a layer's tensors, with any padding."""
+
+    @abstractmethod
+    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
+        """By key, what each tensor that the format keeps would take if it were not quantized."""
 
     @abstractmethod
     def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
@@ -61,8 +79,8 @@ class Exporter(ABC):
         """Make the format's files in `solved.folder`. An interrupted run calls this again."""
 
     @abstractmethod
-    def read_back(self, folder: Path, trust_remote_code: bool) -> Source:
-        """What `write` wrote, for validation."""
+    def read_back(self, folder: Path, skeleton: Skeleton, device: torch.device) -> Source:
+        """What `write` wrote, for validation on `device`. `skeleton` is the original's."""
 
 
 def asset_name(source: Source, name: str) -> str:
@@ -71,3 +89,11 @@ def asset_name(source: Source, name: str) -> str:
         while name in source.assets().copied:
             name = f"original-{name}"
     return name
+
+
+def copy_assets(source: Source, folder: Path, names: Iterable[str]) -> None:
+    paths = source.assets().copied
+    for name in names:
+        destination = folder / asset_name(source, name)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(paths[name], destination)

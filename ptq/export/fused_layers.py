@@ -1,10 +1,12 @@
 """Layers that vLLM runs as one, so that they must share a scheme."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ptq.model.linears import expert_owners
 from ptq.model.skeleton import Skeleton
+
+Readers = Iterable[Sequence[str]]  # for each input, the layers that read it
 
 # Fused in every architecture that has them.
 ALWAYS_FUSED = (
@@ -36,14 +38,23 @@ def fused_sets(skeleton: Skeleton, names: Iterable[str], table: Sequence[Sequenc
     return list(sets.values())
 
 
-def join_siblings(sets: list[list[str]], readers_of_each_input: Iterable[Sequence[str]]) -> list[list[str]]:
-    """Join the sets of layers that read one input in one module. A runtime may fuse those, whatever their names."""
+def join_overlapping(sets: list[list[str]], links: Iterable[Sequence[str]]) -> list[list[str]]:
+    """Join the sets that have layers in one link."""
     set_of = {name: members for members in sets for name in members}
-    for readers in readers_of_each_input:
-        first_by_parent: dict[str, str] = {}
-        for name in filter(set_of.__contains__, readers):
-            kept = set_of[first_by_parent.setdefault(name.rpartition(".")[0], name)]
+    for link in links:
+        linked = [name for name in link if name in set_of]
+        for name in linked[1:]:
+            kept = set_of[linked[0]]
             if set_of[name] is not kept:
                 kept += set_of[name]
                 set_of |= dict.fromkeys(kept, kept)
     return [members for members in sets if set_of[members[0]] is members]
+
+
+def siblings(readers: Readers) -> Iterator[list[str]]:
+    """The layers that read one input in one module. A runtime may fuse those, whatever their names."""
+    for names in readers:
+        by_parent = defaultdict(list)
+        for name in names:
+            by_parent[name.rpartition(".")[0]].append(name)
+        yield from by_parent.values()

@@ -6,11 +6,13 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ptq.export.shards import SHARD_PATTERN
+from ptq.formats.gguf_types import GGUF_FILE_NAMES
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError
 from ptq.util.files import WORK_FOLDER, escapes_folder, visible_files, write_json
@@ -19,23 +21,33 @@ from ptq.util.text import examples, format_size
 
 LOCK = ".lock"
 PUBLISHING = ".moving.json"  # lists the files that are on their way out of the work folder
-CONFIG = "config.json"  # published last, so that an unfinished folder does not load
+# What a runtime opens. It is published last, so that an unfinished folder does not load.
+ENTRY_FILES = ("config.json", *GGUF_FILE_NAMES)
 CHECKPOINT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def _weight_files(folder: Path) -> list[Path]:
     """A checkpoint's own shards and index, and no other file that happens to lie beside them."""
-    return [path for path in folder.iterdir() if CHECKPOINT_FILE.fullmatch(path.name)]
+    return [path for path in folder.iterdir() if CHECKPOINT_FILE.fullmatch(path.name) or path.name in GGUF_FILE_NAMES]
+
+
+def _has_entry_file(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ENTRY_FILES)
+
+
+def result_files(work: Path, with_shards: bool) -> list[str]:
+    """What is to be published."""
+    return [name for name in visible_files(work) if with_shards or not fnmatchcase(name, SHARD_PATTERN)]
 
 
 def _check_replaceable(folder: Path, overwrite: bool) -> None:
     is_empty = all(path.name.startswith(".") for path in folder.iterdir())
-    was_publishing = (folder / WORK_FOLDER / PUBLISHING).exists() and not (folder / CONFIG).exists()
+    was_publishing = (folder / WORK_FOLDER / PUBLISHING).exists() and not _has_entry_file(folder)
     if is_empty or was_publishing:
         return
     if not overwrite:
         raise PtqError(f"{folder} is not empty. Choose another folder with -o, or pass --overwrite.")
-    if not ((folder / CONFIG).exists() and _weight_files(folder)):
+    if not (_has_entry_file(folder) and _weight_files(folder)):
         raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
 
 
@@ -82,10 +94,10 @@ def clear_work(work: Path) -> None:
             path.unlink()
 
 
-def _publish(work: Path, folder: Path) -> None:
-    names = sorted(visible_files(work), key=lambda name: name == CONFIG)
+def _publish(work: Path, folder: Path, with_shards: bool) -> None:
+    names = sorted(result_files(work, with_shards), key=lambda name: name in ENTRY_FILES)
     write_json(work / PUBLISHING, names)
-    for path in (folder / CONFIG, *_weight_files(folder)):
+    for path in (*(folder / name for name in ENTRY_FILES), *_weight_files(folder)):
         path.unlink(missing_ok=True)
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
@@ -108,7 +120,7 @@ def _undo_publishing(work: Path, folder: Path) -> None:
     """For a run that was stopped while it was moving its files."""
     if not (work / PUBLISHING).exists():
         return
-    if not (folder / CONFIG).exists():
+    if not _has_entry_file(folder):
         for name in _names_being_published(work):
             if not (work / name).exists() and (folder / name).exists():
                 (folder / name).replace(work / name)
@@ -132,11 +144,11 @@ def _lock(work: Path) -> FileLock:
 
 
 def _holds_work(work: Path) -> bool:
-    return (work / CONFIG).exists() or any(work.glob("*.safetensors"))
+    return _has_entry_file(work) or any(work.glob("*.safetensors"))
 
 
 @contextmanager
-def staged_output(folder: Path) -> Iterator[Path]:
+def staged_output(folder: Path, with_shards: bool = True) -> Iterator[Path]:
     """Yields the work folder, as any earlier run left it. It outlives a failure if it holds any work."""
     work = folder / WORK_FOLDER
     is_new = not folder.exists()
@@ -144,7 +156,7 @@ def staged_output(folder: Path) -> Iterator[Path]:
     try:
         _undo_publishing(work, folder)
         yield work
-        _publish(work, folder)
+        _publish(work, folder, with_shards)
     except KeyboardInterrupt:
         if _holds_work(work):
             note("\nThe finished work is kept. Repeat the command to go on from it.")

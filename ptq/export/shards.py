@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ptq.formats.compressed_config import encode_config
 from ptq.formats.compressed_layer import decode_layer, encode_layer, layer_keys
+from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
+from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
 from ptq.model.folds import is_matrix
@@ -21,6 +23,7 @@ from ptq.sources.weight_files import index_files, read_headers, read_tensors
 from ptq.util.devices import synchronize
 
 SHARD_PATTERN = "model-*.safetensors"
+BLOCKS_SUFFIX = "weight_blocks"  # of a layer in one of GGUF's types, which compressed-tensors has no form for
 
 Schemes = Mapping[str, Scheme]  # by layer
 
@@ -40,10 +43,21 @@ def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:
     return [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
+def index_shards(folder: Path, skeleton: Skeleton) -> tuple[dict[str, Path], dict[str, Tensor]]:
+    """By key, each tensor's file and its header."""
+    return index_files({path: read_headers(path) for path in shard_paths(folder, skeleton)})
+
+
+def _encode(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
+    if layer.scheme.weights.element.is_gguf:
+        return {BLOCKS_SUFFIX: pack_blocks(layer.weight)}
+    return encode_layer(layer, dtype)
+
+
 def _encode_layers(skeleton: Skeleton, prefix: str, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
     tensors = {}
     for name, layer in layers.items():
-        for suffix, tensor in encode_layer(layer, skeleton.stored_dtype).items():
+        for suffix, tensor in _encode(layer, skeleton.stored_dtype).items():
             tensors[f"{skeleton.stored_name(prefix + name)}.{suffix}"] = tensor
     return tensors
 
@@ -87,7 +101,9 @@ def restore_block(
         layer = name.removesuffix(".weight")
         key = skeleton.keys.get(name, "")
         stored_name = key.removesuffix(".weight")
-        if layer in schemes and f"{stored_name}.weight_scale" in shard:
+        if layer in schemes and (blocks := shard.get(f"{stored_name}.{BLOCKS_SUFFIX}")) is not None:
+            value.copy_(dequantize_blocks(blocks.to(value.device), gguf_type_of(schemes[layer])))
+        elif layer in schemes and f"{stored_name}.weight_scale" in shard:
             tensors = {suffix: shard[part].to(value.device) for suffix, part in layer_keys(stored_name, shard).items()}
             rows, columns = value.shape
             value.copy_(decode_layer(stored_name, tensors, schemes[layer], rows, columns).weight.dequantize())
@@ -169,8 +185,7 @@ class ShardSource(WrappedSource):
     def __init__(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
         super().__init__(skeleton.source)
-        paths = shard_paths(solved.folder, skeleton)
-        self.files, self.headers = index_files({path: read_headers(path) for path in paths})
+        self.files, self.headers = index_shards(solved.folder, skeleton)
         targets = _config_targets(skeleton, solved.schemes)
         self.quantization = encode_config(targets, _config_ignore(skeleton, solved.schemes), solved.has_kv_scales)
         self.config = skeleton.source.config | {"quantization_config": self.quantization}

@@ -16,27 +16,45 @@ FLOAT32_EXPONENT_MASK = 0x7F800000
 
 
 class QParams(NamedTuple):
-    """Quantization parameters: scales, and zero points of the same shape if the grid is asymmetric."""
+    """Quantization parameters, as tables of one shape: scales, and zero points if the grid is asymmetric.
+
+    Where a format stores offsets, the zero points are not whole: see `zeros_for_offsets`.
+    """
 
     scales: Tensor
     zeros: Tensor | None
+    # What each scale and offset is a whole multiple of, if the codec has `multiples`.
+    scale_units: Tensor | None = None
+    offset_units: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QParams":
-        zeros = None if self.zeros is None else change(self.zeros)
-        return QParams(change(self.scales), zeros)
+        others = (None if table is None else change(table) for table in self[1:])
+        return QParams(change(self.scales), *others)
 
     def select(self, index: Tensor) -> "QParams":
         """Index along the last dimension."""
         return self.map(lambda table: table.take_along_dim(index, -1))
 
-    def per_column(self, group_size: int, columns: int) -> "QParams":
-        return self.map(lambda table: table.repeat_interleave(group_size, -1)[..., :columns])
+    def per_column(self, group_size: int, columns: int) -> tuple[Tensor, Tensor | None]:
+        """The scales and zero points, with an entry for each column."""
+        without_units = QParams(self.scales, self.zeros)
+        return without_units.map(lambda table: table.repeat_interleave(group_size, -1)[..., :columns])[:2]
+
+
+class Units(NamedTuple):
+    """As in QParams."""
+
+    scales: Tensor
+    offsets: Tensor | None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Units":
+        return Units(change(self.scales), None if self.offsets is None else change(self.offsets))
 
 
 def concatenate_qparams(parts: list[QParams], dim: int) -> QParams:
-    scales = torch.cat([part.scales for part in parts], dim)
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    return QParams(scales, torch.cat(zeros, dim) if zeros else None)
+    scales, *others = zip(*parts, strict=True)
+    joined = (None if tables[0] is None else torch.cat(tables, dim) for tables in others)
+    return QParams(torch.cat(scales, dim), *joined)
 
 
 @dataclass(frozen=True)
@@ -67,6 +85,9 @@ def round_to_element_(values: Tensor, element: Element) -> Tensor:
     """Round in place to the nearest code: ties to even, saturating."""
     if element.bits == 1:
         return values.copy_(torch.ones_like(values).copysign_(values))
+    if element.levels:
+        levels = values.new_tensor(element.levels)
+        return values.copy_(levels[torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2)])
     values.clamp_(element.lowest, element.highest)
     if not element.is_float:
         return values.round_()
@@ -93,8 +114,32 @@ def fake_quantize(values: Tensor, scales: Tensor, zeros: Tensor | None, element:
     return dequantize(quantize(values, scales, zeros, element), scales, zeros)
 
 
-def compute_qparams(low: Tensor, high: Tensor, grid: Grid, codec: ScaleCodec, signed_scales: bool = False) -> QParams:
-    """The scales and zero points whose grid spans low..high, and zero.
+def zeros_for_offsets(offsets: Tensor, scales: Tensor, element: Element) -> Tensor:
+    """The zero points under which the lowest code stands for -offsets."""
+    return element.lowest + offsets / scales
+
+
+def offsets_of(zeros: Tensor, scales: Tensor, element: Element) -> Tensor:
+    return (zeros - element.lowest) * scales
+
+
+def _snap_scales(scales: Tensor, codec: ScaleCodec, units: Units | None) -> Tensor:
+    if units is None or codec.multiples is None:
+        return codec.snap(scales)
+    multiples = (scales.abs() / units.scales).round_().clamp_(1, codec.multiples.highest)
+    return multiples.mul_(units.scales).copysign_(scales)
+
+
+def snap_offsets(offsets: Tensor, codec: ScaleCodec, units: Units | None = None) -> Tensor:
+    if units is None or units.offsets is None or codec.multiples is None:
+        return codec.snap(offsets)
+    return (offsets / units.offsets).round_().clamp_(0, codec.multiples.highest).mul_(units.offsets)
+
+
+def compute_qparams(
+    low: Tensor, high: Tensor, grid: Grid, codec: ScaleCodec, signed_scales: bool = False, units: Units | None = None
+) -> QParams:
+    """The scales and zero points whose grid spans low..high, and zero. `units` broadcast against the ranges.
 
     An integer grid has one more negative level than positive. A signed scale turns that side
     towards the largest magnitude.
@@ -103,14 +148,22 @@ def compute_qparams(low: Tensor, high: Tensor, grid: Grid, codec: ScaleCodec, si
     steps = element.highest - element.lowest
     low = low.clamp(max=0)
     high = high.clamp(min=0)
-    if not grid.symmetric:
+    zeros = None
+    if not grid.symmetric and codec.has_offsets:
+        offsets = snap_offsets(low.abs(), codec, units)
+        scales = _snap_scales((high + offsets) / steps, codec, units)
+        zeros = zeros_for_offsets(offsets, scales, element)
+    elif not grid.symmetric:
         scales = codec.snap((high - low).abs() / steps)
-        return QParams(scales, round_to_element_(element.lowest - low / scales, element))
-    if signed_scales:
+        zeros = round_to_element_(element.lowest - low / scales, element)
+    elif signed_scales:
         extreme = torch.where(high > -low, high, low)
-        return QParams(codec.snap(extreme / element.lowest), None)
-    magnitude = torch.maximum(high, -low).abs()
-    return QParams(codec.snap(magnitude / (steps / 2)), None)
+        scales = _snap_scales(extreme / element.lowest, codec, units)
+    else:
+        magnitude = torch.maximum(high, -low).abs()
+        scales = _snap_scales(magnitude / (steps / 2), codec, units)
+    unit_tables = (None if table is None else table.expand_as(scales) for table in units or ())
+    return QParams(scales, zeros, *unit_tables)
 
 
 def values_by_scale(matrix: Tensor, grid: Grid) -> Tensor:
@@ -124,9 +177,12 @@ def values_by_scale(matrix: Tensor, grid: Grid) -> Tensor:
     return blocks.transpose(1, 2).flatten(2)
 
 
-def minmax_qparams(matrix: Tensor, grid: Grid, codec: ScaleCodec, signed_scales: bool = False) -> QParams:
+def minmax_qparams(
+    matrix: Tensor, grid: Grid, codec: ScaleCodec, signed_scales: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Scales and zero points."""
     low, high = values_by_scale(matrix, grid).aminmax(dim=-1)
-    return compute_qparams(low, high, grid, codec, signed_scales)
+    return compute_qparams(low, high, grid, codec, signed_scales)[:2]
 
 
 def expand_to_rows(table: Tensor, grid: Grid, rows: int) -> Tensor:
@@ -152,12 +208,14 @@ class QuantizedTensor:
     scales: Tensor  # grid.scale_shape(out, in), with any global scale already applied
     zeros: Tensor | None = None  # like scales
     global_scale: Tensor | None = None  # see ScaleCodec
+    scale_units: Tensor | None = None  # see QParams
+    offset_units: Tensor | None = None
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         rows, columns = self.codes.shape
         qparams = QParams(self.scales, self.zeros)
         qparams = qparams.map(lambda table: expand_to_values(table.to(dtype), self.grid, rows, columns))
-        return dequantize(self.codes.to(dtype), *qparams)
+        return dequantize(self.codes.to(dtype), qparams.scales, qparams.zeros)
 
 
 @dataclass(frozen=True)
@@ -174,5 +232,5 @@ def quantize_matrix(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | 
     """Round to nearest under the given scales and zero points."""
     rows, columns = matrix.shape
     expanded = QParams(scales, zeros).map(lambda table: expand_to_values(table, grid, rows, columns))
-    codes = quantize(matrix, *expanded, grid.element)
+    codes = quantize(matrix, expanded.scales, expanded.zeros, grid.element)
     return QuantizedTensor(grid, codes.to(code_dtype(grid.element)), scales, zeros)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq.formats.gguf_types import GGUF_TYPES, Multiples
 from ptq.formats.scheme import FP8, NVFP4, Element
 
 SMALLEST_SCALE = 2.0**-60  # its square is still a normal float32
@@ -26,6 +27,12 @@ class ScaleCodec:
     is_power_of_two = False
     is_tunable = True  # whether the steps between scales are fine enough for gradient descent
     couples_a_row = False  # whether a row's scales limit one another, so that none can be chosen alone
+    has_offsets = False  # whether an asymmetric grid stores how far its lowest level is below zero, and no zero point
+
+    @property
+    def multiples(self) -> Multiples | None:
+        """How scales and offsets are stored, if as whole multiples of a unit."""
+        return None
 
     @property
     def required_dtype(self) -> torch.dtype | None:
@@ -36,8 +43,8 @@ class ScaleCodec:
         """What to multiply these weights by before they are solved. Fused layers must share it."""
         return None
 
-    def without_global_scale(self) -> "ScaleCodec":
-        """A stand-in for trial roundings, whose weights have no global scale fitted to them."""
+    def for_trials(self) -> "ScaleCodec":
+        """A stand-in for trial roundings, whose weights have no global scale or units fitted to them."""
         return self
 
     def snap(self, scales: Tensor) -> Tensor:
@@ -111,7 +118,7 @@ class Nvfp4Scales(ScaleCodec):
         # Half the range is left for the range search. A power of two keeps every weight exact in bfloat16.
         return (LARGEST_NVFP4 / 2 / peak).log2().floor().exp2()
 
-    def without_global_scale(self) -> ScaleCodec:
+    def for_trials(self) -> ScaleCodec:
         return ScaleCodec(torch.bfloat16)
 
     def encode(self, scales: Tensor, global_scale: Tensor | None) -> Tensor:
@@ -150,6 +157,24 @@ class Mxfp4Scales(ScaleCodec):
         return stored.float().sub_(FLOAT32_BIAS).exp2_()
 
 
+@dataclass(frozen=True)
+class GgufScales(ScaleCodec):
+    """Scales and offsets are float16, or else small multiples of float16 units, which a super-block shares."""
+
+    dtype: torch.dtype = torch.float16
+    stored_multiples: Multiples | None = None
+
+    has_offsets = True
+    is_tunable = False
+
+    @property
+    def multiples(self) -> Multiples | None:
+        return self.stored_multiples
+
+    def for_trials(self) -> ScaleCodec:
+        return GgufScales()
+
+
 FIXED_CODECS: dict[str, Callable[[], ScaleCodec]] = {"nvfp4": Nvfp4Scales, "mxfp4": Mxfp4Scales}
 
 
@@ -157,4 +182,6 @@ def scale_codec(element: Element, plain_dtype: torch.dtype = torch.float32) -> S
     """`plain_dtype` is for the elements that leave the scales' dtype open."""
     if element.scale_format == "plain":
         return ScaleCodec(plain_dtype)
+    if element.is_gguf:
+        return GgufScales(stored_multiples=GGUF_TYPES[element.name].multiples)
     return FIXED_CODECS[element.scale_format]()

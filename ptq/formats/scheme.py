@@ -16,6 +16,7 @@ class Element:
     exponent_bits: int = 0
     group_size: int | None = None  # if the format fixes it
     scale_format: str = "plain"  # which ScaleCodec stores its scales
+    levels: tuple[int, ...] = ()  # if only these integers are codes
 
     @property
     def is_float(self) -> bool:
@@ -28,6 +29,10 @@ class Element:
     @property
     def is_fp4(self) -> bool:
         return self.is_float and self.bits == 4
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.scale_format == "gguf"
 
     @property
     def is_ternary_or_binary(self) -> bool:
@@ -125,6 +130,8 @@ def _describe_zero_points(grid: Grid) -> str:
 
 
 def _describe_weights(grid: Grid) -> str:
+    if grid.element.is_gguf:
+        return f"{grid.element.name.upper()} weights"
     if grid.granularity == "group":
         extent = f"in groups of {grid.group_size}"
     elif grid.granularity == "block":

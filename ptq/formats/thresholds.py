@@ -28,7 +28,7 @@ def squared_error(histogram: Histogram, thresholds: Tensor, grid: Grid) -> Tenso
     total = torch.zeros_like(thresholds, dtype=torch.float64)
     for fraction in POINTS_IN_BIN:
         values = near.lerp(far, fraction).float()
-        errors = fake_quantize(values, *qparams, grid.element) - values
+        errors = fake_quantize(values, qparams.scales, qparams.zeros, grid.element) - values
         total += errors.double().square() @ counts
     return total / len(POINTS_IN_BIN)
 

@@ -15,7 +15,7 @@ def cast(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None
     if scale is None:
         return quantize_matrix(x, grid, *minmax_qparams(x, grid, codec))
     if codec.has_global_scale:
-        group_scales = minmax_qparams(x * scale, grid, codec).scales
+        group_scales, _ = minmax_qparams(x * scale, grid, codec)
         return quantize_matrix(x, grid, group_scales / scale, None)
     if zero is not None:
         zero = zero.float().view(1, 1)

@@ -1,6 +1,7 @@
 """Launch the solver's kernels. Their plain-torch forms are in solver_reference.py and methods/."""
 
 import math
+import struct
 from typing import NamedTuple
 
 import torch
@@ -37,13 +38,20 @@ def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _element_constants(element: Element) -> dict[str, int]:
-    return {"EXPONENT_BITS": element.exponent_bits, "MANTISSA_BITS": element.mantissa_bits}
+    constants = {"EXPONENT_BITS": element.exponent_bits, "MANTISSA_BITS": element.mantissa_bits}
+    if element.levels:
+        constants["LEVEL_BYTES_LOW"], constants["LEVEL_BYTES_HIGH"] = struct.unpack(
+            "<2q", struct.pack("16b", *element.levels)
+        )
+    return constants
 
 
 def _spec_constants(spec: QuantSpec) -> dict[str, int]:
     stored = torch.finfo(spec.codec.dtype)
     return _element_constants(spec.grid.element) | {
         "ZEROS": not spec.grid.symmetric,
+        "OFFSETS": spec.codec.has_offsets and not spec.grid.symmetric,
+        "HIGHEST_MULTIPLE": spec.codec.multiples.highest if spec.codec.multiples else 0,
         "SIGNED": spec.signed_scales,
         "SCALE_MANTISSA": -round(math.log2(stored.eps)),
         "SCALE_EXPONENT": round(math.log2(stored.tiny)),
@@ -53,7 +61,7 @@ def _spec_constants(spec: QuantSpec) -> dict[str, int]:
 def range_errors(weight: Tensor, importance: Tensor, candidates: QParams, group_size: int, element: Element) -> Tensor:
     """As solver_reference.range_errors."""
     errors = torch.empty(candidates.scales.shape, device=weight.device)
-    inputs = _contiguous(weight, importance, *candidates)
+    inputs = _contiguous(weight, importance, candidates.scales, candidates.zeros)
     sizes = (*weight.shape[1:], group_size, *errors.shape[2:])
     arguments = (*inputs, errors, *sizes, float(element.lowest), float(element.highest))
     blocks = (ceil_div(errors[0].numel(), RANGE_THREADS), len(weight))
@@ -74,7 +82,8 @@ def sweep(
 ) -> Tensor:
     """GPTQ's codes for all columns, `block_size` at a time.
 
-    Give `groups`, which says which of `qparams` each column has; or `search`, which fills `qparams` in.
+    Give `groups`, which says which of `qparams` each column has; or `search`, which fills their scales and zero
+    points in.
     """
     batch, rows, columns = weight.shape
     element = spec.grid.element

@@ -22,7 +22,7 @@ def range_errors(weight: Tensor, importance: Tensor, candidates: QParams, group_
 
     weight [batch, out, in]; importance [batch, in]; candidates and the result [batch, out, groups, candidates].
     """
-    scales, zeros = candidates
+    scales, zeros = candidates[:2]
     errors = torch.empty_like(scales)
     weight = _in_groups(weight, group_size)
     importance = _in_groups(importance, group_size)
@@ -58,7 +58,7 @@ def sweep(
     flat_values = values.flatten(2)
     flat_errors = errors.flatten(2)
     lower = upper.mT.contiguous()
-    scales, zeros = qparams.map(lambda table: table.contiguous().expand(shape))
+    scales, zeros = QParams(*qparams[:2]).map(lambda table: table.contiguous().expand(shape))[:2]
     for column in range(columns):
         first = column - column % PANEL
         if column > first:

@@ -4,10 +4,12 @@ Column j is rounded from wⱼ + Σ over i < j of (wᵢ − qᵢ)·Uᵢⱼ, which
 All tensors here have their columns in the order of rounding.
 """
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 
-from ptq.formats.grid import QParams, QuantSpec, concatenate_qparams
+from ptq.formats.grid import QParams, QuantSpec, Units, concatenate_qparams
 from ptq.kernels import solver, solver_reference
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.solver import MAX_SWEEP_COLUMNS, RangeSearch
@@ -82,9 +84,11 @@ def can_search_while_sweeping(spec: QuantSpec) -> bool:
     return spec.calibrator == "mse" and is_small_group and not spec.codec.couples_a_row
 
 
-def _best_qparams(weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, spec: QuantSpec) -> QParams:
+def _best_qparams(
+    weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, spec: QuantSpec, units: Units | None
+) -> QParams:
     """For one group of each row."""
-    candidates = candidate_qparams(*(weight + feedback).aminmax(dim=-1), spec)
+    candidates = candidate_qparams(*(weight + feedback).aminmax(dim=-1), spec, units=units)
 
     def losses_of(rows: slice) -> Tensor:
         tried = candidates.map(lambda table: table[:, None, rows].mT)
@@ -97,7 +101,9 @@ def _best_qparams(weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tenso
     return candidates.select(losses.argmin(-1, keepdim=True))
 
 
-def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, spec: QuantSpec) -> RoundedWeight:
+def sweep_searching(
+    weight: Tensor, feedback: Tensor, factors: Factors, spec: QuantSpec, units: Units | None = None
+) -> RoundedWeight:
     """Sweep each group under every candidate range, and keep the range that really errs least.
 
     A range chosen beforehand cannot know where the earlier errors will have pushed the weights.
@@ -106,7 +112,7 @@ def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, spec: Qu
     group_size = spec.group_size(column_count)
     if has_kernels(weight.device):
         scales = weight.new_empty(batch, rows, column_count // group_size)
-        qparams = QParams(scales, None if spec.grid.symmetric else torch.empty_like(scales))
+        qparams = QParams(scales, None if spec.grid.symmetric else torch.empty_like(scales), *(units or ()))
         search = RangeSearch(factors.pivots, torch.stack(candidate_ratios(spec, CANDIDATES, weight.device)))
         codes = solver.sweep(weight, feedback, factors.upper, qparams, spec, group_size, search=search)
         return RoundedWeight(codes, qparams)
@@ -119,7 +125,8 @@ def sweep_searching(weight: Tensor, feedback: Tensor, factors: Factors, spec: Qu
         group = weight[..., columns].contiguous()
         upper = factors.upper[:, columns, columns].contiguous()
         group_feedback = _feedback_into(columns, errors, feedback, factors.upper)
-        qparams = _best_qparams(group, group_feedback, upper, factors.pivots[:, columns], spec)
+        group_units = units.map(itemgetter((..., start // group_size))) if units else None
+        qparams = _best_qparams(group, group_feedback, upper, factors.pivots[:, columns], spec, group_units)
         codes[..., columns], errors[..., columns] = _sweep_block(group, group_feedback, upper, qparams, spec)
         chosen.append(qparams)
     return RoundedWeight(codes, concatenate_qparams(chosen, -1))

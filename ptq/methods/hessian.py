@@ -88,7 +88,16 @@ def factorize(hessian: Tensor, order: Tensor, damp: float) -> Factors:
     return Factors(order, upper, roots.flip(1).square(), mean_diagonal, damping)
 
 
-def column_pivots(hessian: Tensor) -> Tensor:
+def median_damp(hessian: Tensor, damp: float) -> float:
+    """The damping, as a share of the mean diagonal, that is `damp` of the median.
+
+    It is for inputs that nothing can rescale, where a few huge channels would set the mean and damp all others away.
+    """
+    diagonal = hessian.diagonal()
+    return damp * min(1.0, (diagonal.median() / diagonal.mean().clamp(min=1e-30)).item())
+
+
+def column_pivots(hessian: Tensor, damp: float = USUAL_DAMP) -> Tensor:
     """diag D of one matrix, in the columns' own order."""
-    factors = factorize(hessian[None], activation_order(hessian[None]), USUAL_DAMP)
+    factors = factorize(hessian[None], activation_order(hessian[None]), damp)
     return factors.pivots[0, factors.order[0].argsort()]

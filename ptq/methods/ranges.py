@@ -6,6 +6,7 @@ points are [batch, out, groups]: rows that share a scale each hold a copy of it.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -13,7 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ptq.formats.grid import QParams, QuantSpec, compute_qparams, dequantize, expand_to_rows, quantize, values_by_scale
+from ptq.formats.grid import (
+    QParams,
+    QuantSpec,
+    Units,
+    compute_qparams,
+    dequantize,
+    expand_to_rows,
+    quantize,
+    values_by_scale,
+)
 from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import Element, Grid
 from ptq.formats.thresholds import choose_threshold
@@ -22,6 +32,7 @@ from ptq.kernels.gpu import has_kernels
 from ptq.util.arithmetic import padding_to
 
 CANDIDATES = 20
+UNIT_HEADROOM = 1.05  # GPTQ's feedback widens a group's range a little
 
 
 class RoundedWeight(NamedTuple):
@@ -62,6 +73,21 @@ def group_extremes(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def fit_units(low: Tensor, high: Tensor, spec: QuantSpec) -> Units | None:
+    """For each group, the units under which its super-block's widest range can be stored. None if there are none."""
+    multiples = spec.codec.multiples
+    if multiples is None:
+        return None
+
+    def units_for(values: Tensor) -> Tensor:
+        peaks = values.abs().unflatten(-1, (-1, multiples.groups)).amax(-1)
+        units = spec.codec.snap(UNIT_HEADROOM * peaks / multiples.highest)
+        return units.repeat_interleave(multiples.groups, -1)
+
+    free = compute_qparams(low, high, spec.grid, spec.codec.for_trials(), spec.signed_scales)
+    return Units(units_for(free.scales), None if spec.grid.symmetric else units_for(low.clamp(max=0)))
+
+
 def _float_ratios(spec: QuantSpec, count: int, device: torch.device) -> Tensor:
     """Sliding a float's levels within an octave can fit them better. Clipping helps only the coarsest, FP4."""
     if spec.codec.is_power_of_two:
@@ -85,6 +111,14 @@ def _integer_ratio_limits(element: Element) -> tuple[float, float]:
     return 1.04, 0.85
 
 
+def _gguf_ratio_limits(grid: Grid) -> tuple[float, float]:
+    """A small group gains nothing from clipping more than about a step, and much from trying wider grids."""
+    step = 2 / 2**grid.element.bits  # as a share of either end
+    if grid.symmetric:
+        return 1 + min(0.25, 5 * step), 1 - 1.2 * step
+    return 1.06, 1 - 0.8 * step
+
+
 @cache
 def candidate_ratios(spec: QuantSpec, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """About `count` candidate ranges, as multiples of the lowest and of the highest weight."""
@@ -92,29 +126,33 @@ def candidate_ratios(spec: QuantSpec, count: int, device: torch.device) -> tuple
     if element.is_float:
         ratios = _float_ratios(spec, count, device)
         return ratios, ratios
-    largest, smallest = _integer_ratio_limits(element)
+    largest, smallest = _gguf_ratio_limits(spec.grid) if element.is_gguf else _integer_ratio_limits(element)
     if spec.grid.symmetric:
         ratios = torch.linspace(largest, smallest, count, device=device)
         return ratios, ratios
     # With zero points, each end moves by itself.
     steps = math.isqrt(count) + (2 if element.bits < 4 else 1)
-    ratios = torch.linspace(1.0, smallest, steps, device=device)
+    ratios = torch.linspace(largest if element.is_gguf else 1.0, smallest, steps, device=device)
     return ratios.repeat_interleave(steps), ratios.repeat(steps)
 
 
-def candidate_qparams(low: Tensor, high: Tensor, spec: QuantSpec, count: int = CANDIDATES) -> QParams:
+def candidate_qparams(
+    low: Tensor, high: Tensor, spec: QuantSpec, count: int = CANDIDATES, units: Units | None = None
+) -> QParams:
     """For ranges around low..high, along a new last dimension."""
     low_ratios, high_ratios = candidate_ratios(spec, count, low.device)
     lows = low[..., None] * low_ratios
     highs = high[..., None] * high_ratios
-    return compute_qparams(lows, highs, spec.grid, spec.codec, spec.signed_scales)
+    units = units.map(lambda table: table[..., None]) if units else None
+    return compute_qparams(lows, highs, spec.grid, spec.codec, spec.signed_scales, units)
 
 
 def search_qparams(
     weight: Tensor, importance: Tensor, spec: QuantSpec, count: int = CANDIDATES
 ) -> tuple[QParams, Tensor]:
     """The candidates with the least Σ importance · error², and that sum for each weight of the batch."""
-    candidates = candidate_qparams(*group_extremes(weight, spec), spec, count)
+    low, high = group_extremes(weight, spec)
+    candidates = candidate_qparams(low, high, spec, count, fit_units(low, high, spec))
     range_errors = solver.range_errors if has_kernels(weight.device) else solver_reference.range_errors
     errors = range_errors(weight, importance, candidates, spec.group_size(weight.shape[-1]), spec.grid.element)
     best = _reduce_shared_rows(errors, spec.grid, torch.sum).argmin(-1, keepdim=True)
@@ -149,11 +187,14 @@ def _calibrated_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> 
         limits = torch.stack([_percentile_limits(matrix, spec) for matrix in weight])
     elif spec.calibrator == "kl":
         limits = torch.stack([_kl_limits(matrix, peaks, spec) for matrix, peaks in zip(weight, limits, strict=True)])
+    low = torch.maximum(low, -limits)
+    high = torch.minimum(high, limits)
     # Unsigned: these calibrators promise that the range is covered, which a signed scale's short side is not.
-    return compute_qparams(torch.maximum(low, -limits), torch.minimum(high, limits), spec.grid, spec.codec)
+    unsigned = replace(spec, signed_scales=False)
+    return compute_qparams(low, high, spec.grid, spec.codec, units=fit_units(low, high, unsigned))
 
 
 def choose_qparams(weight: Tensor, importance: Tensor, spec: QuantSpec) -> QParams:
     """By the spec's calibrator."""
-    scales, zeros = _calibrated_qparams(weight, importance, spec)
-    return QParams(spec.codec.snap_rows(scales), zeros)
+    qparams = _calibrated_qparams(weight, importance, spec)
+    return qparams._replace(scales=spec.codec.snap_rows(qparams.scales))

@@ -1,5 +1,6 @@
-"""Descend on the layer's loss from GPTQ's answer, by turns in the scales and in the codes. No step can raise it.
+"""Descend on the layer's loss from GPTQ's answer, by turns in the scales and in the codes.
 
+No step can raise it, but for the rounding of GGUF's offsets to float16.
 The loss of a row is e H eᵀ + 2 e·b, where e = w − q and the linear term b is what tracking and the other rows add.
 H is given as its `diagonal` [batch, 1, in] and the `ratios` of each column to its diagonal entry.
 """
@@ -7,7 +8,8 @@ H is given as its `diagonal` [batch, 1, in] and the `ratios` of each column to i
 import torch
 from torch import Tensor
 
-from ptq.formats.grid import QParams, QuantSpec
+from ptq.formats.grid import QParams, QuantSpec, offsets_of, zeros_for_offsets
+from ptq.formats.scheme import Grid
 from ptq.kernels import solver
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.solver import ScaleFitTerms
@@ -49,16 +51,51 @@ def _fit_scales_in_torch_(
         scale.copy_(torch.where(accepted, fitted, scale))
 
 
-def fit_scales(
+def _fit_plain_scales(
     weight: Tensor, rounded: RoundedWeight, ratios: Tensor, diagonal: Tensor, linear_term: Tensor, spec: QuantSpec
-) -> QParams:
-    """Least squares for one group's scales at a time, the codes being fixed."""
+) -> Tensor:
     errors = (weight - rounded.dequantize(spec)).contiguous()
     scales = rounded.qparams.scales.contiguous().clone()
     terms = _scale_fit_terms(rounded, ratios, diagonal, linear_term, spec.group_size(weight.shape[-1]))
     fit = solver.fit_scales_ if has_kernels(weight.device) else _fit_scales_in_torch_
     fit(terms, scales, errors, ratios, spec)
-    return QParams(scales, rounded.qparams.zeros)
+    return scales
+
+
+def _stretched(qparams: QParams, scales: Tensor, scale_units: Tensor | None, spec: QuantSpec) -> QParams:
+    """Under new scales. Offsets follow them as closely as they can be stored."""
+    if qparams.zeros is None or not spec.codec.has_offsets:
+        return QParams(scales, qparams.zeros, scale_units)
+    element = spec.grid.element
+    offsets = offsets_of(qparams.zeros, qparams.scales, element)
+    offset_units = None
+    if qparams.offset_units is None or qparams.scale_units is None or scale_units is None:
+        offsets = spec.codec.snap(offsets * scales / qparams.scales)
+    else:
+        offset_units = spec.codec.snap(qparams.offset_units * scale_units / qparams.scale_units)
+        offsets = (offsets / qparams.offset_units).round() * offset_units
+    return QParams(scales, zeros_for_offsets(offsets, scales, element), scale_units, offset_units)
+
+
+def fit_scales(
+    weight: Tensor, rounded: RoundedWeight, ratios: Tensor, diagonal: Tensor, linear_term: Tensor, spec: QuantSpec
+) -> QParams:
+    """Least squares for one group's scales at a time, the codes being fixed."""
+    qparams = rounded.qparams
+    if qparams.scale_units is None or spec.codec.multiples is None:
+        scales = _fit_plain_scales(weight, rounded, ratios, diagonal, linear_term, spec)
+        return _stretched(qparams, scales, None, spec)
+
+    # The multiples' steps are too coarse to gain from. A unit is the plain scale of its whole super-block.
+    groups = spec.codec.multiples.groups
+    size = groups * spec.group_size(weight.shape[-1])
+    super_spec = QuantSpec(Grid(spec.grid.element, "group", size), spec.codec.for_trials())
+    multiples = (qparams.scales / qparams.scale_units).round()
+    levels = RoundedWeight(rounded.codes, QParams(multiples, qparams.zeros)).dequantize(spec)
+    super_blocks = RoundedWeight(levels, QParams(qparams.scale_units[..., ::groups], None))
+    units = _fit_plain_scales(weight, super_blocks, ratios, diagonal, linear_term, super_spec)
+    units = units.repeat_interleave(groups, -1)
+    return _stretched(qparams, multiples * units, units, spec)
 
 
 def refine(

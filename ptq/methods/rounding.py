@@ -9,7 +9,7 @@ from torch import Tensor
 from ptq.formats.grid import QParams, QuantSpec, concatenate_qparams
 from ptq.methods.gptq import can_search_while_sweeping, sweep_fixed, sweep_searching, tracking_feedback
 from ptq.methods.hessian import UNUSABLE, USUAL_DAMP, Factors, activation_order, factorize, gather_columns
-from ptq.methods.ranges import RoundedWeight, choose_qparams, round_to_nearest
+from ptq.methods.ranges import RoundedWeight, choose_qparams, fit_units, group_extremes, round_to_nearest
 from ptq.methods.refine import refine
 from ptq.methods.two_sided import solve_in_row_chunks
 
@@ -70,8 +70,13 @@ def _sweep(
     group_size = spec.group_size(weight.shape[-1])
     ordered = gather_columns(weight, order)
     if can_search_while_sweeping(spec):
-        codes, qparams = sweep_searching(ordered, feedback, factors, spec)
-        qparams = qparams.select(order[:, None, ::group_size].argsort())
+        group_order = order[:, None, ::group_size] // group_size
+        units = None
+        if spec.codec.multiples:  # a super-block's groups are swept far apart, so its units are fixed beforehand
+            units = fit_units(*group_extremes(weight + gather_columns(feedback, original_order), spec), spec)
+        ordered_units = units.map(lambda table: table.take_along_dim(group_order, -1)) if units else None
+        codes, qparams = sweep_searching(ordered, feedback, factors, spec, ordered_units)
+        qparams = qparams.select(group_order.argsort())
     else:
         qparams = _choose_qparams(weight, layer_rows, factors.pivots.gather(1, original_order), spec)
         codes = sweep_fixed(ordered, feedback, factors.upper, qparams, order // group_size, spec)
@@ -116,9 +121,9 @@ def _loss(
 
 def _copy_member_(destination: RoundedWeight, source: RoundedWeight, index: int) -> None:
     destination.codes[index] = source.codes[index]
-    destination.qparams.scales[index] = source.qparams.scales[index]
-    if destination.qparams.zeros is not None and source.qparams.zeros is not None:
-        destination.qparams.zeros[index] = source.qparams.zeros[index]
+    for table, source_table in zip(destination.qparams, source.qparams, strict=True):
+        if table is not None and source_table is not None:
+            table[index] = source_table[index]
 
 
 def _gptq(problem: RoundingProblem, spec: QuantSpec, config: RoundingConfig) -> tuple[RoundedWeight, list[list[str]]]:

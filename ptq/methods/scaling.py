@@ -41,7 +41,7 @@ def awq_scales(
     With a Hessian that error is tr(ΔW H ΔWᵀ). Without one it is Σ importance · ΔW², which is what GPTQ
     leaves. No scaling is always a candidate, and wins ties. Scales stay within 1 / limit and limit.
     """
-    spec = replace(spec, codec=spec.codec.without_global_scale())
+    spec = replace(spec, codec=spec.codec.for_trials())
     log_inputs = _centred_log(_tie_channels(importance, producer_rows, "mean")) / 2
     log_weights = _centred_log(_tie_channels(weight.square().mean(0), producer_rows, "mean")) / 2
 

@@ -53,6 +53,24 @@ class Skeleton:
         head = self.model.get_output_embeddings()
         return next((name for name, module in self.model.named_modules() if module is head), None)
 
+    def _stored_twin(self, module: str | None) -> str | None:
+        """The module itself, unless its weight is tied to one that the checkpoint holds in its place."""
+        for pair in self.tied.items():
+            if f"{module}.weight" in pair:
+                copy, original = pair
+                return (original if original in self.keys else copy).removesuffix(".weight")
+        return module
+
+    @cached_property
+    def head_matrix(self) -> str | None:
+        """The module that holds the head's weight: the embeddings, if the two are tied."""
+        return self._stored_twin(self.head_name)
+
+    @cached_property
+    def embedding_matrix(self) -> str | None:
+        embeddings = self.model.get_input_embeddings()
+        return self._stored_twin(next((name for name, each in self.model.named_modules() if each is embeddings), None))
+
     def is_in_block(self, name: str) -> bool:
         return name.startswith(f"{self.blocks_name}.")
 

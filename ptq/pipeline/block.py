@@ -16,6 +16,7 @@ from ptq.calibrate.observe import (
     observe_with_drift,
 )
 from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
+from ptq.formats.gguf_blocks import stored_values
 from ptq.formats.histogram import Histogram
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
@@ -166,5 +167,5 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
         rounded_layers = round_stage(problems, spec, config.method.rounding, config.weights_at_once)
         static_qparams = input_qparams(scheme, stage, measured.histograms, config)
         for name, rounded in zip(names, rounded_layers, strict=True):
-            weight_of(job.block, name).copy_(rounded.weight.dequantize())
+            weight_of(job.block, name).copy_(stored_values(rounded.weight))
             solution.add_layer(name, scheme, rounded, static_qparams)

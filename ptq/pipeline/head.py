@@ -1,14 +1,20 @@
-"""Quantize an untied head, as a stage of one layer that follows the last block."""
+"""Quantize the head, as a stage of one layer that follows the last block, and the embeddings."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
-from ptq.formats.scheme import Scheme
+from ptq.methods.hessian import median_damp
+from ptq.methods.rounding import RoundingConfig
+from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
 from ptq.pipeline.config import SolverConfig
 from ptq.pipeline.solution import Solution
 from ptq.pipeline.stage import build_problem, round_stage
+from ptq.planning.plan import Plan
+from ptq.util.errors import PtqError
 
 
 def _observe_head(weight: Tensor, stream: Stream) -> InputStats:
@@ -19,12 +25,29 @@ def _observe_head(weight: Tensor, stream: Stream) -> InputStats:
     return accumulator.finish()
 
 
-def solve_head(name: str, weight: Tensor, scheme: Scheme, stream: Stream | None, config: SolverConfig) -> Solution:
+def solve_outside_blocks(plan: Plan, stream: Stream | None, config: SolverConfig) -> Solution:
     """`stream` has passed every block. The head is not tracked: its drift would be twice its own size in float32."""
-    stats = _observe_head(weight, stream) if stream else torch.ones(weight.shape[1], device=weight.device)
-    spec = config.spec_for(scheme)
-    problem = build_problem([weight], stats, output_hessians=[], members=[0], spec=spec)
-    (rounded,) = round_stage([problem], spec, config.method.rounding, config.weights_at_once)
     solution = Solution()
-    solution.add_layer(name, scheme, rounded)
+    for name in filter(None, (plan.head, plan.embeddings)):
+        weight = weight_of(plan.skeleton.model, name)
+        if not torch.linalg.vector_norm(weight, torch.inf).isfinite():
+            raise PtqError(f"{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")
+        stats: InputStats | Tensor
+        if name == plan.head and stream:
+            stats = _observe_head(weight, stream)
+            rounding = config.method.rounding
+            import os
+
+            if os.environ.get("HEAD") != "mean":
+                rounding = replace(
+                    rounding, damp=float(os.environ.get("HEAD", 1)) * median_damp(stats.hessian, rounding.damp)
+                )
+        else:  # a row of the embeddings is looked up whole, so no column can make up for another
+            stats = torch.ones(weight.shape[1], device=weight.device)
+            rounding = RoundingConfig()
+        scheme = plan.layers.schemes[name]
+        spec = config.spec_for(scheme)
+        problem = build_problem([weight], stats, output_hessians=[], members=[0], spec=spec)
+        (rounded,) = round_stage([problem], spec, rounding, plan.memory.outer_weights_at_once)
+        solution.add_layer(name, scheme, rounded)
     return solution

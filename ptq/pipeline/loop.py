@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ptq.model.activation_store import ActivationStore
-from ptq.model.linears import names_under, weight_of
+from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, prefetch_blocks
 from ptq.model.stream import Stream, make_batches
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.block import solve_block
 from ptq.pipeline.config import solver_config
-from ptq.pipeline.head import solve_head
+from ptq.pipeline.head import solve_outside_blocks
 from ptq.pipeline.job import BlockJob
 from ptq.pipeline.solution import Solution
 from ptq.pipeline.work import Work
@@ -41,7 +41,7 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
     has_work_left = finished < skeleton.depth or plan.head
     blocks = prefetch_blocks(skeleton, plan.device) if has_work_left else ()
     # Beside a GPU, the large last shard is written while the blocks are solved.
-    saves_outside_early = plan.device != CPU and not plan.head
+    saves_outside_early = plan.device != CPU and not (plan.head or plan.embeddings)
 
     with work.saving_in_background():
         for index, block in enumerate(progress(blocks, "Quantizing", skeleton.depth)):
@@ -54,11 +54,7 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
                 work.save_outside(Solution())
             _advance(job, is_last=index + 1 == skeleton.depth, head_follows=bool(plan.head))
 
-    if plan.head:
-        weight = weight_of(skeleton.model, plan.head)
-        work.save_outside(solve_head(plan.head, weight, plan.layers.schemes[plan.head], streams.quantized, config))
-    else:
-        work.save_outside(Solution())
+    work.save_outside(solve_outside_blocks(plan, streams.quantized, config))
 
 
 def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:

@@ -5,8 +5,9 @@ loss on tokens that the model itself draws. One pass forward and one back, a blo
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from torch import Tensor
 from ptq.calibrate.hessian import HessianAccumulator, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
-from ptq.export.fused_layers import fused_sets, join_siblings
 from ptq.formats.grid import QuantSpec
 from ptq.methods.bit_allocation import allocate
 from ptq.methods.hessian import column_pivots
@@ -28,6 +28,7 @@ from ptq.model.stream import Batch, Stream, make_batches
 from ptq.model.structure import BLOCK_INPUT, SharedInput
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.config import solver_config
+from ptq.pipeline.outer_sensitivity import HeadCosts, embedding_sensitivity
 from ptq.planning.layers import LayerPlan
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
@@ -46,11 +47,13 @@ GPTQ_EFFECT_QUANTILE = 0.99
 BACKWARD_STEPS = 3  # for the progress bar: a block's backward pass costs about as much as this many forward
 
 Costs = dict[str, list[float]]  # layer -> the KL that it would add under each option, times the tokens
+Options = Callable[[str], list[QuantSpec]]  # of a layer
 
 
-def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator) -> Tensor:
+def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator, head: HeadCosts | None) -> Tensor:
     """At the last block's output, for targets drawn from the model's own predictions."""
     output = batch.output()
+    head_inputs = stream.head_input(batch, output) if head else output
     gradients: list[Tensor] = []
     for index, tokens in enumerate(batch.tokens):
         with deterministic_gradients():
@@ -60,6 +63,8 @@ def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator) -> 
             drawn = torch.multinomial(logit_gradient, 1, generator=generator)
             logit_gradient.scatter_(1, drawn, logit_gradient.gather(1, drawn) - 1)
             gradients += torch.autograd.grad(logits, hidden, logit_gradient.to(logits.dtype))
+        if head:
+            head.add(head_inputs[index], logit_gradient)
     return torch.cat(gradients)
 
 
@@ -97,7 +102,7 @@ class _BlockCosts:
             if name in self.output_hessians:
                 self.output_hessians[name].add(gradients[name], damped_norms)
 
-    def finish(self, shared: SharedInput, options: Sequence[QuantSpec]) -> Costs:
+    def finish(self, shared: SharedInput, options: Options) -> Costs:
         shares = {name: all_reduce(self.row_shares[name]) for name in shared.layers}
         total = sum(share.sum() for share in shares.values()) + 1e-30
         for name in shared.layers:
@@ -107,11 +112,13 @@ class _BlockCosts:
             shares[name] *= remaining / total
         hessian = self.hessians.pop(shared).finish().hessian
         importance = column_pivots(hessian) * hessian.diagonal().mean() if self.method.gptq else hessian.diagonal()
-        return {name: _layer_costs(self.weights[name], importance, shares[name], options) for name in shared.layers}
+        return {
+            name: _layer_costs(self.weights[name], importance, shares[name], options(name)) for name in shared.layers
+        }
 
 
 def _backward_through_block(
-    run: BlockRun, inputs: Sequence[SharedInput], gradients: list[Tensor], method: Method, options: Sequence[QuantSpec]
+    run: BlockRun, inputs: Sequence[SharedInput], gradients: list[Tensor], method: Method, options: Options
 ) -> Costs:
     """Replaces `gradients`, one for each batch at the block's output, by those at its input."""
     sums = _BlockCosts(run, inputs, method)
@@ -138,7 +145,10 @@ def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
     """Also returns the layers that read each input."""
     skeleton = plan.skeleton
     config = solver_config(plan)
-    options = [replace(config.spec_for(scheme), calibrator="mse") for scheme in target_options(plan.layers)]
+
+    def options(prefix: str, name: str) -> list[QuantSpec]:
+        return [replace(config.spec_for(scheme), calibrator="mse") for scheme in target_options(plan, prefix + name)]
+
     tracer = BlockTracer(skeleton, plan.device, with_folds=False)
     entrances = []
     readers = []
@@ -154,14 +164,24 @@ def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
         if not stream.is_finite():
             raise PtqError("The model's activations are not finite. Check its weights, or try --dtype bfloat16.")
         generator = torch.Generator(plan.device).manual_seed(get_rank())
-        gradients = [_loss_gradient(stream, batch, generator) for batch in stream.batches]
+        head = HeadCosts(plan, stream) if plan.head in plan.layers.unclaimed else None
+        gradients = [_loss_gradient(stream, batch, generator, head) for batch in stream.batches]
+        if head:
+            costs[head.name] = _layer_costs(*head.finish(), options("", head.name))
         for index in reversed(range(skeleton.depth)):
             inputs, snapshot = entrances.pop()
             stream.rewind(snapshot)
             block = load_block(skeleton, index, plan.device)
-            block_costs = _backward_through_block(BlockRun(block, stream), inputs, gradients, plan.method, options)
+            block_costs = _backward_through_block(
+                BlockRun(block, stream), inputs, gradients, plan.method, partial(options, skeleton.prefix(index))
+            )
             costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
             bar.update(BACKWARD_STEPS)
+    if (name := skeleton.embedding_matrix) and name in plan.layers.unclaimed:
+        as_embeddings = _layer_costs(*embedding_sensitivity(plan, stream, gradients), options("", name))
+        costs[name] = [
+            sum(uses) for uses in zip(as_embeddings, costs.get(name, [0.0] * len(as_embeddings)), strict=True)
+        ]
     return costs, readers
 
 
@@ -170,16 +190,18 @@ def choose_bit_widths(plan: Plan, sequences: Sequence[Tensor], store: Activation
         costs, readers = _measure_costs(plan, _open_stream(plan, sequences, store))
     except NotDifferentiableError as error:
         raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
-    options = target_options(plan.layers)
-    sets = join_siblings(fused_sets(plan.skeleton, plan.layers.unclaimed), readers)
+    sets = plan.exporter.scheme_sets(plan.skeleton, plan.layers.unclaimed, readers)
     set_costs = []
     set_sizes = []
     for names in sets:
+        options = target_options(plan, names[0])
         measured = [costs[name] for name in names if name in costs]  # a layer that is never called costs nothing
         set_costs.append([sum(cost[index] for cost in measured) for index in range(len(options))])
         set_sizes.append([sum(size_towards_target(plan, name, option) for name in names) for option in options])
-    if not torch.tensor(set_costs).isfinite().all():
+    if not all(math.isfinite(cost) for options_costs in set_costs for cost in options_costs):
         raise PtqError("A target needs gradients, and this model's are not finite. Try --dtype float32, or --bits.")
     choices = broadcast(allocate(set_costs, set_sizes, target_budget(plan)), plan.device)
-    chosen = {name: options[choice] for names, choice in zip(sets, choices, strict=True) for name in names}
+    chosen = {
+        name: target_options(plan, name)[choice] for names, choice in zip(sets, choices, strict=True) for name in names
+    }
     return plan.layers.with_schemes(chosen)

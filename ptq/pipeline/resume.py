@@ -32,6 +32,11 @@ def tokens_digest(sequences: Sequence[Tensor]) -> str:
     return json_digest([hashlib.sha256(sequence.numpy().tobytes()).hexdigest() for sequence in sequences])
 
 
+def _size_and_time(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
 def _conditions(plan: Plan) -> dict[str, Any]:
     """The keys are worded for a message."""
     recipe = plan.recipe
@@ -40,6 +45,7 @@ def _conditions(plan: Plan) -> dict[str, Any]:
     conditions |= {
         "the model's files": json_digest(plan.skeleton.source.stamp()),
         "the calibration file": checksum(Path(recipe.calibration)) if recipe.calibration else None,
+        "the template": _size_and_time(Path(recipe.gguf_template).expanduser()) if recipe.gguf_template else None,
         "the work that fits in memory": [plan.memory.batch_tokens, plan.memory.weights_at_once],
         "the number of ranks": get_world_size(),
         "device": plan.device.type,

@@ -40,7 +40,7 @@ class Solution:
     findings: Findings = field(default_factory=Findings)
 
     def add_layer(self, name: str, scheme: Scheme, rounded: RoundedLayer, input_qparams: QParams | None = None) -> None:
-        input_scale, input_zero = input_qparams or (None, None)
+        input_scale, input_zero = input_qparams[:2] if input_qparams else (None, None)
         self.layers[name] = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero)
         self.findings.errors[name] = rounded.error
         for what in rounded.fallbacks:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -95,14 +96,13 @@ def _as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:
 
 def _split_into_layers(result: RoundingResult, layer_rows: Sequence[int], spec: QuantSpec) -> list[LayerPart]:
     codes = result.rounded.codes.to(code_dtype(spec.grid.element)).view(torch.int8)
-    scales, zeros = result.rounded.qparams
     parts = []
     for member, errors in enumerate(result.errors):
         start = 0
         for rows, error in zip(layer_rows, errors, strict=True):
             end = start + rows
             distinct = slice(start, end, spec.grid.rows_per_scale(rows))  # rows that share a scale each hold a copy
-            qparams = QParams(scales[member, distinct], None if zeros is None else zeros[member, distinct])
+            qparams = result.rounded.qparams.map(itemgetter((member, distinct)))
             parts.append(LayerPart(codes[member, start:end], qparams, error, result.fallbacks[member]))
             start = end
     return parts
@@ -119,12 +119,12 @@ def _from_all_ranks(parts: list[LayerPart], device: torch.device) -> list[LayerP
 
 def _join(parts: Sequence[LayerPart], global_scale: Tensor | None, spec: QuantSpec) -> RoundedLayer:
     codes = torch.cat([part.codes for part in parts]).view(code_dtype(spec.grid.element))
-    scales, zeros = concatenate_qparams([part.qparams for part in parts], 0)
+    scales, zeros, *units = concatenate_qparams([part.qparams for part in parts], 0)
     if global_scale is not None:
         scales = scales / global_scale
     error = sum(part.error for part in parts) / len(parts)
     fallbacks = sorted({what for part in parts for what in part.fallbacks})
-    return RoundedLayer(QuantizedTensor(spec.grid, codes, scales, zeros, global_scale), error, fallbacks)
+    return RoundedLayer(QuantizedTensor(spec.grid, codes, scales, zeros, global_scale, *units), error, fallbacks)
 
 
 def _round_by_rows(

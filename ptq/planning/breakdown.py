@@ -36,7 +36,7 @@ def _kept(plan: Plan) -> Iterator[Entry]:
     skeleton = plan.skeleton
     parameter_of = {key: name for name, key in skeleton.keys.items()} | skeleton.converted
     router_names = routers(skeleton)
-    for key, size in kept_tensors(skeleton, plan.layers).items():
+    for key, size in kept_tensors(plan).items():
         if key not in parameter_of:
             yield "tensors that the model does not use", "kept", key, size
         elif skeleton.source.headers[key].dim() < 2:

@@ -31,7 +31,7 @@ def _measure_rates(dtype: torch.dtype, device: torch.device) -> tuple[float, flo
 
 def _weights_per_token(plan: Plan) -> float:
     """A token meets only some of the experts."""
-    shapes = plan.layers.shapes
+    shapes = {name: shape for name, shape in plan.layers.shapes.items() if plan.skeleton.is_in_block(name)}
     owners = expert_owners(plan.skeleton)
     in_experts = weight_count(shapes, shapes.keys() & owners.keys())
     if not in_experts:

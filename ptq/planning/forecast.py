@@ -32,6 +32,8 @@ class Forecast:
 
 
 def _describe_schemes(plan: Plan) -> str:
+    if plan.exporter.name == "gguf":
+        return f"GGUF {plan.layers.mix.upper()} weights" if plan.layers.mix else "mixed GGUF weights"
     if plan.recipe.has_target:
         scheme = plan.layers.default_scheme
         return str(scheme).replace(scheme.weights.element.name, "mixed integer", 1)
@@ -54,12 +56,14 @@ def make_forecast(plan: Plan) -> Forecast:
     skeleton = plan.skeleton
     layers = plan.layers
     memory = plan.memory
+    serving = forecast_serving(plan)
+    is_for_vllm = "vllm" in serving.obstacles
     notes = []
 
     wanted_gpus = plan.recipe.tensor_parallel or 1
     gpu_counts = sorted({*USUAL_GPU_COUNTS, wanted_gpus})
     split_obstacles = {gpus: tensor_parallel_obstacle(skeleton, layers, gpus) for gpus in gpu_counts}
-    if split_obstacles[wanted_gpus]:
+    if is_for_vllm and split_obstacles[wanted_gpus]:
         notes.append(f"The result cannot be served on {wanted_gpus} GPUs: {split_obstacles[wanted_gpus]}.")
 
     assets = skeleton.source.assets()
@@ -78,16 +82,17 @@ def make_forecast(plan: Plan) -> Forecast:
     kinds = break_down(plan)
     tensor_bytes = sum(kind.bytes for kind in kinds)
     asset_bytes = sum(path.stat().st_size for path in assets.copied.values())
-    kept_bytes = sum(kept_tensors(skeleton, layers).values())
+    kept_bytes = sum(kept_tensors(plan).values())
+    copies = 1 if plan.exporter.publishes_shards else 2
     return Forecast(
         scheme=_describe_schemes(plan),
         kinds=kinds,
         bits_per_weight=bits_per_weight(plan, list(layers.shapes)),
         tensor_bytes=tensor_bytes,
         memory_bytes=memory.working_bytes + min(waiting_bytes, device_room),
-        disk_bytes=tensor_bytes + spilled_to_disk + asset_bytes,
-        serving=forecast_serving(plan),
-        tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if not obstacle],
-        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes),
+        disk_bytes=copies * tensor_bytes + spilled_to_disk + asset_bytes,
+        serving=serving,
+        tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if is_for_vllm and not obstacle],
+        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if is_for_vllm else "",
         notes=notes,
     )

@@ -24,6 +24,7 @@ class LayerPlan:
     default_scheme: Scheme  # the recipe's own
     pattern_schemes: dict[str, Scheme]  # for each pattern of the recipe's `layers`
     unclaimed: list[str]  # the layers that no pattern matches, whose bit width a target may choose
+    mix: str | None = None  # GGUF's name for this choice of schemes
 
     def with_schemes(self, schemes: dict[str, Scheme]) -> "LayerPlan":
         return replace(self, schemes=self.schemes | schemes)
@@ -53,26 +54,36 @@ def _requested_head(skeleton: Skeleton, recipe: Recipe, shapes: Shapes) -> dict[
     return {head: (rows, columns)}
 
 
-def _choose_layers(skeleton: Skeleton, recipe: Recipe) -> dict[str, tuple[int, int]]:
-    shapes = block_linears(skeleton)
-    shapes |= _requested_head(skeleton, recipe, shapes)
+def without_ignored(skeleton: Skeleton, recipe: Recipe, shapes: Shapes) -> tuple[dict[str, tuple[int, int]], list[str]]:
+    """Also returns notes."""
     ignored = set()
+    notes = []
     for pattern in recipe.ignore:
-        matches = _matching(skeleton, pattern, dict(skeleton.model.named_modules()))
+        matches = set(_matching(skeleton, pattern, dict(skeleton.model.named_modules())))
         if not matches:
             raise PtqError(f"--ignore {pattern} matches nothing. Layers are named like {examples(list(shapes))}.")
-        ignored.update(matches)
-    if not shapes.keys() - ignored - {skeleton.head_name}:
+        if skeleton.head_name in matches:
+            matches.add(str(skeleton.head_matrix))
+        elif matches.isdisjoint(shapes):
+            notes.append(f"--ignore {pattern} changes nothing: it matches only modules that are never quantized.")
+        ignored |= matches
+    if not any(map(skeleton.is_in_block, shapes.keys() - ignored)):
         raise PtqError(f"No layer of {skeleton.source.name}'s blocks is left to quantize.")
-    return {name: shape for name, shape in shapes.items() if name not in ignored}
+    return {name: shape for name, shape in shapes.items() if name not in ignored}, notes
 
 
-def _idle_ignore_notes(skeleton: Skeleton, recipe: Recipe) -> list[str]:
-    quantizable = [*block_linears(skeleton), *filter(None, [skeleton.head_name])]
-    idle = [pattern for pattern in recipe.ignore if not _matching(skeleton, pattern, quantizable)]
-    return [
-        f"--ignore {pattern} changes nothing: it matches only modules that are never quantized." for pattern in idle
-    ]
+def claim(skeleton: Skeleton, pattern: str, unclaimed: dict[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    """Take the layers that a pattern of the recipe's matches out of `unclaimed`."""
+    names = _matching(skeleton, pattern, unclaimed)
+    head = skeleton.head_matrix
+    if head in unclaimed and head not in names and _matching(skeleton, pattern, [str(skeleton.head_name)]):
+        names.append(str(head))
+    if not names:
+        raise PtqError(
+            f"{pattern} in the recipe's layers matches no layer that is still to be given a scheme. "
+            f"Layers are named like {examples(list(block_linears(skeleton)))}."
+        )
+    return {name: unclaimed.pop(name) for name in names}
 
 
 def _check_fused(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
@@ -94,19 +105,14 @@ def _pattern_recipe(recipe: Recipe, settings: dict[str, Any], is_head: bool) -> 
 
 def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str]]:
     """Also returns notes."""
-    shapes = _choose_layers(skeleton, recipe)
+    linears = block_linears(skeleton)
+    shapes, notes = without_ignored(skeleton, recipe, linears | _requested_head(skeleton, recipe, linears))
     unclaimed = dict(shapes)
     pattern_schemes = {}
     claimed_schemes: dict[str, Scheme] = {}
     experts = expert_owners(skeleton).keys()
-    notes = _idle_ignore_notes(skeleton, recipe)
     for pattern, settings in recipe.layers.items():
-        claimed = {name: unclaimed.pop(name) for name in _matching(skeleton, pattern, unclaimed)}
-        if not claimed:
-            raise PtqError(
-                f"{pattern} in the recipe's layers matches no layer that is still to be given a scheme. "
-                f"Layers are named like {examples(list(shapes))}."
-            )
+        claimed = claim(skeleton, pattern, unclaimed)
         pattern_recipe = _pattern_recipe(recipe, settings, skeleton.head_name in claimed)
         scheme, scheme_notes = choose_scheme(pattern_recipe, claimed, not experts.isdisjoint(claimed))
         pattern_schemes[pattern] = scheme

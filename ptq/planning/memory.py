@@ -27,6 +27,7 @@ OVERHEAD = {"cpu": 600 * MIB, "cuda": GIB}  # Python and its libraries; CUDA's c
 SLACK = {"cpu": 1.1, "cuda": 1.05}  # allocators cannot pack tensors perfectly
 FLOAT32 = 4  # bytes
 MAX_WEIGHTS_AT_ONCE = 2**28
+BYTES_PER_ROUNDED_WEIGHT = 6  # of the head and the embeddings: codes and scales, while they are joined and packed
 MAX_ROW_SLICES = 32  # of a layer; each factorizes H anew
 EXPERT_BATCH_FACTOR = 8  # each expert gets only a share of a batch, and that too should fill a GPU
 HOST_SHARE = 0.4  # of free host memory; pinned memory comes in powers of two, so it may take twice that
@@ -37,6 +38,7 @@ class MemoryPlan:
     limit: int | None  # --max-memory
     batch_tokens: int
     weights_at_once: int  # in the solver
+    outer_weights_at_once: int  # of the head and the embeddings, which may be far larger than any block's layer
     working_bytes: int  # the peak, without what waits in the activation store
     stored_bytes: int  # what waits there: hidden states and, in tuning, every code
 
@@ -226,6 +228,11 @@ def plan_memory(
         max(block.tracing, block.while_observing(largest_batch), block.while_solving(weights_at_once))
         for block in blocks
     )
+    outer_weights = weight_count(layers.shapes, [name for name in layers.shapes if not skeleton.is_in_block(name)])
+    outer_weights_at_once = min(weights_at_once, max(block.largest_stage for block in blocks))
+    if outer_weights:
+        slice_bytes = max(block.per_weight for block in blocks) * outer_weights_at_once
+        quantizing = max(quantizing, outside_bytes + BYTES_PER_ROUNDED_WEIGHT * outer_weights + slice_bytes)
     if method.tune:
         step_bytes = text.tokens_per_step * max(block.per_token for block in blocks)
         tuning = _tuning_bytes(skeleton, text.seq_len, weight_count(layers.shapes) // group_size) + step_bytes
@@ -237,4 +244,4 @@ def plan_memory(
         enough = format_memory(working_bytes + 8 * MIB)  # so that the figure is not rounded down
         raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
     stored_bytes = _stored_bytes(skeleton, layers.shapes, method, text, group_size)
-    return MemoryPlan(limit, batch_tokens, weights_at_once, working_bytes, stored_bytes)
+    return MemoryPlan(limit, batch_tokens, weights_at_once, outer_weights_at_once, working_bytes, stored_bytes)

@@ -93,8 +93,10 @@ def _check_tunable(recipe: Recipe, default: Scheme, schemes: Collection[Scheme])
         raise PtqError("--tune needs weight-only quantization with fine scales: no FP4, --activations or --kv-cache.")
 
 
-def choose_method(recipe: Recipe, layers: LayerPlan, calibration: Calibration | None) -> tuple[Method, list[str]]:
-    """The notes say which steps a calibration file rules out."""
+def choose_method(
+    recipe: Recipe, layers: LayerPlan, calibration: Calibration | None, scaling_obstacle: str | None
+) -> tuple[Method, list[str]]:
+    """The notes say which steps a calibration file or the format rules out."""
     scheme = layers.default_scheme
     schemes = set(layers.schemes.values())
     defaults = defaults_of(recipe)
@@ -112,6 +114,11 @@ def choose_method(recipe: Recipe, layers: LayerPlan, calibration: Calibration | 
         _check_tunable(recipe, scheme, schemes)
 
     notes = []
+    if scaling and scaling_obstacle:
+        if recipe.method == "awq":
+            raise PtqError(f"AWQ cannot scale this model: {scaling_obstacle}. Use --method auto.")
+        scaling = None
+        notes.append(f"There is no AWQ scaling, since {scaling_obstacle}.")
     if calibration:
         _check_works_from_file(recipe, scaling)
         if gptq:

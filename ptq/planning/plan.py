@@ -11,6 +11,7 @@ from ptq.calibrate.sampling import check_can_sample
 from ptq.calibrate.sequences import calibration_samples
 from ptq.export.compressed_tensors import CompressedTensors
 from ptq.export.exporter import Exporter
+from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.kernels.gpu import slow_gpu_notes
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
@@ -44,9 +45,15 @@ class Plan:
 
     @property
     def head(self) -> str | None:
-        """The head's name, if it is to be quantized."""
-        name = self.skeleton.head_name
+        """The head's matrix, if it is to be quantized."""
+        name = self.skeleton.head_matrix
         return name if name in self.layers.shapes else None
+
+    @property
+    def embeddings(self) -> str | None:
+        """Their matrix, if it is to be quantized and is not the head's too."""
+        name = self.skeleton.embedding_matrix
+        return name if name in self.layers.shapes and name != self.head else None
 
 
 def open_original(
@@ -85,6 +92,17 @@ def _tokenizer_notes(skeleton: Skeleton, reads_text: bool) -> list[str]:
     return []
 
 
+def _plan_format(skeleton: Skeleton, recipe: Recipe) -> tuple[Exporter, LayerPlan, list[str]]:
+    is_gguf_implied = recipe.weights in GGUF_NAMES or recipe.gguf_template
+    if recipe.format == "gguf" or (recipe.format is None and is_gguf_implied):
+        from ptq.planning.gguf_layers import plan_gguf  # which needs an optional package
+
+        return plan_gguf(skeleton, recipe)
+    if recipe.gguf_template:
+        raise PtqError("--gguf-template needs --format gguf.")
+    return CompressedTensors(), *plan_layers(skeleton, recipe)
+
+
 def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revision: str | None = None) -> Plan:
     for dataset in (recipe.dataset, recipe.eval_dataset):
         if dataset and dataset != "self":
@@ -95,12 +113,10 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revisi
     if not skeleton.is_language_model:
         recipe, head_notes = _for_another_head(skeleton, recipe)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
-    exporter = CompressedTensors()
-
-    layers, layer_notes = plan_layers(skeleton, recipe)
+    exporter, layers, layer_notes = _plan_format(skeleton, recipe)
     for scheme in dict.fromkeys(layers.schemes.values()):
         exporter.check_scheme(scheme)
-    method, method_notes = choose_method(recipe, layers, calibration)
+    method, method_notes = choose_method(recipe, layers, calibration, exporter.scaling_obstacle)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
     seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)

@@ -11,6 +11,8 @@ from ptq.recipe import Recipe
 def _scheme_settings(scheme: Scheme) -> dict[str, Any]:
     weights = scheme.weights
     activations = scheme.activations
+    if weights.element.is_gguf:
+        return {"weights": weights.element.name}
     return {
         "weights": weights.element.name,
         "granularity": weights.granularity,
@@ -25,13 +27,14 @@ def resolved_recipe(plan: Plan) -> Recipe:
     recipe = plan.recipe
     method = plan.method
     settings = _scheme_settings(plan.layers.default_scheme)
-    if recipe.has_target:
-        settings["weights"] = None
+    if recipe.has_target or plan.layers.mix:
+        settings["weights"] = plan.layers.mix
     uses_percentile = "percentile" in (method.activation_calibrator, method.kv_calibrator)
     reads_text = plan.text.samples > 0 or recipe.validate
     return replace(
         recipe,
         **settings,
+        format=plan.exporter.name,
         layers={pattern: _scheme_settings(scheme) for pattern, scheme in plan.layers.pattern_schemes.items()},
         calibrator=method.activation_calibrator,
         kv_calibrator=method.kv_calibrator,

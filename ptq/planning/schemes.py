@@ -2,6 +2,7 @@
 
 import math
 
+from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.formats.scheme import ELEMENTS, NVFP4, Element, Grid, Scheme
 from ptq.model.linears import Shapes
 from ptq.recipe import Recipe, defaults_of
@@ -100,6 +101,8 @@ def _activation_grid(recipe: Recipe, element: Element, weights: Grid, shapes: Sh
 
 def choose_scheme(recipe: Recipe, shapes: Shapes, has_experts: bool = False) -> tuple[Scheme, Notes]:
     """One scheme for all of these layers. The notes say where a default was adapted to them."""
+    if recipe.weights in GGUF_NAMES:
+        raise PtqError(f"{recipe.weights} is one of GGUF's types, which no other format holds. Use --format gguf.")
     preset = recipe.method if recipe.method in PRESETS else None
     activations = None if recipe.activations == "none" else recipe.activations or preset
     element = ELEMENTS[recipe.weights or preset or activations or defaults_of(recipe).weights]

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ptq.export.fused_layers import fused_sets
-from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
+from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_count
-from ptq.model.skeleton import Skeleton
-from ptq.planning.layers import LayerPlan
 from ptq.planning.plan import Plan
 from ptq.util.errors import PtqError
 from ptq.util.text import format_size, parse_size
@@ -26,20 +23,16 @@ def bits_per_weight(plan: Plan, names: Sequence[str]) -> float:
     return bits / weight_count(plan.layers.shapes, names)
 
 
-def kept_tensors(skeleton: Skeleton, layers: LayerPlan) -> dict[str, int]:
-    """The bytes of each tensor that is copied as it is."""
-    left_out = {skeleton.weight_key(name) for name in layers.shapes}
-    for copy, original in skeleton.tied.items():
-        if copy in skeleton.keys and original in skeleton.keys:
-            left_out.add(skeleton.keys[copy])
-    return {key: header.nbytes for key, header in skeleton.source.headers.items() if key not in left_out}
+def kept_tensors(plan: Plan) -> dict[str, int]:
+    """By key, the bytes in the result of each tensor that is not quantized."""
+    quantized = {plan.skeleton.weight_key(name) for name in plan.layers.shapes}
+    return {key: size for key, size in plan.exporter.unquantized_bytes(plan.skeleton).items() if key not in quantized}
 
 
-def target_options(layers: LayerPlan) -> list[Scheme]:
-    """The schemes that a target chooses among, smallest first."""
-    scheme = layers.default_scheme
-    grids = [replace(scheme.weights, element=ELEMENTS[f"int{bits}"]) for bits in INTEGER_BIT_WIDTHS]
-    return [replace(scheme, weights=grid) for grid in grids]
+def target_options(plan: Plan, name: str) -> list[Scheme]:
+    """The schemes that a target chooses among for a layer, smallest first."""
+    _, columns = plan.layers.shapes[name]
+    return plan.exporter.target_options(plan.layers.default_scheme, columns)
 
 
 def size_towards_target(plan: Plan, name: str, scheme: Scheme) -> int:
@@ -53,31 +46,30 @@ def target_budget(plan: Plan) -> int:
     """What the target leaves for the unclaimed layers. Refuses a target that even the fewest bits would exceed."""
     layers = plan.layers
     unclaimed = set(layers.unclaimed)
-    smallest_scheme = target_options(layers)[0]
     fixed = sum(size_towards_target(plan, name, layers.schemes[name]) for name in layers.schemes.keys() - unclaimed)
-    smallest = sum(size_towards_target(plan, name, smallest_scheme) for name in unclaimed)
+    smallest = sum(size_towards_target(plan, name, target_options(plan, name)[0]) for name in unclaimed)
     if plan.recipe.target_size is None:
         count = weight_count(layers.shapes)
         target = int((plan.recipe.target_bits or 0) * count)
         least = f"{(fixed + smallest) / count + 0.005:.2f} bits"  # rounded up
     else:
-        fixed += sum(kept_tensors(plan.skeleton, layers).values())
+        fixed += sum(kept_tensors(plan).values())
         fixed += plan.exporter.header_bytes(plan.skeleton, layers.shapes)
         target = parse_size("target_size", plan.recipe.target_size)
         least = format_size(fixed + smallest)
     if target < fixed + smallest:
-        raise PtqError(f"At {INTEGER_BIT_WIDTHS[0]} bits the result would still take {least}. Raise the target.")
+        raise PtqError(f"At the fewest bits the result would still take {least}. Raise the target.")
     return target - fixed
 
 
 def with_even_bit_widths(plan: Plan) -> Plan:
     """A stand-in, of the right size, for the bit widths that a target will choose once it has measured."""
     layers = plan.layers
-    options = target_options(layers)
     budget = target_budget(plan)
     weights_left = weight_count(layers.shapes, layers.unclaimed)
     chosen: dict[str, Scheme] = {}
-    for names in fused_sets(plan.skeleton, layers.unclaimed):
+    for names in plan.exporter.scheme_sets(plan.skeleton, layers.unclaimed):
+        options = target_options(plan, names[0])
         weights = weight_count(layers.shapes, names)
         even_share = budget * weights / weights_left
         sizes = {option: sum(size_towards_target(plan, name, option) for name in names) for option in options}

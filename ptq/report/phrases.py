@@ -1,6 +1,8 @@
 """Sentences and figures that the terminal, the model card and the HTML report share. No torch here."""
 
+import shlex
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ptq.util.text import counted, examples, format_size
@@ -16,6 +18,7 @@ class Runtime(NamedTuple):
 RUNTIMES = {
     "transformers": Runtime("Stock transformers", "loads it with compressed-tensors installed, but dequantizes it"),
     "vllm": Runtime("vLLM", "takes this scheme, if it knows the architecture"),
+    "llama.cpp": Runtime("llama.cpp", "runs it, and Ollama imports it through the Modelfile"),
     "ptq": Runtime("ptq.load", "runs it packed"),
 }
 VERDICT_ADVICE = {
@@ -41,8 +44,18 @@ def runtime_lines(result: Result) -> list[str]:
     for key, obstacle in result["runtimes"].items():
         name, when_it_works = RUNTIMES[key]
         lines.append(f"{name} cannot serve it: {obstacle}." if obstacle else f"{name} {when_it_works}.")
-    sizes = ", ".join(map(str, result["tensor_parallel"]))
-    return [*lines, *result["conditions"], f"Tensor-parallel sizes that fit: {sizes}."]
+    lines += result["conditions"]
+    if result["tensor_parallel"]:
+        lines.append(f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel']))}.")
+    return lines
+
+
+def run_commands(result: Result, folder: str) -> list[str]:
+    """For a result that is one file."""
+    if not result["file"]:
+        return []
+    model, modelfile = (shlex.quote(str(PurePath(folder, name))) for name in (result["file"], "Modelfile"))
+    return [f"llama-cli -m {model}", f"ollama create my-model -f {modelfile}"]
 
 
 def runtime_warnings(obstacles: Mapping[str, str | None]) -> list[str]:

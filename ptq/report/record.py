@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ptq.export.exporter import MODEL_CARD, RECORD, REPORT, REPORT_FILES
+from ptq.export.output_folder import result_files
 from ptq.export.shards import duplicate_tied_keys
 from ptq.planning.plan import Plan
 from ptq.planning.resolved import resolved_recipe
@@ -16,7 +17,7 @@ from ptq.recipe import RECORD_VERSION, request_behind
 from ptq.report.html import render_report
 from ptq.report.model_card import render_model_card
 from ptq.util.dtypes import dtype_name
-from ptq.util.files import cached_checksum, checksums, visible_files, write_json, write_text
+from ptq.util.files import cached_checksum, checksums, write_json, write_text
 from ptq.version import __version__
 
 
@@ -28,7 +29,7 @@ def write_reports(
     layers = {
         name: {"type": plan.layers.schemes[name].weights.element.name, "error": error} for name, error in errors.items()
     }
-    model_files = [name for name in visible_files(folder) if name not in REPORT_FILES]
+    model_files = [name for name in result_files(folder, plan.exporter.publishes_shards) if name not in REPORT_FILES]
     record = {
         "version": RECORD_VERSION,
         "software": {"ptq": __version__, "torch": torch.__version__, "transformers": transformers.__version__},

@@ -24,6 +24,8 @@ def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     source = plan.skeleton.source
     return {
         "model": source.name,
+        "format": plan.exporter.name,
+        "file": plan.exporter.model_file,
         "scheme": forecast.scheme,
         "method": str(plan.method),
         "device": str(plan.device),
@@ -60,6 +62,8 @@ def summarize_run(
     serving = forecast_serving(plan)  # a target has chosen by now
     max_kl = plan.recipe.max_kl
     return {
+        "format": plan.exporter.name,
+        "file": plan.exporter.model_file,
         "scheme": forecast.scheme,
         "method": str(plan.method),
         "layers": len(quantized),

@@ -8,6 +8,7 @@ from ptq.report.phrases import (
     fallback_lines,
     mean_kl,
     other_notes,
+    run_commands,
     runtime_lines,
     runtime_warnings,
     verdict_line,
@@ -77,6 +78,8 @@ def quantize_text(result: Result) -> str:
         lines.append(f"Tokens per expert: from {min(expert_tokens):,} to {max(expert_tokens):,}")
     lines += [*fallback_lines(result), "", *runtime_warnings(result["runtimes"]), *result["conditions"]]
     lines.append(f"{verdict_line(result)} See {result['output']}/report.html")
+    if commands := run_commands(result, result["output"]):
+        lines += ["", "Run it with either of:", *(f"  {command}" for command in commands)]
     return "\n".join(lines)
 
 
@@ -103,7 +106,7 @@ def dry_run_text(result: Result) -> str:
         *other_notes(result),
         result["advice"],
     ]
-    return "\n".join(lines)
+    return "\n".join(lines).rstrip()
 
 
 def inspect_text(result: Result) -> str:

@@ -7,12 +7,32 @@ from ptq.sources.fp8 import Fp8Source, is_fp8
 from ptq.sources.hub import HubSource
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError
+from ptq.util.text import examples
+
+
+def find_gguf(model: str | Path) -> Path | None:
+    """A GGUF file, or the only one in a folder that is no checkpoint itself."""
+    if not isinstance(model, str | Path):
+        return None
+    path = Path(model).expanduser()
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        if not path.is_file():
+            raise PtqError(f"There is no file {model}.")
+        return path
+    files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"))
+    if len(files) > 1:
+        raise PtqError(f"{model} holds several GGUF files: {examples([file.name for file in files])}. Name one.")
+    return files[0] if files else None
 
 
 def open_source(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> FolderSource:
     """A checkpoint as it is stored. Call `fetch` before reading its weights."""
     if not isinstance(model, str | Path):
         raise PtqError(f"The model must be a Hub id or a folder, not a {type(model).__name__}.")
+    if find_gguf(model):
+        raise PtqError(
+            f"{model} is in GGUF, which ptq only scores and inspects. Run it with llama.cpp, or pass the original."
+        )
     folder = Path(model).expanduser()
     if folder.is_file():
         raise PtqError(f"{model} is a file. Pass the folder that holds config.json and the weights.")

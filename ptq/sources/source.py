@@ -59,7 +59,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """Tensors on the CPU. They may be mapped from a file, so copy one before changing it."""
+        """Tensors, usually on the CPU. They may be mapped from a file, so copy one before changing it."""
 
     @abstractmethod
     def load_config(self) -> Any:

@@ -16,6 +16,9 @@ FP8 = W4A16 | {"BF16": 0, "BITS": 8, "EXPONENT_BITS": 4, "X_BITS": 8, "X_FLOAT":
 FEW = {"TOKENS": 8, "PRODUCERS": 128, "RESIDENT": 1, "GATED": 0, "ROUTED": 0, "SPLIT": 1, "OWN_INBOX": 1, "FINISH": 0}
 MANY = FEW | {"TOKENS": 128, "SPLIT": 0}
 GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_MANTISSA": 7, "SCALE_EXPONENT": -126}
+GRID |= {"OFFSETS": 0, "HIGHEST_MULTIPLE": 0}
+Q4_K = GRID | {"ZEROS": 1, "SIGNED": 0, "OFFSETS": 1, "HIGHEST_MULTIPLE": 63}
+IQ4_XS = GRID | {"HIGHEST_MULTIPLE": 31, "LEVEL_BYTES_LOW": -(2**60), "LEVEL_BYTES_HIGH": 2**60}
 VARIANTS = {
     "cast": [CAST | {"ZEROS": 1}, CAST | {"FLOAT": 1, "GROUP": 128, "BF16": 0}, CAST | {"FLOAT": 1, "STATIC": 1}],
     "gemm": [
@@ -35,7 +38,7 @@ VARIANTS = {
     "large_gemm": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
-    "sweep": [GRID | {"CANDIDATES": 20}],
+    "sweep": [grid | {"CANDIDATES": 20} for grid in (GRID, Q4_K, IQ4_XS)],
 }
 
 

@@ -5,13 +5,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ptq.calibrate.hessian import HessianAccumulator
+from ptq.formats.gguf_types import GGUF_TYPES
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.kernels import solver, solver_reference
 from ptq.methods.gptq import sweep_fixed, sweep_searching
 from ptq.methods.hessian import Factors
-from ptq.methods.ranges import candidate_qparams, choose_qparams, group_extremes, round_to_nearest
+from ptq.methods.ranges import candidate_qparams, choose_qparams, fit_units, group_extremes, round_to_nearest
 from ptq.methods.refine import fit_scales
 from tests.tiny import gap
 
@@ -77,6 +78,29 @@ def test_fitting_scales(spec):
     found, expected = on_both(fit_scales, weight * 1.05, rounded, hessian / diagonal, diagonal, weight * 0.01, spec)
     assert agree(found.scales, expected.scales)
     assert not agree(found.scales, rounded.qparams.scales)
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES.values(), ids=GGUF_TYPES)
+def test_ggufs_grids(kind):
+    grid = kind.grid
+    spec = QuantSpec(grid, scale_codec(grid.element), signed_scales=grid.symmetric and grid.element.bits < 8)
+    weight, x = torch.randn(2, 70, 256), torch.randn(2, 900, 256)
+
+    def search(weight, upper, pivots):
+        units = fit_units(*group_extremes(weight, spec), spec)
+        return sweep_searching(weight, torch.zeros_like(weight), Factors(None, upper, pivots, None, []), spec, units)
+
+    def by_group(rounded):
+        return rounded.dequantize(spec).unflatten(-1, (-1, grid.group_size))
+
+    found, expected = on_both(search, weight, torch.randn(2, 256, 256).mul(0.01).mT, torch.rand(2, 256))
+    assert torch.isclose(by_group(found), by_group(expected), atol=1e-4).all(-1).float().mean() > 0.9
+    assert agree(*(qparams.scales for qparams in on_both(choose_qparams, weight, torch.rand(2, 256), spec)))
+    hessian = x.mT @ x
+    diagonal = hessian.diagonal(dim1=1, dim2=2)[:, None]
+    fitted = on_both(fit_scales, weight * 1.05, expected, hessian / diagonal, diagonal, weight * 0.01, spec)
+    assert agree(fitted[0].scales, fitted[1].scales)
+    assert not agree(fitted[0].scales, expected.qparams.scales)
 
 
 def test_float16_inputs_cannot_overflow_the_hessian():

@@ -3,7 +3,7 @@
 // Rows are independent, so a thread takes one row under one range.
 //
 // weight, feedback, codes, errors [batch, N, K]    carried [batch, N, width]    U [batch, K, K]
-// pivots, groups [batch, K]                        scales, zeros [batch, N, count]
+// pivots, groups [batch, K]                        scales, zeros, their units [batch, N, count]
 //
 // With CANDIDATES, the columns are one group. Its extremes times each of `ratios` [2, CANDIDATES] are tried,
 // and the range that errs least is written. Without, `groups` says which given range each column has.
@@ -33,7 +33,8 @@ INLINE void pass_on(float* values, float error, const float* factors) {
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     sweep(const float* __restrict__ weight, const float* __restrict__ feedback, const float* __restrict__ U,
           const float* __restrict__ pivots, const float* __restrict__ ratios, const long long* __restrict__ groups,
-          float* scales, float* zeros, float* __restrict__ codes, float* __restrict__ errors, int N, int K, int count,
+          float* scales, float* zeros, const float* __restrict__ scale_units, const float* __restrict__ offset_units,
+          float* __restrict__ codes, float* __restrict__ errors, int N, int K, int count,
           float lowest, float highest, float largest_scale, const float* __restrict__ carried, int start, int width) {
   extern __shared__ float4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -70,7 +71,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (CANDIDATES) {
       float low = 0.f, high = 0.f;
       UNROLL for (int j = 0; j < WIDEST; ++j) low = fminf(low, values[j]), high = fmaxf(high, values[j]);
-      range = compute_qparams(low * ratios[thread % TRIALS], high * ratios[TRIALS + thread % TRIALS], lowest, highest, largest_scale);
+      const u64 group = row * count + start / width;
+      const float2 units = {HIGHEST_MULTIPLE ? scale_units[group] : 0.f, HIGHEST_MULTIPLE && OFFSETS ? offset_units[group] : 0.f};
+      low *= ratios[thread % TRIALS], high *= ratios[TRIALS + thread % TRIALS];
+      range = compute_qparams(low, high, units, lowest, highest, largest_scale);
     }
     const float inverse = 1.f / range.x, *factors = shared.factors;
     float cost = 0.f;

@@ -1,0 +1,171 @@
+"""The layout of any architecture, found by matching an unquantized GGUF's values with the model's."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ptq.export.gguf.conversion import tensor_name_map, usual_name
+from ptq.export.gguf.file import FLOAT_TYPES, GgufFile, shape_of
+from ptq.export.gguf.layout import Layout, Placement, stored_shapes
+from ptq.model.skeleton import Skeleton
+from ptq.util.devices import CPU
+from ptq.util.errors import PtqError
+from ptq.util.progress import progress
+from ptq.util.text import examples
+
+VALUES_AT_ONCE = 2**22
+NORM_OFFSETS = (0.0, 1.0)
+OUTDATED_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment")
+
+
+def _row_hashes(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of the rows' bits in `dtype`. The sums wrap around."""
+    generator = torch.Generator().manual_seed(0)
+    words = matrix.shape[1] * dtype.itemsize // 2
+    factors = torch.randint(-(2**63), 2**63 - 1, (words,), generator=generator) | 1
+    parts = matrix.split(max(1, VALUES_AT_ONCE // words))
+    return torch.cat([(part.to(dtype).contiguous().view(torch.int16) * factors).sum(1) for part in parts])
+
+
+def _template_block(name: str) -> int | None:
+    match = re.match(r"blk\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+class _Matcher:
+    """A tensor is looked for among the parameters of its own block, or among those outside all blocks."""
+
+    def __init__(self, skeleton: Skeleton, template: GgufFile) -> None:
+        self.skeleton = skeleton
+        self.template = template
+        self.shapes = stored_shapes(skeleton)
+        self.name_map = tensor_name_map(template.architecture, skeleton.depth)
+        self.hashes: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def _original(self, parameter: str) -> Tensor:
+        (tensor,) = self.skeleton.source.read([self.skeleton.keys[parameter]]).values()
+        return self.skeleton.oriented(parameter, tensor)
+
+    def _neighbours(self, name: str) -> list[str]:
+        block = _template_block(name)
+        if block is None:
+            return [parameter for parameter in self.shapes if not self.skeleton.is_in_block(parameter)]
+        return [parameter for parameter in self.shapes if parameter.startswith(self.skeleton.prefix(block))]
+
+    def _hashes_of(self, parameter: str, dtype: torch.dtype) -> Tensor:
+        if (parameter, dtype) not in self.hashes:
+            self.hashes[parameter, dtype] = _row_hashes(self._original(parameter), dtype)
+        return self.hashes[parameter, dtype]
+
+    def _ambiguous(self, name: str, parameters: Iterable[str]) -> PtqError:
+        return PtqError(
+            f"{name} in {self.template.path} matches {examples(list(parameters))} in more than one way, "
+            "as some of their values are equal. ptq will not guess."
+        )
+
+    def _usually_named(self, name: str, parameters: list[str]) -> list[str]:
+        return [parameter for parameter in parameters if self.name_map and usual_name(parameter, self.name_map) == name]
+
+    def _owners(self, name: str, wanted: Tensor, dtype: torch.dtype, columns: int) -> list[str]:
+        """The parameters that hold the wanted rows. A row that several hold, such as one of zeros, decides nothing."""
+        candidates = [each for each in self._neighbours(name) if self.shapes[each][1:] == (columns,)]
+        holds = {each: torch.isin(wanted, self._hashes_of(each, dtype)) for each in candidates}
+        holders = sum((rows.int() for rows in holds.values()), torch.zeros(len(wanted), dtype=torch.int32))
+        if not holders.all():
+            return []
+        owners = [each for each, rows in holds.items() if (rows & (holders == 1)).any()]
+        holding_any = [each for each, rows in holds.items() if rows.any()]
+        for choice in (owners, self._usually_named(name, holding_any)):
+            if choice and torch.stack([holds[each] for each in choice]).any(0).all():
+                return choice
+        raise self._ambiguous(name, holding_any)
+
+    def place_matrix(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placement | None:
+        wanted = _row_hashes(self.template.dequantize(name, slice(None), CPU), dtype)
+        owners = self._owners(name, wanted, dtype, shape[-1])
+        if not owners:
+            return None
+        stacked = torch.cat([self._hashes_of(owner, dtype) for owner in owners])
+        if torch.equal(stacked, wanted):
+            return Placement(name, shape, tuple(owners), dtype)
+        ordered, order = stacked.sort()
+        first = torch.searchsorted(ordered, wanted)
+        is_repeated = torch.searchsorted(ordered, wanted, right=True) - first > 1
+        same_position = torch.arange(len(wanted)).clamp(max=len(stacked) - 1)
+        stays = stacked[same_position] == wanted
+        if (is_repeated & ~stays).any():
+            raise self._ambiguous(name, owners)
+        return Placement(name, shape, tuple(owners), dtype, torch.where(stays, same_position, order[first]))
+
+    def _is_match(self, placement: Placement, values: Tensor) -> bool:
+        original = torch.cat([self._original(parameter) for parameter in placement.parameters])
+        moved = original if placement.rows is None else original[placement.rows]
+        # A converter may add the offset before it widens the values, or after.
+        sums = ((moved + placement.offset), (moved.float() + placement.offset))
+        return any(torch.equal(total.to(values.dtype), values) for total in sums)
+
+    def place_vector(self, name: str, size: int, dtype: torch.dtype, weight: Placement | None) -> Placement | None:
+        """A bias moves as the rows of its `weight` do. Any other vector is the same, or one more."""
+        values = self.template.dequantize(name, slice(None), CPU).flatten()
+        if weight:
+            biases = tuple(f"{layer}.bias" for layer in weight.layers)
+            bias = replace(weight, name=name, shape=(size,), parameters=biases, dtype=dtype)
+            return bias if set(biases) <= self.shapes.keys() and self._is_match(bias, values) else None
+        candidates = [each for each in self._neighbours(name) if self.shapes[each] == (size,)]
+        tried = [
+            Placement(name, (size,), (each,), dtype, None, offset) for each in candidates for offset in NORM_OFFSETS
+        ]
+        found = [placement for placement in tried if self._is_match(placement, values)]
+        if len(found) > 1:
+            parameters = [placement.parameters[0] for placement in found]
+            named = self._usually_named(name, parameters)
+            if len(named) != 1:
+                raise self._ambiguous(name, parameters)
+            return found[parameters.index(named[0])]
+        return found[0] if found else None
+
+
+def _open_template(path: Path) -> GgufFile:
+    if not path.is_file():
+        raise PtqError(f"There is no file {path} for --gguf-template.")
+    template = GgufFile(path)
+    if quantized := [name for name, tensor in template.tensors.items() if tensor.tensor_type not in FLOAT_TYPES]:
+        raise PtqError(f"{path} has quantized tensors, such as {quantized[0]}. Pass an F16, BF16 or F32 file.")
+    return template
+
+
+def _find_placements(skeleton: Skeleton, template: GgufFile) -> dict[str, Placement | None]:
+    matcher = _Matcher(skeleton, template)
+    found: dict[str, Placement | None] = {}
+    matrices_first = sorted(template.tensors.values(), key=lambda tensor: len(tensor.shape) == 1)
+    for tensor in progress(matrices_first, "Matching the template"):
+        name = tensor.name
+        shape = shape_of(tensor)
+        dtype = FLOAT_TYPES[tensor.tensor_type]
+        if len(shape) > 1:
+            found[name] = matcher.place_matrix(name, shape, dtype)
+        else:
+            weight = found.get(name.replace(".bias", ".weight")) if name.endswith(".bias") else None
+            is_matrix = weight is not None and len(weight.shape) > 1
+            found[name] = matcher.place_vector(name, shape[0], dtype, weight if is_matrix else None)
+    return found
+
+
+def template_layout(skeleton: Skeleton, path: str | Path) -> Layout:
+    """With the template's tokenizer. A tensor that matches nothing is copied from the template as it is."""
+    template = _open_template(Path(path).expanduser())
+    skeleton.source.fetch()
+    found = _find_placements(skeleton, template)
+    placements = [placement for placement in found.values() if placement]
+    matrices = [name for name in found if _template_block(name) is not None and len(template.tensors[name].shape) > 1]
+    if 2 * sum(found[name] is not None for name in matrices) <= len(matrices):
+        raise PtqError(f"Most matrices of {path} are not {skeleton.source.name}'s. Pass a GGUF of this very model.")
+    constants = {}
+    for name in (name for name, placement in found.items() if placement is None):
+        constants[name] = template.dequantize(name, slice(None), CPU).view(shape_of(template.tensors[name]))
+    metadata = {key: value for key, value in template.metadata().items() if key not in OUTDATED_KEYS}
+    return Layout(template.architecture, placements, constants, metadata)

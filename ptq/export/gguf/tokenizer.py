@@ -1,0 +1,192 @@
+"""A tokenizer as GGUF's metadata. Its splitting rules must be among those that llama.cpp has built in."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from gguf import GGUFValue, GGUFValueType, TokenType
+
+from ptq.calibrate.data.encoding import Encoder
+from ptq.export.gguf.conversion import TEMPLATE_REMEDY
+from ptq.export.gguf.layout import Metadata, to_metadata
+from ptq.sources.source import Source
+from ptq.util.errors import PtqError
+
+SPACE = "▁"
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+# The parts of the regular expressions that tokenizers split by.
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = rf"{CONTRACTION}|{LEAD}\p{{L}}+"
+SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+LLAMA3_RULE = rf"{WORDS}|\p{{N}}{{1,3}}|{SIGNS}|{SPACES}"
+QWEN2_RULE = rf"{WORDS}|\p{{N}}|{SIGNS}|{SPACES}"
+TEKKEN_RULE = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}|{SIGNS_AND_SLASHES}|{SPACES}"
+GPT4O_WORDS = rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
+GPT4O_RULE = rf"{GPT4O_WORDS}|\p{{N}}{{1,3}}|{SIGNS_AND_SLASHES}|{SPACES}"
+GPT2_RULE = "ByteLevel's own"
+DIGITS_RULE = "each digit"
+# llama.cpp's name for a sequence of rules, by whether a word that is in the vocabulary skips the merges.
+PRE_TOKENIZERS = {
+    ((GPT2_RULE,), False): "gpt-2",
+    ((DIGITS_RULE, GPT2_RULE), False): "smollm",
+    ((LLAMA3_RULE,), True): "llama-bpe",
+    ((LLAMA3_RULE,), False): "dbrx",
+    ((QWEN2_RULE,), False): "qwen2",
+    ((TEKKEN_RULE,), True): "tekken",
+    ((GPT4O_RULE,), False): "gpt-4o",
+}
+# llama.cpp strips the spaces after special tokens if, and only if, the model's name has this in it.
+PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
+
+Step = dict[str, Any]  # a normalizer or a pre-tokenizer, as tokenizer.json has it
+
+
+class GgufTokenizer(NamedTuple):
+    metadata: Metadata
+    conditions: list[str]  # where llama.cpp will tokenize otherwise
+
+
+def _steps(step: Step | None) -> list[Step]:
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    return [inner for part in step.get("normalizers") or step.get("pretokenizers") or () for inner in _steps(part)]
+
+
+def _unknown(what: str) -> PtqError:
+    return PtqError(f"ptq knows no tokenizer of llama.cpp's that matches this model's {what}. {TEMPLATE_REMEDY}")
+
+
+def _splitting_rules(step: Step) -> list[str]:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return [GPT2_RULE] if step["use_regex"] else []
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return [DIGITS_RULE]
+    keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    if step["type"] == "Split" and keeps_matches and "Regex" in step["pattern"]:
+        return [step["pattern"]["Regex"]]
+    raise _unknown(f"{step['type']} pre-tokenizer")
+
+
+def _byte_level(description: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    model = description["model"]
+    normalizers = [step["type"] for step in _steps(description["normalizer"])]
+    if normalizers not in ([], ["NFC"]):
+        raise _unknown(f"{' and '.join(normalizers)} normalizer")
+    rules = tuple(rule for step in _steps(description["pre_tokenizer"]) for rule in _splitting_rules(step))
+    name = PRE_TOKENIZERS.get((rules, model["ignore_merges"]))
+    if name is None:
+        raise _unknown("pre-tokenizer")
+    conditions = ["llama.cpp does not compose accents (NFC) before it tokenizes."] if normalizers else []
+    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}, conditions
+
+
+def _space_prefix(description: dict[str, Any]) -> str:
+    """Where SentencePiece adds a space: "never", "first" (at the start), or "always" (after special tokens too)."""
+    prefix = "never"
+    for step in (*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"])):
+        if step["type"] == "Prepend" and step["prepend"] == SPACE:
+            prefix = "always"
+        elif step["type"] == "Metaspace" and not step["split"]:
+            prefix = step["prepend_scheme"]
+        elif step["type"] not in ("Replace", "Split") or step["pattern"] != {"String": " "}:
+            raise _unknown(f"{step['type']} step")
+    return prefix
+
+
+def _sentencepiece(
+    description: dict[str, Any], tokens: list[str], is_for_chat: bool
+) -> tuple[dict[str, Any], list[str]]:
+    # SentencePiece makes the merge whose result scores highest, so the merges' order gives the scores.
+    merges = description["model"]["merges"]
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    prefix = _space_prefix(description)
+    adds_space = prefix == "always" or (prefix == "first" and not is_for_chat)
+    conditions = []
+    if prefix == "first":  # which llama.cpp cannot do, so the model's main use is kept exact
+        difference = "adds a space after each special token" if adds_space else "adds no space ahead of plain text"
+        conditions.append(f"Unlike transformers, llama.cpp {difference}.")
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": adds_space}, conditions
+
+
+def _tokens_and_types(description: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
+    model = description["model"]
+    found = {}
+    for token, index in model["vocab"].items():
+        is_byte = model["byte_fallback"] and BYTE_TOKEN.fullmatch(token)
+        found[index] = (token, TokenType.BYTE if is_byte else TokenType.NORMAL)
+    for added in description["added_tokens"]:
+        if added["special"]:
+            found[added["id"]] = (added["content"], TokenType.CONTROL)
+        elif SPACE in added["content"] and model["byte_fallback"]:  # in text it is spaces, which merges reach
+            found[added["id"]] = (added["content"], TokenType.NORMAL)
+        else:
+            found[added["id"]] = (added["content"], TokenType.USER_DEFINED)
+    # A token beyond the embeddings could never be run, and a row beyond the tokens needs a name.
+    entries = [found.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
+    return [token for token, _ in entries], [int(kind) for _, kind in entries]
+
+
+def _special_tokens(source: Source, tokenizer: Any, size: int) -> dict[str, Any]:
+    encoder = Encoder(tokenizer)
+    opening = encoder.opening
+    closing = tokenizer("a").input_ids[len(opening) + len(encoder.encode("a")) :]
+    if len(opening) > 1 or closing not in ([], [tokenizer.eos_token_id]):
+        raise _unknown("way of opening and closing a text")
+    stops = getattr(source.load_generation_config(), "eos_token_id", None)
+    stops = stops if isinstance(stops, list) else [stops]
+    ends = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stops]) if index is not None]
+    ids = dict(zip(("eos", "eot", "eom"), ends, strict=False))  # each of them stops llama.cpp
+    ids |= {
+        "bos": opening[0] if opening else tokenizer.bos_token_id,
+        "unknown": tokenizer.unk_token_id,
+        "padding": tokenizer.pad_token_id,
+    }
+    values = {f"{name}_token_id": index for name, index in ids.items() if index is not None and index < size}
+    return values | {"add_bos_token": bool(opening), "add_eos_token": bool(closing)}
+
+
+def _chat_templates(tokenizer: Any) -> dict[str, Any]:
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        return {"tokenizer.chat_template": templates or None}
+    others = {f"tokenizer.chat_template.{name}": text for name, text in templates.items() if name != "default"}
+    return {"tokenizer.chat_template": templates.get("default"), **others}
+
+
+def _name(title: str, description: dict[str, Any]) -> str:
+    added = {token["content"]: token for token in description["added_tokens"]}
+    strips_like_phi3 = all(token in added for token in PHI3_TOKENS) and added["</s>"]["rstrip"]
+    if not strips_like_phi3:
+        return PHI3_NAME.sub(r"\1 \2", title)
+    return title if PHI3_NAME.search(title) else f"{title} (Phi-3)"
+
+
+def describe_tokenizer(source: Source, size: int) -> GgufTokenizer:
+    """`size` is the number of the embeddings' rows."""
+    tokenizer = source.load_tokenizer()
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    description = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
+    if description["model"]["type"] != "BPE" or not description["model"]["merges"]:
+        raise _unknown(f"{description['model']['type']} tokenizer")
+    tokens, types = _tokens_and_types(description, size)
+    if description["model"]["byte_fallback"]:
+        values, conditions = _sentencepiece(description, tokens, is_for_chat=bool(tokenizer.chat_template))
+    else:
+        values, conditions = _byte_level(description)
+    values |= {"tokens": tokens} | _special_tokens(source, tokenizer, size)
+    values = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    metadata = to_metadata(
+        {"general.name": _name(source.origin.title, description)} | values | _chat_templates(tokenizer)
+    )
+    metadata["tokenizer.ggml.token_type"] = GGUFValue(types, GGUFValueType.ARRAY, GGUFValueType.INT32)
+    return GgufTokenizer(metadata, conditions)

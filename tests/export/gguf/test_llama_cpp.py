@@ -1,0 +1,112 @@
+"""Real llama.cpp runs our files as ptq does."""
+
+import gguf
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import ptq
+from ptq.export.gguf import architectures
+from ptq.export.gguf.source import open_gguf
+from ptq.formats.gguf_types import GGUF_MIXES
+from ptq.model.loader import load_whole_model
+from ptq.model.skeleton import build_skeleton
+from ptq.sources.opening import open_source
+from tests.export.gguf.models import (
+    CHAT,
+    MODELS,
+    TEXT,
+    UNSEEN,
+    largest_difference,
+    llama_cpp_tokens,
+    run_llama_cpp,
+    save_model,
+    tokenizer_of,
+    write_unquantized,
+)
+from tests.tiny import stock
+
+pytestmark = pytest.mark.llama_cpp
+CPU = torch.device("cpu")
+RTN = {"method": "rtn", "validate": False, "device": "cpu"}
+TOLERANCE = 0.02  # llama.cpp looks GELU up in a float16 table
+QUANTIZED_TOLERANCE = 0.15  # and it may round the activations of quantized layers to 8 bits
+
+
+def as_ptq_reads_it(path, source, template=None):
+    return load_whole_model(build_skeleton(open_gguf(path, build_skeleton(open_source(source)), template, CPU)), CPU)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_the_conversion_alone_gives_the_models_log_probabilities(family, tmp_path):
+    source = save_model(tmp_path / "in", family)
+    assert largest_difference(write_unquantized(source, tmp_path / "a.gguf"), stock(source)) < TOLERANCE
+
+
+def test_a_wrong_permutation_would_be_seen(tmp_path, monkeypatch):
+    monkeypatch.setitem(architectures.ARCHITECTURES, "llama", architectures.LLAMA._replace(interleaves_rope=False))
+    source = save_model(tmp_path / "in")
+    assert largest_difference(write_unquantized(source, tmp_path / "a.gguf"), stock(source)) > 3 * QUANTIZED_TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "mix"), list(zip(MODELS, (*GGUF_MIXES[::-2], "q4_k_m"), strict=True)))
+def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(family, mix, tmp_path):
+    source = save_model(tmp_path / "in", family)
+    (tmp_path / "text.txt").write_text(TEXT * 4)
+    text = {"dataset": str(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
+    result = ptq.quantize(source, tmp_path / "out", weights=mix, **RTN | text | {"method": "awq"})
+    path = tmp_path / "out" / result["file"]
+    assert largest_difference(path, as_ptq_reads_it(path, source)) < QUANTIZED_TOLERANCE
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    assert llama_cpp_tokens(path, f"\n{UNSEEN}")[-20:] == tokenizer(f"\n{UNSEEN}").input_ids[-20:]
+    chat = tokenizer.apply_chat_template(CHAT, tokenize=False)
+    assert llama_cpp_tokens(path, chat, "--no-bos") == tokenizer.apply_chat_template(CHAT)["input_ids"]
+    assert gguf.GGUFReader(path).get_field("tokenizer.chat_template").contents() == tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "llama", "gemma"]
+)
+def test_each_kind_of_tokenizer(kind, tmp_path):
+    source = save_model(tmp_path / "in", tokenizer=tokenizer_of(kind, has_template=False), num_hidden_layers=1)
+    path = write_unquantized(source, tmp_path / "a.gguf")
+    text = TEXT + UNSEEN + ("" if kind == "llama" else "<think>so</s>")  # see the condition on its spaces
+    assert llama_cpp_tokens(path, text) == AutoTokenizer.from_pretrained(source)(text).input_ids
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 256}),
+        ("gpt2", {"num_hidden_layers": 8, "n_inner": 96}),
+        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 32}),
+    ],
+    ids=["grouped", "fused-and-tied", "eight-experts"],
+)
+def test_each_mix_has_llama_quantizes_types_and_is_no_larger(family, settings, tmp_path):
+    source = save_model(tmp_path / "in", family, **settings)
+    unquantized = write_unquantized(source, tmp_path / "a.gguf")
+    for mix in GGUF_MIXES:
+        run_llama_cpp("quantize", unquantized, tmp_path / "theirs.gguf", mix.upper(), 1)
+        result = ptq.quantize(source, tmp_path / mix, weights=mix, calibrator="minmax", **RTN)
+        ours = tmp_path / mix / result["file"]
+        found, expected = types_in(ours), types_in(tmp_path / "theirs.gguf")
+        # Without an importance matrix, llama-quantize gives the first down projections of IQ4 more bits.
+        compared = [name for name in expected if not (mix.startswith("iq4") and "ffn_down" in name)]
+        assert found.keys() == expected.keys()
+        assert {name: found[name] for name in compared} == {name: expected[name] for name in compared}, mix
+        assert ours.stat().st_size <= (tmp_path / "theirs.gguf").stat().st_size
+
+
+@pytest.mark.parametrize("mix", ["Q3_K_M", "IQ3_S"])
+def test_llama_quantizes_own_file_is_read_as_llama_cpp_runs_it(mix, tmp_path):
+    source = save_model(tmp_path / "in")
+    theirs = tmp_path / "theirs.gguf"
+    run_llama_cpp("quantize", write_unquantized(source, tmp_path / "a.gguf"), theirs, mix, 1)
+    assert largest_difference(theirs, as_ptq_reads_it(theirs, source)) < QUANTIZED_TOLERANCE
+    assert largest_difference(theirs, stock(source)) > 3 * QUANTIZED_TOLERANCE
