@@ -36,12 +36,7 @@ def solve_outside_blocks(plan: Plan, stream: Stream | None, config: SolverConfig
         if name == plan.head and stream:
             stats = _observe_head(weight, stream)
             rounding = config.method.rounding
-            import os
-
-            if os.environ.get("HEAD") != "mean":
-                rounding = replace(
-                    rounding, damp=float(os.environ.get("HEAD", 1)) * median_damp(stats.hessian, rounding.damp)
-                )
+            rounding = replace(rounding, damp=median_damp(stats.hessian, rounding.damp))
         else:  # a row of the embeddings is looked up whole, so no column can make up for another
             stats = torch.ones(weight.shape[1], device=weight.device)
             rounding = RoundingConfig()
