@@ -35,6 +35,27 @@ def plot_accuracy() -> None:
     figure.savefig(DOCS / "accuracy.png", dpi=110)
 
 
+def plot_gguf() -> None:
+    header, *rows = first_table("gguf.md", "Accuracy")
+    models = list(dict.fromkeys(row[0] for row in rows))
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models)), models, strict=True):
+        mixes = [row for row in rows if row[0] == model]
+        sizes = [float(row[2]) for row in mixes]
+        for column, (marker, colour) in zip((3, 4), STYLES[::2], strict=True):
+            axes.scatter(
+                sizes, [float(row[column]) for row in mixes], marker=marker, color=colour, label=header[column]
+            )
+        for _, mix, size, ours, theirs, _ in mixes:
+            axes.vlines(float(size), float(ours), float(theirs), color="lightgrey", zorder=0)
+            axes.annotate(mix, (float(size), float(theirs)), (6, -3), textcoords="offset points", size=8)
+        axes.set(title=model, xlabel="File size, MB", yscale="log")
+        axes.margins(x=0.16)
+        axes.legend(loc="lower left")
+    figure.supylabel("KL, nats per token; lower is better", size=10)
+    figure.savefig(DOCS / "gguf.png", dpi=110)
+
+
 def plot_kernels() -> None:
     (_, *tokens), (_, *dense), *rows = first_table("kernels.md", "Speed")
     figure = Figure(figsize=(9, 3.4), layout="constrained")
@@ -52,4 +73,5 @@ def plot_kernels() -> None:
 
 if __name__ == "__main__":
     plot_accuracy()
+    plot_gguf()
     plot_kernels()
