@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import yaml
 from transformers import AutoTokenizer
@@ -66,7 +67,8 @@ def quantize(tool: str, case: str, arguments: argparse.Namespace) -> Path:
     settings = {name: yaml.safe_load(value) for name, value in (pair.split("=") for pair in pairs)}
     text = {"dataset": str(folder / "calibration.jsonl"), "samples": CALIBRATION_WINDOWS, "seq_len": SEQ_LEN}
     scheme = {"format": "gguf"} if mix == "gguf" else {"weights": mix}  # the former is for a target
-    result = ptq.quantize(arguments.model, folder / case, overwrite=True, validate=False, **scheme | text | settings)
+    recipe: dict[str, Any] = scheme | text | settings
+    result = ptq.quantize(arguments.model, folder / case, overwrite=True, validate=False, **recipe)
     return folder / case / result["file"]
 
 

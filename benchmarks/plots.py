@@ -50,7 +50,7 @@ def plot_gguf() -> None:
             axes.vlines(float(size), float(ours), float(theirs), color="lightgrey", zorder=0)
             axes.annotate(mix, (float(size), float(theirs)), (6, -3), textcoords="offset points", size=8)
         axes.set(title=model, xlabel="File size, MB", yscale="log")
-        axes.margins(x=0.16)
+        axes.margins(x=0.2)
         axes.legend(loc="lower left")
     figure.supylabel("KL, nats per token; lower is better", size=10)
     figure.savefig(DOCS / "gguf.png", dpi=110)

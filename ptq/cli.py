@@ -186,6 +186,16 @@ scheme_options = together(
     option("--target-size", metavar="SIZE", help="Choose each layer's bit width, to fit weight files of, say, 5GB."),
 )
 solver_options = together(
+    option(
+        "--rotate/--no-rotate",
+        help="Fuse rotations into the weights, to spread their outliers. A tied head becomes a second matrix.",
+        default_text="where it helps and costs no bytes",
+    ),
+    choice(
+        "--self-text",
+        help="varied cuts and joins the model's own samples, so that some start in mid-document and some are long.",
+        default_text="varied",
+    ),
     choice(
         "--calibrator",
         help="How ranges are chosen: those of static activations if there are any, else those of the weights.",
@@ -211,7 +221,7 @@ solver_options = together(
         help="GPTQ's damping, as a share of the Hessian's mean diagonal.",
         default_text="0.08",
     ),
-    integer("--tune", metavar="STEPS", help="Finish with gradient descent on scales and norms. For 2 and 3 bits."),
+    integer("--tune", metavar="STEPS", help="Finish with gradient descent on scales and norms. --effort max does."),
 )
 run_options = together(
     option("--dry-run", is_flag=True, help="Print the plan, and read no weights."),
@@ -250,6 +260,11 @@ def main() -> None:
     "--method",
     help="auto combines AWQ, GPTQ and refinement; rtn rounds to nearest; fp8 and int8 are W8A8 presets.",
     default_text="auto",
+)
+@choice(
+    "--effort",
+    help="low takes less text and fewer steps. max takes a million tokens and tunes. --dry-run prints their times.",
+    default_text="default",
 )
 @option("--config", metavar="RECIPE", help="A YAML file, a bundled recipe's name, or a ptq.json. Flags override it.")
 @scheme_options

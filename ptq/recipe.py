@@ -25,6 +25,8 @@ RECORD_VERSION = 2
 CALIBRATORS = ("minmax", "percentile", "mse", "kl")
 CHOICES = {
     "method": ("auto", "gptq", "awq", "rtn", "fp8", "int8"),
+    "effort": ("low", "default", "max"),
+    "self_text": ("varied", "plain"),
     "format": ("compressed-tensors", "gguf"),
     "weights": (*ELEMENTS, *GGUF_NAMES),
     "activations": ("none", "int8", "fp8", "nvfp4"),
@@ -53,7 +55,7 @@ LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
-    *("tune", "format", "gguf_template"),
+    *("tune", "format", "gguf_template", "rotate", "effort"),
     *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
 }
 MAX_JSON_PIECES = 10**6
@@ -75,6 +77,9 @@ class Defaults:
     damp: float
     seq_len: int
     tokens_per_column: int  # of the largest input size; this sets `samples`
+    fewest_tokens_on_gpu: int  # likewise
+    self_text: str
+    rotate: bool  # where it helps and is free
 
 
 # Records leave settings to these, so they never change.
@@ -91,12 +96,18 @@ DEFAULTS_V1 = Defaults(
     damp=0.08,  # results at 3 and 4 bits hardly depend on it; at 2 bits, 0.03 and 0.2 are both worse
     seq_len=512,
     tokens_per_column=20,
+    fewest_tokens_on_gpu=0,
+    self_text="plain",
+    rotate=False,
 )
 DEFAULTS = replace(
     DEFAULTS_V1,
     block_scales="power-of-two",  # DeepGEMM would round the weights a second time under any others
     static_fp8_with_experts="tensor",  # vLLM loads static experts in no other way
     weight_only_fp8="channel",  # vLLM fails on blocks without FP8 activations
+    fewest_tokens_on_gpu=2**18,
+    self_text="varied",
+    rotate=True,
 )
 
 
@@ -105,6 +116,7 @@ class Recipe:
     """The settings of `ptq quantize`, named as its flags are."""
 
     method: str = "auto"
+    effort: str = "default"
     format: str | None = None
     gguf_template: str | None = None
     weights: str | None = None
@@ -127,7 +139,9 @@ class Recipe:
     samples: int | None = None
     seq_len: int | None = None
     seed: int = 0
+    self_text: str | None = None
     chat_options: dict[str, Any] = field(default_factory=dict, hash=False)
+    rotate: bool | None = None
     track: bool = True
     act_order: bool = True
     damp: float | None = None
@@ -150,6 +164,8 @@ class Recipe:
             recipe_for_layers(self, self.layers[pattern])  # which validates them
         if self.has_target and (self.weights or (self.target_bits and self.target_size)):
             raise PtqError("--target-bits, --target-size and --bits each set the bit widths. Give one of them.")
+        if self.self_text and self.dataset != "self":
+            raise PtqError("--self-text is about the model's own samples. Leave it or --dataset out.")
         if not self.validate and (self.max_kl is not None or self.eval_dataset):
             raise PtqError("--max-kl and --eval-dataset need validation. Leave --no-validate out.")
 
@@ -192,6 +208,8 @@ def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     request = request_behind(recipe)
     if request is recipe or any(changes[name] != getattr(recipe, name) for name in changes.keys() & DECIDING_SETTINGS):
         return replace(request, **changes)
+    if changes.get("dataset", recipe.dataset) != recipe.dataset:
+        changes.setdefault("self_text", request.self_text)
     changed = replace(recipe, **changes)
     _remember_request(changed, replace(request, **changes))
     return changed

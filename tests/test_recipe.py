@@ -26,6 +26,9 @@ OTHER_DEFAULTS = recipe_module.Defaults(
     damp=0.5,
     seq_len=16,
     tokens_per_column=1,
+    fewest_tokens_on_gpu=1,
+    self_text="varied",
+    rotate=True,
 )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
+from ptq.calibrate.input_rounding import RoundInput
 from ptq.formats.histogram import Histogram
 from ptq.model.attention import KV_SCALES, on_kv_cache
 from ptq.model.call import BlockCall
@@ -128,11 +129,13 @@ def observe_with_drift(
     inputs: Sequence[SharedInput],
     input_scales: Mapping[str, Tensor],
     sensitivities: Mapping[SharedInput, Sequence[Tensor]],
+    round_input: RoundInput | None = None,
 ) -> dict[SharedInput, InputStats]:
     """Hessians, and how far the layers' outputs have drifted from the original model's.
 
     `input_scales` are what folds have divided each layer's input by, in `run` but not in the original.
     `sensitivities` say, for each batch, how much each token matters.
+    `round_input` is what a runtime will do to these layers' inputs.
     """
     accumulators = _accumulators(run.block, inputs, len(run.stream.batches), with_drift=True)
 
@@ -140,6 +143,8 @@ def observe_with_drift(
         current = _read_activations(run, call, inputs)
         wanted = _read_activations(original, original.stream.call_for(original.stream.batches[index]), inputs)
         for shared, (x, residual) in current.items():
+            if round_input:
+                x = round_input(x)
             original_x, original_residual = wanted[shared]
             token_weights = wanted[shared].token_weights()
             if shared in sensitivities:

@@ -12,7 +12,6 @@ from torch import Tensor
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
-from ptq.calibrate.sequences import calibration_samples, gather_sequences
 from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.formats.thresholds import choose_threshold, squared_error
@@ -24,7 +23,9 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.model.stream_check import check_streamable
 from ptq.model.tracer import BlockTracer
+from ptq.pipeline.sequences import gather_sequences
 from ptq.planning.plan import open_original
+from ptq.planning.text_size import calibration_samples
 from ptq.recipe import Recipe, defaults_of
 from ptq.report.histogram_plot import check_plottable, plot_histograms
 from ptq.sources.source import Source
@@ -89,7 +90,7 @@ def collect(
 
     source.fetch()
     seq_len = choose_seq_len(skeleton.model, seq_len, defaults_of(recipe).seq_len)
-    samples = calibration_samples(recipe, block_linears(skeleton), seq_len)
+    samples = calibration_samples(recipe, block_linears(skeleton), seq_len, chosen_device)
     sequences = gather_sequences(skeleton, recipe, samples, seq_len, chosen_device).calibration
     histograms, readers = _observe_model(skeleton, sequences, chosen_device)
 

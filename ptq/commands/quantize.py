@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ptq.calibrate.file import check_calibration
-from ptq.calibrate.sequences import Sequences
 from ptq.export.output_folder import check_output, staged_output
 from ptq.pipeline.resume import begin_or_resume, tokens_digest
 from ptq.pipeline.run import run_plan, validate
+from ptq.pipeline.sequences import Sequences
 from ptq.pipeline.work import Work, read_findings
 from ptq.planning.duration import expected_seconds
 from ptq.planning.forecast import Forecast, make_forecast
@@ -55,7 +55,8 @@ def quantize(
         check_output(folder, source, overwrite, forecast.disk_bytes)
     expected = summarize_plan(plan, forecast)
     if dry_run:
-        return {"output": str(folder), **expected, "seconds": round(expected_seconds(plan, forecast.tensor_bytes))}
+        seconds = expected_seconds(plan, forecast.tensor_bytes)
+        return {"output": str(folder), **expected, "seconds": seconds[plan.recipe.effort], "seconds_by_effort": seconds}
 
     _announce(expected)
     source.fetch()

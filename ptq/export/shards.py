@@ -93,22 +93,39 @@ def block_shard(
     return copies
 
 
-def restore_block(
-    skeleton: Skeleton, index: int, block: nn.Module, shard: Mapping[str, Tensor], schemes: Schemes
-) -> None:
-    """Give the original block the weights that its shard stands for."""
-    for name, value in block.named_parameters(prefix=skeleton.prefix(index).removesuffix(".")):
+def read_layer(shard: Mapping[str, Tensor], stored_name: str, scheme: Scheme, like: Tensor) -> QuantizedLayer:
+    """Of a scheme that is not GGUF's. `like` gives the shape and the device."""
+    tensors = {suffix: shard[key].to(like.device, copy=True) for suffix, key in layer_keys(stored_name, shard).items()}
+    rows, columns = like.shape
+    return decode_layer(stored_name, tensors, scheme, rows, columns)
+
+
+def restore_weights(
+    skeleton: Skeleton, parameters: Iterable[tuple[str, Tensor]], shard: Mapping[str, Tensor], schemes: Schemes
+) -> dict[str, QuantizedLayer]:
+    """Give the original's parameters the values that a shard stands for. Returns the layers, but for GGUF's."""
+    layers = {}
+    for name, value in parameters:
         layer = name.removesuffix(".weight")
         key = skeleton.keys.get(name, "")
         stored_name = key.removesuffix(".weight")
         if layer in schemes and (blocks := shard.get(f"{stored_name}.{BLOCKS_SUFFIX}")) is not None:
             value.copy_(dequantize_blocks(blocks.to(value.device), gguf_type_of(schemes[layer])))
         elif layer in schemes and f"{stored_name}.weight_scale" in shard:
-            tensors = {suffix: shard[part].to(value.device) for suffix, part in layer_keys(stored_name, shard).items()}
-            rows, columns = value.shape
-            value.copy_(decode_layer(stored_name, tensors, schemes[layer], rows, columns).weight.dequantize())
+            layers[layer] = read_layer(shard, stored_name, schemes[layer], value)
+            value.copy_(layers[layer].weight.dequantize())
         elif key in shard:
             value.copy_(skeleton.oriented(name, shard[key]))
+    return layers
+
+
+def restore_block(
+    skeleton: Skeleton, index: int, block: nn.Module, shard: Mapping[str, Tensor], schemes: Schemes
+) -> dict[str, QuantizedLayer]:
+    """As `restore_weights`, with names relative to the block."""
+    prefix = skeleton.prefix(index)
+    layers = restore_weights(skeleton, block.named_parameters(prefix=prefix.removesuffix(".")), shard, schemes)
+    return {name.removeprefix(prefix): layer for name, layer in layers.items()}
 
 
 def duplicate_tied_keys(skeleton: Skeleton) -> list[str]:
@@ -180,7 +197,7 @@ def _config_ignore(skeleton: Skeleton, schemes: Schemes) -> list[str]:
 
 
 class ShardSource(WrappedSource):
-    """The shards as a quantized checkpoint, for tuning and for exporters."""
+    """The shards as a quantized checkpoint, for exporters."""
 
     def __init__(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton

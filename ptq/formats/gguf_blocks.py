@@ -147,11 +147,14 @@ def pack_blocks(weight: QuantizedTensor) -> Tensor:
     return blocks.view(len(weight.codes), -1)
 
 
+def _field_sizes(kind: GgufType) -> list[int]:
+    return [_count(field.numbers, kind) * field.bits // 8 for field in LAYOUTS[kind.name]]
+
+
 def _unpack_numbers(rows: Tensor, kind: GgufType) -> Numbers:
     layout = LAYOUTS[kind.name]
-    sizes = [_count(field.numbers, kind) * field.bits // 8 for field in layout]
     numbers: Numbers = {}
-    for field, stored in zip(layout, rows.reshape(-1, kind.block_bytes).split(sizes, 1), strict=True):
+    for field, stored in zip(layout, rows.reshape(-1, kind.block_bytes).split(_field_sizes(kind), 1), strict=True):
         numbers[field.numbers] = _unpack_field(stored, field) | numbers.get(field.numbers, 0)
     return numbers
 
@@ -164,6 +167,16 @@ def dequantize_blocks(rows: Tensor, kind: GgufType) -> Tensor:
     if offsets is not None:
         values.sub_(offsets[..., None])
     return values.view(len(rows), -1)
+
+
+def scale_blocks(rows: Tensor, kind: GgufType, factors: Tensor) -> Tensor:
+    """A copy with each block's weights multiplied by one of `factors` [blocks, 1], as nearly as float16 allows."""
+    layout = LAYOUTS[kind.name]
+    blocks = rows.reshape(-1, kind.block_bytes).clone()
+    for field, stored in zip(layout, blocks.split(_field_sizes(kind), 1), strict=True):
+        if field in (D, M):
+            stored.copy_(_float16_bytes(_float16_values(stored) * factors))
+    return blocks.view_as(rows)
 
 
 def stored_values(weight: QuantizedTensor) -> Tensor:

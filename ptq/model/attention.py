@@ -29,8 +29,8 @@ def _attend(
         key = _as_cached(key, module.k_scale)
         value = _as_cached(value, module.v_scale)
     is_plain_decoding = query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None
-    if query.is_cpu and is_plain_decoding:
-        # In bfloat16, a CPU is several times faster if the heads that share a key come as one sequence of queries.
+    if is_plain_decoding:
+        # The heads that share a key come as one sequence of queries, so that the cache is read only once.
         grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
         output = nn.functional.scaled_dot_product_attention(grouped, key, value, scale=kwargs.get("scaling"))
         return output.reshape(len(query), 1, query.shape[1], -1), None

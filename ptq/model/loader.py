@@ -31,7 +31,7 @@ def clone_block(block: nn.Module) -> nn.Module:
     return copy.deepcopy(block, shared)
 
 
-def _assign(model: nn.Module, name: str, value: Tensor) -> None:
+def assign(model: nn.Module, name: str, value: Tensor) -> None:
     owner, _, leaf = name.rpartition(".")
     module = model.get_submodule(owner)
     if leaf in module._parameters and not isinstance(value, nn.Parameter):
@@ -56,7 +56,7 @@ def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.dev
         dtype = next((dtype for pattern, dtype in kept_in_float32.items() if re.search(pattern, name)), expected.dtype)
         # Always a copy: the file's pages are released, and the weights may be changed in place.
         value = torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned).copy_(tensor)
-        _assign(skeleton.model, name, value)
+        assign(skeleton.model, name, value)
 
 
 def _load_converted(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device) -> None:
@@ -109,9 +109,9 @@ def _tie_weights(skeleton: Skeleton, empty: dict[str, Tensor]) -> None:
         if first not in empty or second not in empty:
             continue
         if model.get_parameter(first).is_meta:
-            _assign(model, first, model.get_parameter(second))
+            assign(model, first, model.get_parameter(second))
         elif model.get_parameter(second).is_meta:
-            _assign(model, second, model.get_parameter(first))
+            assign(model, second, model.get_parameter(first))
 
 
 def _fill(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, backend: str, pinned: bool) -> None:
@@ -146,7 +146,7 @@ def load_outside_blocks(skeleton: Skeleton, device: torch.device, backend: str =
     outside = {name: value for name, value in state.items() if not skeleton.is_in_block(name)}
     _fill(skeleton, outside, device, backend, pinned=False)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        _assign(model, name, buffer.to(device))
+        assign(model, name, buffer.to(device))
     if _has_quantized_kv_cache(skeleton):
         intercept_attention(model)
 

@@ -30,7 +30,7 @@ PROBE_LENGTH = 16
 ExpertCounts = dict[str, int]  # by the name of each Experts module
 
 
-def _signature(block: nn.Module) -> str:
+def block_signature(block: nn.Module) -> str:
     """Equal for blocks that are built alike."""
     modules = []
     for name, module in block.named_modules():
@@ -49,6 +49,14 @@ def _to_float32(value: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, value)
 
 
+def randomize_(module: nn.Module, generator: torch.Generator) -> None:
+    for parameter in module.parameters():
+        if parameter.dim() < 2:
+            parameter.uniform_(0.5, 1.5, generator=generator)
+        else:
+            parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
+
+
 def _make_probe(block: nn.Module, call: BlockCall) -> tuple[nn.Module, BlockCall]:
     device = call.hidden_states.device
     generator = torch.Generator(device).manual_seed(0)
@@ -58,11 +66,7 @@ def _make_probe(block: nn.Module, call: BlockCall) -> tuple[nn.Module, BlockCall
         for index in reversed(range(1, len(experts))):
             delattr(experts, str(index))
         experts.register_forward_pre_hook(_route_to_first_expert)
-    for parameter in probe.float().parameters():
-        if parameter.dim() == 1:
-            parameter.uniform_(0.5, 1.5, generator=generator)
-        else:
-            parameter.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
+    randomize_(probe.float(), generator)
     float32_call = BlockCall(_to_float32(call.args), _to_float32(call.kwargs))
     for mapping in float32_call.shared_state().values():  # these need not be plain dicts
         mapping.update(_to_float32(dict(mapping)))
@@ -141,7 +145,7 @@ class BlockTracer:
         self.structures: dict[tuple[str, ...], BlockStructure] = {}
 
     def trace_next(self, block: nn.Module, layers: Collection[str]) -> BlockStructure:
-        kind = (_signature(block), *layers)
+        kind = (block_signature(block), *layers)
         if kind not in self.structures:
             with float32_matmul_precision("ieee"):
                 self.structures[kind] = trace_block(block, next(self.stream.calls()), set(layers), self.with_folds)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.hessian import InputStats
+from ptq.calibrate.input_rounding import RoundInput, input_rounding, round_inputs_from_now_on
 from ptq.calibrate.observe import (
     BlockRun,
     backfill_expert_hessians,
@@ -17,7 +18,9 @@ from ptq.calibrate.observe import (
 )
 from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
 from ptq.formats.gguf_blocks import stored_values
+from ptq.formats.grid import QParams
 from ptq.formats.histogram import Histogram
+from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
 from ptq.model.structure import SharedInput, Stage
@@ -104,6 +107,11 @@ def _measure_sensitivity(job: BlockJob, stream: Stream, findings: Findings) -> S
         return Sensitivity()
 
 
+def _input_rounding(scheme: Scheme, static_qparams: QParams | None) -> RoundInput | None:
+    scale, zero = static_qparams[:2] if static_qparams else (None, None)
+    return input_rounding(scheme, scale, zero)
+
+
 def _observe_stage(
     job: BlockJob, index: int, measured: Measurements, config: SolverConfig, findings: Findings
 ) -> dict[SharedInput, InputStats]:
@@ -116,7 +124,11 @@ def _observe_stage(
     original_index = index if stage[0].experts else index + 1
     run = BlockRun(job.block, job.stream, job.structure.finished_children(index))
     original = BlockRun(job.original, job.original_stream, job.structure.finished_children(original_index))
-    stats = observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens)
+    scheme, *other_schemes = {job.schemes[name] for name in stage[0].layers}
+    rounding = None  # if the layers would round their one input in several ways
+    if not other_schemes:
+        rounding = _input_rounding(scheme, input_qparams(scheme, stage, measured.histograms, config))
+    stats = observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens, rounding)
     check_finite_stats(job.prefix, stats, config.compute_dtype)
 
     hidden_size = job.stream.model.config.get_text_config().hidden_size
@@ -169,3 +181,5 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
         for name, rounded in zip(names, rounded_layers, strict=True):
             weight_of(job.block, name).copy_(stored_values(rounded.weight))
             solution.add_layer(name, scheme, rounded, static_qparams)
+            if config.method.track:
+                round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ptq.calibrate.data.variety import with_long_sequences
+from ptq.calibrate.input_rounding import input_rounding, round_inputs_from_now_on
 from ptq.model.activation_store import ActivationStore
+from ptq.model.architecture import choose_seq_len
 from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, prefetch_blocks
 from ptq.model.stream import Stream, make_batches
@@ -17,6 +20,7 @@ from ptq.pipeline.job import BlockJob
 from ptq.pipeline.solution import Solution
 from ptq.pipeline.work import Work
 from ptq.planning.plan import Plan
+from ptq.planning.text_size import LONG_SEQ_LEN, self_text_of
 from ptq.util.devices import CPU
 from ptq.util.distributed import get_world_size, rank_slice
 from ptq.util.errors import PtqError
@@ -47,7 +51,7 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
         for index, block in enumerate(progress(blocks, "Quantizing", skeleton.depth)):
             job = _make_job(plan, index, block, tracer, streams)
             if index < finished:
-                work.restore_block(index, block, plan.layers.schemes)
+                _restore(plan, index, block, work)
             else:
                 work.save_block(index, block, solve_block(job, config))
             if index == finished and saves_outside_early:
@@ -60,6 +64,9 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
 def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:
     if not sequences:
         return Streams(None, None)
+    if self_text_of(plan.recipe) == "varied":
+        longest = min(choose_seq_len(plan.skeleton.model, None, LONG_SEQ_LEN), plan.memory.batch_tokens)
+        sequences = with_long_sequences(sequences, max(1, longest // plan.text.seq_len))
     batches = make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)
     caching = store.free["device"] >= ROOM_FOR_CACHING * plan.memory.stored_bytes / get_world_size()
     quantized = Stream(plan.skeleton, batches, plan.device, store, caching)
@@ -93,6 +100,14 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
         original_stream=streams.original,
         file_histograms=file_histograms,
     )
+
+
+def _restore(plan: Plan, index: int, block: nn.Module, work: Work) -> None:
+    """Leave the block as solving it did."""
+    for name, layer in work.restore_block(index, block, plan.layers.schemes).items():
+        if plan.method.track:
+            rounding = input_rounding(layer.scheme, layer.input_scale, layer.input_zero)
+            round_inputs_from_now_on(block.get_submodule(name), rounding)
 
 
 def _advance(job: BlockJob, is_last: bool, head_follows: bool) -> None:

@@ -11,9 +11,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from ptq.calibrate.sequences import Sequences, gather_sequences
 from ptq.export.output_folder import clear_work
 from ptq.export.shards import SHARD_PATTERN
+from ptq.pipeline.sequences import Sequences, gather_sequences
 from ptq.pipeline.work import count_finished_blocks, drop_damaged_work
 from ptq.planning.plan import Plan
 from ptq.util.distributed import get_world_size
@@ -94,7 +94,7 @@ def begin_or_resume(work: Path, plan: Plan, overwrite: bool) -> Sequences:
         write_json(work / STATE, conditions)  # so that sampled text is kept from its first batch
     memory_limit = plan.memory.tensor_limit(plan.device)
     sequences = gather_sequences(
-        plan.skeleton, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit, keep_in=work
+        plan.original, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit, keep_in=work
     )
     conditions["the calibration text"] = tokens_digest(sequences.calibration)
     if _has_shards(work):

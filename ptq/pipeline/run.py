@@ -70,5 +70,5 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
 def validate(plan: Plan, written: Source, sequences: Sequence[Tensor]) -> dict[str, Any]:
     """Score the exported files against the original."""
     model = make_runnable(written, plan.device, plan.recipe.dtype)
-    result = score(model, make_reference(plan.skeleton.source, model), sequences, plan.memory.batch_tokens)
+    result = score(model, make_reference(plan.original.source, model), sequences, plan.memory.batch_tokens)
     return result | {"dataset": plan.recipe.eval_dataset or plan.recipe.dataset}

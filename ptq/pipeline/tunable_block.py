@@ -1,81 +1,155 @@
-"""A quantized block with a learned factor on each scale and each norm's weight."""
+"""A quantized block with a learned factor on each scale and each norm's weight.
 
+A value is used as it will be stored, and its gradient passes straight through that rounding.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ptq.export.shards import BLOCKS_SUFFIX, Schemes, read_layer, restore_block
+from ptq.formats.gguf_blocks import dequantize_blocks, scale_blocks
+from ptq.formats.gguf_types import GgufType, gguf_type_of
 from ptq.formats.grid import QuantizedTensor
 from ptq.formats.scales import ScaleCodec, scale_codec
-from ptq.kernels.linear import ReferenceLinear
+from ptq.formats.scheme import Grid
 from ptq.model.activation_store import ActivationStore
 from ptq.model.folds import is_norm
 from ptq.model.loader import load_block
 from ptq.model.skeleton import Skeleton
 
 
-def _take_tunable_weights(block: nn.Module) -> dict[str, QuantizedTensor]:
-    """Their layers are replaced by empty Linears, to be given a dequantized weight at each call."""
-    weights = {}
-    for name, module in list(block.named_modules()):
-        if isinstance(module, ReferenceLinear) and scale_codec(module.scheme.weights.element).is_tunable:
-            weights[name] = module.layer().weight
-            linear = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-            linear.register_parameter("bias", module.bias)
-            block.set_submodule(name, linear)
-    return weights
+@dataclass(frozen=True)
+class _Tunable(ABC):
+    """One of a block's parameters. Its `tensors` wait in the store, and so are passed in."""
+
+    key: str  # of the shard's tensor that tuning changes
+
+    @abstractmethod
+    def stored(self, tensors: Any, factors: Tensor) -> Tensor:
+        """What the shard will hold."""
+
+    @abstractmethod
+    def value(self, tensors: Any, factors: Tensor) -> Tensor:
+        """The parameter, with a gradient for the factors."""
+
+
+def _straight_through(stored: Tensor, exact: Tensor) -> Tensor:
+    return stored + (exact - exact.detach())
+
+
+@dataclass(frozen=True)
+class _Norm(_Tunable):
+    dtype: torch.dtype
+
+    def stored(self, tensors: Tensor, factors: Tensor) -> Tensor:
+        return (tensors * factors.detach()).to(self.dtype)
+
+    def value(self, tensors: Tensor, factors: Tensor) -> Tensor:
+        return _straight_through(self.stored(tensors, factors), tensors * factors)
+
+
+Codes = tuple[Tensor, Tensor, Tensor | None]  # with their scales and zero points
+
+
+@dataclass(frozen=True)
+class _Scales(_Tunable):
+    grid: Grid
+
+    def stored(self, tensors: Codes, factors: Tensor) -> Tensor:
+        _, scales, _ = tensors
+        return ScaleCodec(scales.dtype).snap(scales * factors.detach()).to(scales.dtype)
+
+    def value(self, tensors: Codes, factors: Tensor) -> Tensor:
+        codes, scales, zeros = tensors
+        tuned = _straight_through(self.stored(tensors, factors), scales * factors)
+        return QuantizedTensor(self.grid, codes, tuned, zeros).dequantize()
+
+
+@dataclass(frozen=True)
+class _GgufBlocks(_Tunable):
+    """A factor for each block or super-block, whose float16 numbers alone are fine enough."""
+
+    kind: GgufType
+
+    def stored(self, tensors: Tensor, factors: Tensor) -> Tensor:
+        return scale_blocks(tensors, self.kind, factors.detach())
+
+    def value(self, tensors: Tensor, factors: Tensor) -> Tensor:
+        weight = dequantize_blocks(self.stored(tensors, factors), self.kind)
+        return (weight.view(len(factors), -1) * (factors / factors.detach())).view_as(weight)
 
 
 class TunableBlock(nn.Module):
     """Its tensors wait in the store between calls."""
 
-    def __init__(self, skeleton: Skeleton, index: int, device: torch.device, store: ActivationStore) -> None:
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        index: int,
+        shard: Mapping[str, Tensor],
+        schemes: Schemes,
+        device: torch.device,
+        store: ActivationStore,
+    ) -> None:
+        """`skeleton` is the original's."""
         super().__init__()
         self.block = load_block(skeleton, index, device)
-        self.compute_dtype = skeleton.dtype
-        weights = _take_tunable_weights(self.block)
-        self.grids = {name: weight.grid for name, weight in weights.items()}
-        layers = {name: (weight.codes, weight.scales, weight.zeros) for name, weight in weights.items()}
-        others = {name: value.detach() for name, value in self.block.named_parameters() if not value.is_meta}
-        others |= dict(self.block.named_buffers())
-        self.fetch = store.keep((others, layers), device)
+        restore_block(skeleton, index, self.block, shard, schemes)
+        prefix = skeleton.prefix(index)
+        self.dtypes = {name: value.dtype for name, value in self.block.named_parameters()}
+        self.tunables: dict[str, _Tunable] = {}
+        self.frozen_grids: dict[str, Grid] = {}  # of the layers whose scales are too coarse to tune
+        self.log_factors: dict[str, Tensor] = {}
+        self.bits: dict[str, int] = {}  # of each quantized layer
+        tensors: dict[str, Any] = {name: value.detach() for name, value in self.block.named_parameters()}
+        tensors |= dict(self.block.named_buffers())
+
+        def add(name: str, tunable: _Tunable, shape: tuple[int, ...]) -> None:
+            self.tunables[name] = tunable
+            self.log_factors[name] = torch.zeros(shape, device=device)
+
+        for module_name, module in self.block.named_modules():
+            name = f"{module_name}.weight"
+            stored_name = skeleton.stored_name(prefix + module_name)
+            scheme = schemes.get(prefix + module_name)
+            if scheme is None:
+                if is_norm(module) and (key := skeleton.keys.get(prefix + name)):
+                    add(name, _Norm(key, shard[key].dtype), tensors[name].shape)
+                continue
+            self.bits[name] = scheme.weights.element.bits
+            if scheme.weights.element.is_gguf:
+                kind = gguf_type_of(scheme)
+                key = f"{stored_name}.{BLOCKS_SUFFIX}"
+                tensors[name] = shard[key].to(device, copy=True)
+                add(name, _GgufBlocks(key, kind), (tensors[name].numel() // kind.block_bytes, 1))
+                continue
+            weight = read_layer(shard, stored_name, scheme, tensors[name]).weight
+            tensors[name] = (weight.codes, weight.scales, weight.zeros)
+            if scale_codec(scheme.weights.element).is_tunable:
+                add(name, _Scales(f"{stored_name}.weight_scale", weight.grid), weight.scales.shape)
+            else:
+                self.frozen_grids[name] = weight.grid
+        self.fetch = store.keep(tensors, device)
         self.block.to("meta")
 
-        prefix = skeleton.prefix(index)
-        headers = skeleton.source.headers
-        norms = [f"{name}.weight" for name, module in self.block.named_modules() if is_norm(module)]
-        self.norms = [name for name in norms if skeleton.keys.get(prefix + name) in headers]
-        self.keys = {name: f"{skeleton.stored_name(prefix + name)}.weight_scale" for name in weights}
-        self.keys |= {name: skeleton.keys[prefix + name] for name in self.norms}
-        self.stored_dtypes = {name: headers[key].dtype for name, key in self.keys.items()}
-        self.log_factors = {
-            name: torch.zeros_like(start, dtype=torch.float32) for name, start in self._starting_values().items()
-        }
-
-    def _starting_values(self) -> dict[str, Tensor]:
-        others, layers = self.fetch()
-        scales = {name: scales for name, (_, scales, _) in layers.items()}
-        return scales | {name: others[name] for name in self.norms}
-
-    def _current_value(self, name: str, start: Tensor) -> Tensor:
-        """As it will be stored, with the gradient passed straight through the rounding."""
-        exact = start * self.log_factors[name].exp()
-        dtype = self.stored_dtypes[name]
-        stored = ScaleCodec(dtype).snap(exact.detach()) if name in self.grids else exact.detach().to(dtype)
-        return stored + (exact - exact.detach())
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        others, layers = self.fetch()
-        tuned = {name: self._current_value(name, others[name]).to(others[name].dtype) for name in self.norms}
-        for name, (codes, scales, zeros) in layers.items():
-            weight = QuantizedTensor(self.grids[name], codes, self._current_value(name, scales), zeros)
-            tuned[f"{name}.weight"] = weight.dequantize().to(self.compute_dtype)
-        return functional_call(self.block, others | tuned, args, kwargs)
+        tensors = dict(self.fetch())
+        for name, tunable in self.tunables.items():
+            tensors[name] = tunable.value(tensors[name], self.log_factors[name].exp()).to(self.dtypes[name])
+        for name, grid in self.frozen_grids.items():
+            tensors[name] = QuantizedTensor(grid, *tensors[name]).dequantize().to(self.dtypes[name])
+        return functional_call(self.block, tensors, args, kwargs)
 
     def tuned_tensors(self) -> dict[str, Tensor]:
-        """By the checkpoint's keys."""
+        """By the shard's keys."""
+        tensors = self.fetch()
         return {
-            self.keys[name]: self._current_value(name, start).to("cpu", self.stored_dtypes[name])
-            for name, start in self._starting_values().items()
+            tunable.key: tunable.stored(tensors[name], self.log_factors[name].exp()).cpu()
+            for name, tunable in self.tunables.items()
         }

@@ -11,11 +11,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ptq.export.shards import ShardSource, SolvedModel, shard_paths
+from ptq.export.shards import SolvedModel, restore_weights, shard_paths
 from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
-from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Batch, Snapshot, Stream, make_batches
 from ptq.pipeline.tunable_block import TunableBlock
 from ptq.pipeline.work import TUNED
@@ -36,11 +36,17 @@ ADAM_BETAS = (0.5, 0.99)  # with the usual 0.9 first, less of the gain carries o
 class _Student:
     """The quantized model, beside a stream that has passed through the whole original."""
 
-    def __init__(self, skeleton: Skeleton, teacher: Stream) -> None:
+    def __init__(self, solved: SolvedModel, teacher: Stream) -> None:
+        skeleton = build_skeleton(solved.skeleton.source, solved.skeleton.dtype)
+        *block_shards, last_shard = shard_paths(solved.folder, skeleton)
         load_outside_blocks(skeleton, teacher.device)
+        restore_weights(skeleton, skeleton.model.named_parameters(), load_file(last_shard), solved.schemes)
         self.skeleton = skeleton
         self.teacher = teacher
-        self.blocks = [TunableBlock(skeleton, index, teacher.device, teacher.store) for index in range(skeleton.depth)]
+        self.blocks = [
+            TunableBlock(skeleton, index, load_file(path), solved.schemes, teacher.device, teacher.store)
+            for index, path in enumerate(block_shards)
+        ]
 
     def _forward(self, batch: Batch) -> tuple[Stream, list[Snapshot]]:
         """Also returns the entrance of each block."""
@@ -86,7 +92,7 @@ class _Student:
 def _make_optimizer(blocks: Sequence[TunableBlock]) -> torch.optim.Adam:
     groups = []
     for block in blocks:
-        bits = {name: grid.element.bits for name, grid in block.grids.items()}
+        bits = block.bits
         if not bits:
             continue
         for name, log_factor in block.log_factors.items():
@@ -122,7 +128,7 @@ def _tuned_tensors(
     training = teacher.batches[: len(training_tokens)]
     held_out = teacher.batches[len(training_tokens) :]
 
-    student = _Student(build_skeleton(ShardSource(solved), original.dtype), teacher)
+    student = _Student(solved, teacher)
     kl_before = student.mean_kl(held_out)
     try:
         _train(student, training, text.tuning_steps)

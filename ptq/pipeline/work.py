@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ptq.export.shards import Schemes, block_shard, outside_shard, restore_block, shard_paths
+from ptq.formats.grid import QuantizedLayer
 from ptq.model.skeleton import Skeleton
 from ptq.pipeline.solution import Findings, Solution
 from ptq.sources.weight_files import read_headers
@@ -87,9 +88,9 @@ class Work:
     def is_tuned(self) -> bool:
         return bool(broadcast(self.folder and (self.folder / TUNED).exists(), self.device))
 
-    def restore_block(self, index: int, block: nn.Module, schemes: Schemes) -> None:
+    def restore_block(self, index: int, block: nn.Module, schemes: Schemes) -> dict[str, QuantizedLayer]:
         shard = load_file(shard_paths(self.folder, self.skeleton)[index]) if self.folder else None
-        restore_block(self.skeleton, index, block, broadcast(shard, self.device), schemes)
+        return restore_block(self.skeleton, index, block, broadcast(shard, self.device), schemes)
 
     @contextmanager
     def saving_in_background(self) -> Iterator[None]:

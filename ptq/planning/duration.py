@@ -4,15 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from ptq.calibrate.sequences import HELD_OUT_TOKENS
 from ptq.model.linears import expert_owners, weight_count
-from ptq.planning.plan import Plan
+from ptq.planning.plan import Plan, with_effort
+from ptq.planning.text_size import HELD_OUT_TOKENS
+from ptq.recipe import CHOICES
 from ptq.util.devices import measure_seconds
 
 DISK_BYTES_PER_SECOND = 1e9
 STARTUP_SECONDS = 5
 TARGET_TOKEN_PASSES = 60000  # measuring sensitivity: tokens times passes
 LAYERS_PER_EXPERT = 3
+SAMPLING_PASSES = {"cuda": 3, "cpu": 12}  # what sampling a token costs, in forward passes
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -48,9 +50,9 @@ def _multiply_adds(plan: Plan) -> float:
         passes += 6
     if plan.method.output_weighting:
         passes += 4
-    if plan.recipe.dataset == "self":
-        passes += 8 if on_gpu else 16
     token_passes = plan.text.tokens * passes
+    if plan.recipe.dataset == "self":
+        token_passes += plan.text.sequences_to_draw * plan.text.seq_len * SAMPLING_PASSES[plan.device.type]
     token_passes += 6 * plan.method.tune * plan.text.tokens_per_step
     if plan.recipe.has_target:
         token_passes += TARGET_TOKEN_PASSES
@@ -74,10 +76,14 @@ def _elementwise_steps(plan: Plan) -> int:
     return steps * weight_count(plan.layers.shapes)
 
 
-def expected_seconds(plan: Plan, written_bytes: int) -> float:
-    """Good to a factor of about two."""
+def expected_seconds(plan: Plan, written_bytes: int) -> dict[str, int]:
+    """For each effort. Good to a factor of about two."""
     per_multiply_add, per_step = _measure_rates(plan.skeleton.dtype, plan.device)
     source_reads = 2 if plan.recipe.validate else 1
     disk_bytes = source_reads * plan.skeleton.source.size + 2 * written_bytes
-    compute_seconds = _multiply_adds(plan) * per_multiply_add + _elementwise_steps(plan) * per_step
-    return STARTUP_SECONDS + compute_seconds + disk_bytes / DISK_BYTES_PER_SECOND
+    seconds = {}
+    for effort in CHOICES["effort"]:
+        variant = with_effort(plan, effort)
+        compute_seconds = _multiply_adds(variant) * per_multiply_add + _elementwise_steps(variant) * per_step
+        seconds[effort] = round(STARTUP_SECONDS + compute_seconds + disk_bytes / DISK_BYTES_PER_SECOND)
+    return seconds

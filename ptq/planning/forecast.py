@@ -83,7 +83,9 @@ def make_forecast(plan: Plan) -> Forecast:
     tensor_bytes = sum(kind.bytes for kind in kinds)
     asset_bytes = sum(path.stat().st_size for path in assets.copied.values())
     kept_bytes = sum(kept_tensors(plan).values())
-    copies = 1 if plan.exporter.publishes_shards else 2
+    copies = 1
+    if not plan.exporter.publishes_shards:  # then tuning saves whole layers too
+        copies = 3 if plan.method.tune else 2
     return Forecast(
         scheme=_describe_schemes(plan),
         kinds=kinds,

@@ -25,7 +25,6 @@ def _check_settings(recipe: Recipe) -> None:
         "--group-size": recipe.group_size,
         "--asym": not recipe.symmetric,
         "--tensor-parallel": recipe.tensor_parallel,
-        "--tune": recipe.tune,
         f"--method {recipe.method}": recipe.method in ("fp8", "int8"),
     }
     for flag, is_given in flags.items():

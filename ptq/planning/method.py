@@ -10,6 +10,8 @@ from ptq.planning.layers import LayerPlan
 from ptq.recipe import Recipe, defaults_of
 from ptq.util.errors import PtqError
 
+MAX_EFFORT_TUNING_STEPS = 400
+
 
 @dataclass(frozen=True)
 class Method:
@@ -87,14 +89,32 @@ def _choose_block_scales(recipe: Recipe, schemes: Collection[Scheme]) -> str | N
     return recipe.block_scales or defaults_of(recipe).block_scales
 
 
-def _check_tunable(recipe: Recipe, default: Scheme, schemes: Collection[Scheme]) -> None:
-    """A few FP4 layers do no harm, as tuning leaves them alone. Any rounded activation would stop the gradient."""
-    if recipe.kv_cache or default.weights.element.is_fp4 or any(scheme.activations for scheme in schemes):
-        raise PtqError("--tune needs weight-only quantization with fine scales: no FP4, --activations or --kv-cache.")
+def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool) -> tuple[int, list[str]]:
+    """Its steps, and notes."""
+    schemes = layers.schemes.values()
+    stops_gradient = recipe.kv_cache or any(scheme.activations for scheme in schemes)
+    if recipe.tune and stops_gradient:
+        raise PtqError("--tune needs weight-only quantization: no --activations or --kv-cache.")
+    if recipe.tune or recipe.effort != "max":
+        return recipe.tune, []
+    has_fp8_blocks = any(scheme.weights.granularity == "block" for scheme in schemes)
+    reasons = {
+        "its gradient cannot pass rounded activations": stops_gradient,
+        "a calibration file holds no text": recipe.calibration,
+        "this model predicts no tokens": not is_language_model,
+        "8-bit weights leave it nothing to gain": has_fp8_blocks or layers.default_scheme.weights.element.bits == 8,
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return 0, [f"--effort max leaves tuning out, since {reason}."]
+    return MAX_EFFORT_TUNING_STEPS, []
 
 
 def choose_method(
-    recipe: Recipe, layers: LayerPlan, calibration: Calibration | None, scaling_obstacle: str | None
+    recipe: Recipe,
+    layers: LayerPlan,
+    calibration: Calibration | None,
+    scaling_obstacle: str | None,
+    is_language_model: bool,
 ) -> tuple[Method, list[str]]:
     """The notes say which steps a calibration file or the format rules out."""
     scheme = layers.default_scheme
@@ -110,10 +130,8 @@ def choose_method(
         raise PtqError("--kv-calibrator needs --kv-cache fp8.")
     if recipe.percentile is not None and "percentile" not in (calibrator, kv_calibrator):
         raise PtqError("--percentile needs --calibrator percentile.")
-    if recipe.tune:
-        _check_tunable(recipe, scheme, schemes)
 
-    notes = []
+    tune, notes = _choose_tuning(recipe, layers, is_language_model)
     if scaling and scaling_obstacle:
         if recipe.method == "awq":
             raise PtqError(f"AWQ cannot scale this model: {scaling_obstacle}. Use --method auto.")
@@ -133,14 +151,16 @@ def choose_method(
     if not gptq and (not recipe.track or not recipe.act_order or recipe.damp is not None):
         raise PtqError("--no-track, --no-act-order and --damp are settings of GPTQ, which this run does not use.")
 
-    is_auto = recipe.method == "auto"
+    is_quick = recipe.effort == "low"
+    is_full_solver = recipe.method == "auto" and not is_quick
+    track = gptq and recipe.track and not is_quick
     damp = defaults.damp if recipe.damp is None else recipe.damp
     method = Method(
         scaling=scaling,
-        rounding=RoundingConfig(gptq, refine=is_auto, act_order=recipe.act_order, damp=damp),
-        track=gptq and recipe.track,
-        output_weighting=is_auto and recipe.track,
-        tune=recipe.tune,
+        rounding=RoundingConfig(gptq, refine=is_full_solver, act_order=recipe.act_order, damp=damp),
+        track=track,
+        output_weighting=is_full_solver and track,
+        tune=tune,
         weight_calibrator="mse" if scheme.static else calibrator,
         activation_calibrator=calibrator,
         kv_calibrator=kv_calibrator,

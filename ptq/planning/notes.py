@@ -43,6 +43,8 @@ def skipped_weight_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
 def unused_text_notes(recipe: Recipe) -> list[str]:
     """For a run that quantizes without text."""
     notes = []
+    if recipe.effort != "default":
+        notes.append("This run quantizes without text, so --effort has no effect.")
     if recipe.samples:
         notes.append("This run quantizes without text, so --samples has no effect.")
     if recipe.dataset != "self":

@@ -1,14 +1,12 @@
 """What will happen to each layer, with every refusal that can be known before a weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, read_calibration
-from ptq.calibrate.sampling import check_can_sample
-from ptq.calibrate.sequences import calibration_samples
 from ptq.export.compressed_tensors import CompressedTensors
 from ptq.export.exporter import Exporter
 from ptq.formats.gguf_types import GGUF_NAMES
@@ -20,8 +18,11 @@ from ptq.planning.layers import LayerPlan, plan_layers
 from ptq.planning.memory import MemoryPlan, plan_memory
 from ptq.planning.method import Method, choose_method
 from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
-from ptq.planning.text_size import TextSize
+from ptq.planning.rotation import plan_rotation
+from ptq.planning.text_size import TextSize, calibration_samples
 from ptq.recipe import Recipe, defaults_of, with_overrides
+from ptq.runtime.sampler_model import SamplerModel
+from ptq.runtime.sampling import check_can_sample
 from ptq.sources.opening import open_unquantized
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import fastest_dtype, requested_dtype
@@ -33,7 +34,8 @@ class Plan:
     """For a run's top level. What works on one block gets a SolverConfig."""
 
     recipe: Recipe
-    skeleton: Skeleton
+    skeleton: Skeleton  # of the weights to quantize
+    original: Skeleton  # the same, unless those are rotated
     device: torch.device
     exporter: Exporter
     layers: LayerPlan
@@ -42,6 +44,10 @@ class Plan:
     memory: MemoryPlan
     calibration: Calibration | None
     notes: tuple[str, ...]
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.skeleton is not self.original
 
     @property
     def head(self) -> str | None:
@@ -73,12 +79,17 @@ def _needs_text(recipe: Recipe, layers: LayerPlan, method: Method) -> bool:
     return bool(method.scaling or method.gptq or method.tune or recipe.has_target or has_static_scales)
 
 
+def _samples_own_text(recipe: Recipe, text: TextSize) -> bool:
+    for_validation = recipe.validate and (recipe.eval_dataset or recipe.dataset) == "self"
+    return for_validation or (text.samples > 0 and recipe.dataset == "self")
+
+
 def _for_another_head(skeleton: Skeleton, recipe: Recipe) -> tuple[Recipe, list[str]]:
     """A classifier or an embedding model predicts no tokens, so it has no KL."""
     what = f"{skeleton.source.name} is a {type(skeleton.model).__name__}, which predicts no tokens"
     if recipe.max_kl is not None or recipe.eval_dataset or recipe.tune or recipe.has_target:
         raise PtqError(f"{what}. --max-kl, --eval-dataset, --tune and a target all need a language model.")
-    notes = [f"{what}. Its head stays as it is, and the result is not validated: test it on your own task."]
+    notes = [f"{what}. Its head is not quantized, and the result is not validated: test it on your own task."]
     return with_overrides(recipe, {"validate": False}), notes
 
 
@@ -103,6 +114,28 @@ def _plan_format(skeleton: Skeleton, recipe: Recipe) -> tuple[Exporter, LayerPla
     return CompressedTensors(), *plan_layers(skeleton, recipe)
 
 
+def _plan_work(
+    skeleton: Skeleton,
+    recipe: Recipe,
+    exporter: Exporter,
+    layers: LayerPlan,
+    calibration: Calibration | None,
+    device: torch.device,
+) -> tuple[Method, TextSize, list[str]]:
+    """All that the effort decides. Also returns notes."""
+    method, notes = choose_method(recipe, layers, calibration, exporter.scaling_obstacle, skeleton.is_language_model)
+    seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)
+    samples = calibration_samples(recipe, layers.shapes, seq_len, device) if _needs_text(recipe, layers, method) else 0
+    return method, TextSize(samples, seq_len, method.tune, recipe.effort == "max"), notes
+
+
+def with_effort(plan: Plan, effort: str) -> Plan:
+    """For estimating its time."""
+    recipe = with_overrides(plan.recipe, {"effort": effort})
+    method, text, _ = _plan_work(plan.skeleton, recipe, plan.exporter, plan.layers, plan.calibration, plan.device)
+    return replace(plan, recipe=recipe, method=method, text=text)
+
+
 def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revision: str | None = None) -> Plan:
     for dataset in (recipe.dataset, recipe.eval_dataset):
         if dataset and dataset != "self":
@@ -114,25 +147,28 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revisi
         recipe, head_notes = _for_another_head(skeleton, recipe)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     exporter, layers, layer_notes = _plan_format(skeleton, recipe)
+    original = skeleton
+    skeleton, rotation_notes = plan_rotation(original, recipe, layers.default_scheme, device)
+    if skeleton.tied != original.tied:
+        exporter, layers, layer_notes = _plan_format(skeleton, recipe)
     for scheme in dict.fromkeys(layers.schemes.values()):
         exporter.check_scheme(scheme)
-    method, method_notes = choose_method(recipe, layers, calibration, exporter.scaling_obstacle)
+    method, text, method_notes = _plan_work(skeleton, recipe, exporter, layers, calibration, device)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
-    seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)
-    samples = calibration_samples(recipe, layers.shapes, seq_len) if _needs_text(recipe, layers, method) else 0
-    if samples and recipe.dataset == "self":
-        check_can_sample(skeleton)
-    text = TextSize(samples, seq_len, method.tune)
+    if text.samples and recipe.dataset == "self":
+        check_can_sample(original)
     memory = plan_memory(skeleton, recipe, layers, method, text, device)
 
-    notes = [*head_notes, *layer_notes, *method_notes, *skeleton.source.notes]
+    notes = [*head_notes, *layer_notes, *rotation_notes, *method_notes, *skeleton.source.notes]
     notes += scheme_notes(skeleton, layers)
     notes += skipped_weight_notes(skeleton, layers)
-    if not samples:
+    if not text.samples:
         notes += unused_text_notes(recipe)
-    notes += _tokenizer_notes(skeleton, reads_text=samples > 0 or recipe.validate)
+    notes += _tokenizer_notes(skeleton, reads_text=text.samples > 0 or recipe.validate)
+    if _samples_own_text(recipe, text):
+        notes += SamplerModel(original, device, memory.tensor_limit(device)).notes()
     notes += slow_gpu_notes(device)
     notes += memory_notes(memory, device)
     distinct_notes = tuple(dict.fromkeys(notes))
-    return Plan(recipe, skeleton, device, exporter, layers, method, text, memory, calibration, distinct_notes)
+    return Plan(recipe, skeleton, original, device, exporter, layers, method, text, memory, calibration, distinct_notes)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ptq.formats.scheme import Scheme
 from ptq.planning.plan import Plan
+from ptq.planning.text_size import self_text_of
 from ptq.recipe import Recipe
 
 
@@ -43,5 +44,9 @@ def resolved_recipe(plan: Plan) -> Recipe:
         damp=method.rounding.damp if method.gptq else None,
         samples=plan.text.samples or recipe.samples,
         seq_len=plan.text.seq_len if reads_text else recipe.seq_len,
+        self_text=self_text_of(recipe) if plan.text.samples else recipe.self_text,
+        rotate=plan.is_rotated,
+        tune=method.tune,
+        track=method.track if method.gptq else recipe.track,
         defaults_version=None,
     )

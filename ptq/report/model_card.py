@@ -43,7 +43,7 @@ def _escape(text: str) -> str:
     return html.escape(text, quote=False).translate({ord(sign): f"&#{ord(sign)};" for sign in "[]|\n"})
 
 
-def render_model_card(source: Source, result: phrases.Result, format_name: str) -> str:
+def render_model_card(source: Source, result: phrases.Result, format_name: str, keeps_channels: bool) -> str:
     original_card = source.assets().copied.get(MODEL_CARD)
     metadata = _inherited_metadata(original_card)
     if source.origin.revision:
@@ -54,6 +54,7 @@ def render_model_card(source: Source, result: phrases.Result, format_name: str) 
         title=source.origin.title,
         result=result,
         revision=source.origin.revision,
+        keeps_channels=keeps_channels,
         escape=_escape,
         phrases=phrases,
         report=REPORT,

@@ -48,6 +48,7 @@ def write_reports(
         },
         "files": checksums(folder, model_files, cached_checksum),
     }
-    write_text(folder / MODEL_CARD, render_model_card(source, result, plan.exporter.name))
+    keeps_channels = not (plan.is_rotated or plan.method.scaling)
+    write_text(folder / MODEL_CARD, render_model_card(source, result, plan.exporter.name, keeps_channels))
     write_text(folder / REPORT, render_report(source.origin.title, record, skeleton.blocks_name))
     write_json(folder / RECORD, record)

@@ -20,6 +20,10 @@ def verdict(kl: float) -> str:
     return next((words for highest, words in VERDICTS.items() if kl <= highest), "ruined")
 
 
+def _describe_method(plan: Plan) -> str:
+    return f"rotation, {plan.method}" if plan.is_rotated else str(plan.method)
+
+
 def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     source = plan.skeleton.source
     return {
@@ -27,7 +31,7 @@ def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "format": plan.exporter.name,
         "file": plan.exporter.model_file,
         "scheme": forecast.scheme,
-        "method": str(plan.method),
+        "method": _describe_method(plan),
         "device": str(plan.device),
         "dtype": dtype_name(plan.skeleton.dtype),
         "kinds": [asdict(kind) for kind in forecast.kinds],
@@ -65,7 +69,7 @@ def summarize_run(
         "format": plan.exporter.name,
         "file": plan.exporter.model_file,
         "scheme": forecast.scheme,
-        "method": str(plan.method),
+        "method": _describe_method(plan),
         "layers": len(quantized),
         "layers_by_type": dict(sorted(type_counts.items())),
         "bits_per_weight": bits_per_weight(plan, quantized),

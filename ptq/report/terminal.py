@@ -96,12 +96,14 @@ def dry_run_text(result: Result) -> str:
         f"{format_size(result['disk_bytes'])} of disk and {format_duration(result['seconds'])}, "
         f"computing in {result['dtype']}."
     )
+    efforts = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in result["seconds_by_effort"].items())
     lines = [
         f"Would write {result['output']} from {result['model']}, by {result['method']}, on {text}.",
         "",
         _table(rows, text_columns=2),
         "",
         needs,
+        f"By --effort: {efforts}.",
         *runtime_lines(result),
         *other_notes(result),
         result["advice"],

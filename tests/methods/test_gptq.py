@@ -48,7 +48,7 @@ def test_the_codes_are_the_papers(act_order, symoutput_hessian):
     weight, x = torch.randn(1, 16, 256, dtype=torch.float64), correlated(512, 256, torch.float64)
     hessian, spec = (x.T @ x)[None], int_spec(symoutput_hessian=symoutput_hessian, calibrator="minmax")
     ranges = choose_qparams(weight, None, spec)
-    expected = paper_gptq(weight[0], hessian[0], *ranges.map(lambda table: table[0]), 0.01, act_order)
+    expected = paper_gptq(weight[0], hessian[0], *ranges.map(lambda table: table[0])[:2], 0.01, act_order)
     whole = solve(weight, [16], hessian, None, spec, RoundingConfig(True, False, act_order, 0.01))
     assert torch.equal(whole.rounded.codes[0], expected)
     order = activation_order(hessian) if act_order else torch.arange(256)[None]

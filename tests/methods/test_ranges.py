@@ -35,7 +35,7 @@ def test_the_search_finds_the_best_candidate(grid):
     errors = []
     for index in range(candidates.scales.shape[-1]):
         tables = candidates.map(lambda table, index=index: table[0, ::height, :, index])
-        squares = (quantize_matrix(weight[0], grid, *tables).dequantize() - weight[0]).square() * importance
+        squares = (quantize_matrix(weight[0], grid, *tables[:2]).dequantize() - weight[0]).square() * importance
         errors.append([tile.sum() for band in squares.split(height) for tile in band.split(width, 1)])
     ranges, total = search_qparams(weight, importance, spec)
     achieved = ((round_to_nearest(weight, ranges, spec).dequantize(spec) - weight).square() * importance).sum()

@@ -48,7 +48,7 @@ def test_a_run_repeats_to_the_byte_and_loses_nothing(tmp_path, quick):
     assert all(written[path] == data for path, data in before.items() if path.stem not in ("model", "config"))
     old, new = tensors_in(source), tensors_in(tmp_path / "a")
     assert all(key in new or f"{key}_packed" in new for key in old)
-    assert all(torch.equal(old[key], new[key]) for key in ("unused.weight", "lm_head.weight"))
+    assert torch.equal(old["unused.weight"], new["unused.weight"])
     assert {tensor.dtype for tensor in new.values()} == {torch.bfloat16, torch.int32, torch.int64, torch.float32}
 
 

@@ -84,7 +84,7 @@ def test_a_stop_while_the_scales_are_rewritten(stop, llama, tmp_path, quick, mon
 
 @pytest.mark.parametrize(
     "settings",
-    [{"weights": "mxfp4"}, {"method": "int8"}, {"kv_cache": "fp8"}, {"layers": {"mlp": {"activations": "int8"}}}],
+    [{"method": "int8"}, {"kv_cache": "fp8"}, {"layers": {"mlp": {"activations": "int8"}}}],
 )
 def test_what_cannot_be_tuned_is_refused(settings, llama, tmp_path):
     with pytest.raises(ptq.PtqError, match="--tune needs"):

@@ -9,8 +9,8 @@ from ptq import PtqError
 from ptq.calibrate.data.draw import draw_sequences
 from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.windows import evaluation_windows
-from ptq.calibrate.sampling import sample_from_model
 from ptq.model.skeleton import build_skeleton
+from ptq.runtime.sampling import sample_from_model
 from ptq.sources.opening import open_source
 from tests.tiny import WORDS, save_tiny, stock, tiny_model, tiny_tokenizer
 

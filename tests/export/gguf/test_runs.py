@@ -93,6 +93,15 @@ def test_an_interrupted_run_ends_with_the_same_bytes(made, source, tmp_path, mon
     assert contents(tmp_path) == contents(made[0])
 
 
+@pytest.mark.parametrize("mix", ["q2_k", "q4_1"])
+def test_tuning_gains_on_the_written_file(mix, source, data, tmp_path):
+    settings = data | {"weights": mix, "method": "rtn", "calibrator": "minmax"}
+    plain = ptq.quantize(source, tmp_path / "plain", **settings)
+    tuned = ptq.quantize(source, tmp_path / "tuned", tune=16, **settings)
+    assert tuned["bytes"] == plain["bytes"]
+    assert tuned["validation"]["kl"] < 0.98 * plain["validation"]["kl"]
+
+
 def test_overwriting_replaces_our_file_and_no_other(source, tmp_path):
     ptq.quantize(source, tmp_path, weights="q4_0", **RTN)
     (tmp_path / "model-F16.gguf").write_text("mine")

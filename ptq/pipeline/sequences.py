@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ptq.calibrate.data.draw import draw_sequences
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
+from ptq.calibrate.data.variety import vary_starts
 from ptq.calibrate.data.windows import evaluation_windows
-from ptq.calibrate.sampling import sample_from_model
-from ptq.model.linears import Shapes, largest_input_size
 from ptq.model.skeleton import Skeleton
-from ptq.recipe import Recipe, defaults_of
-from ptq.util.arithmetic import ceil_div
+from ptq.planning.text_size import HELD_OUT_TOKENS, self_text_of
+from ptq.recipe import Recipe
+from ptq.runtime.sampling import sample_from_model
 
-HELD_OUT_TOKENS = 4096
 EVAL_DATASET_FACTOR = 4  # a dataset given for validation is read this much further
 HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 bits
 
@@ -23,12 +22,6 @@ HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 
 class Sequences(NamedTuple):
     calibration: list[Tensor]
     validation: list[Tensor]
-
-
-def calibration_samples(recipe: Recipe, shapes: Shapes, seq_len: int) -> int:
-    if recipe.samples:
-        return recipe.samples
-    return ceil_div(defaults_of(recipe).tokens_per_column * largest_input_size(shapes), seq_len)
 
 
 def gather_sequences(
@@ -53,7 +46,10 @@ def gather_sequences(
             return Sequences(*draw_sequences(dataset, encoder, samples, held_out, seq_len, recipe.seed))
         counts_by_seed = {recipe.seed: samples, recipe.seed + HELD_OUT_SEED_OFFSET: held_out}
         sampled = sample_from_model(skeleton, encoder, counts_by_seed, seq_len, device, memory_limit, keep_in)
-        return Sequences(sampled[:samples], sampled[samples:])
+        calibration = sampled[:samples]
+        if self_text_of(recipe) == "varied":
+            calibration = vary_starts(calibration, encoder.opening, recipe.seed)
+        return Sequences(calibration, sampled[samples:])
 
     if recipe.eval_dataset is None or recipe.eval_dataset == recipe.dataset:
         sequences = draw(recipe.dataset, samples, held_out)

@@ -1,0 +1,95 @@
+"""A stand-in for a whole model, to learn its structure from: it runs the model's code, and is small at any size.
+
+Its weights are random and float32. Each Linear has a low rank, and of the blocks that are built alike only one runs.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from ptq.model.call import BlockCall, hidden_states_of, replaced_forward
+from ptq.model.loader import assign, clone_block
+from ptq.model.skeleton import Skeleton
+from ptq.model.tracer import block_signature, randomize_
+
+RANK = 8
+VOCABULARY = 64
+TOKENS = 16
+
+
+class LowRankLinear(nn.Sequential):
+    """Its first child stands for the Linear's columns, and its second for the rows and the bias."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(
+            nn.Linear(linear.in_features, RANK, bias=False, device="meta"),
+            nn.Linear(RANK, linear.out_features, bias=linear.bias is not None, device="meta"),
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        """Holds no values. Some models ask a layer's weight for its dtype or device."""
+        return torch.empty(0)
+
+
+def _make_small_and_random_(root: nn.Module, generator: torch.Generator) -> None:
+    for name, module in list(root.named_modules()):
+        if type(module) is nn.Linear:
+            root.set_submodule(name, LowRankLinear(module))
+        elif isinstance(module, nn.Embedding):
+            module.weight = nn.Parameter(module.weight[:VOCABULARY])
+            module.padding_idx = None
+    for name, parameter in list(root.named_parameters(remove_duplicate=False)):
+        assign(root, name, torch.empty(parameter.shape))
+    randomize_(root.float(), generator)
+
+
+class ProbeModel:
+    def __init__(self, skeleton: Skeleton) -> None:
+        generator = torch.Generator().manual_seed(0)
+        first_of_kind: dict[str, int] = {}
+        # For each block, the one that runs in its place.
+        self.kinds = [first_of_kind.setdefault(block_signature(block), i) for i, block in enumerate(skeleton.blocks)]
+        self.blocks = {index: clone_block(skeleton.blocks[index]) for index in first_of_kind.values()}
+        self.skipped = [block for index, block in enumerate(skeleton.blocks) if index not in self.blocks]
+
+        configs = [getattr(module, "config", None) for module in skeleton.model.modules()]
+        shared: dict[int, Any] = {id(config): config for config in configs if isinstance(config, PretrainedConfig)}
+        self.model = copy.deepcopy(skeleton.model, shared | {id(skeleton.blocks): nn.ModuleList()})
+        for module in (self.model, *self.blocks.values()):
+            _make_small_and_random_(module, generator)
+        blocks = self.model.get_submodule(skeleton.blocks_name)
+        blocks.extend(self.blocks.get(index, block) for index, block in enumerate(skeleton.blocks))
+        self.tokens = torch.randint(min(VOCABULARY, skeleton.text_config.vocab_size), (1, TOKENS), generator=generator)
+
+    def run(self, watch: Callable[[int, BlockCall], None] | None = None) -> Tensor:
+        """The model's output. `watch` gets each running block's index and arguments."""
+        latest_output: list[Any] = []
+
+        def after_block(index: int, _: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
+            latest_output[:] = [output]
+            if watch:
+                watch(index, BlockCall(args, dict(kwargs)))
+
+        def pass_on(*args: Any, **kwargs: Any) -> Any:
+            hidden_states = BlockCall(args, kwargs).hidden_states
+            (output,) = latest_output
+            return hidden_states if isinstance(output, Tensor) else (hidden_states, *output[1:])
+
+        with ExitStack() as stack:
+            stack.enter_context(replaced_forward(self.skipped, pass_on))
+            for index, block in self.blocks.items():
+                stack.enter_context(block.register_forward_hook(partial(after_block, index), with_kwargs=True))
+            return hidden_states_of(self.model(input_ids=self.tokens, use_cache=False))
+
+    def real_name(self, parameter: str) -> str:
+        """Of the model's own parameter that one of the probe's stands for."""
+        owner, _, leaf = parameter.rpartition(".")
+        parent = owner.rpartition(".")[0]
+        return f"{parent}.{leaf}" if isinstance(self.model.get_submodule(parent), LowRankLinear) else parameter

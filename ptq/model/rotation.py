@@ -1,0 +1,193 @@
+"""Find how a rotation can be fused into a model's weights, and check on a probe that its logits stay the same.
+
+R1 turns the residual stream: the embeddings and the layers that add to it, and back in the layers that read its norms.
+R2 turns each head's values, between the value and output projections.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from ptq.model.call import BlockCall
+from ptq.model.folds import TOLERANCE, Fold, is_norm
+from ptq.model.linears import names_under, output_projections, weight_of
+from ptq.model.probe_model import LowRankLinear, ProbeModel
+from ptq.model.skeleton import Skeleton
+from ptq.model.tracer import trace_block
+from ptq.sources.rotation import COLUMNS, ROWS, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps
+from ptq.util.devices import CPU
+from ptq.util.errors import first_line
+
+Steps = list[tuple[str, Step]]  # each with its parameter
+
+
+class NotRotatableError(Exception):
+    """Its message completes "The weights are not rotated, since ..."."""
+
+
+def _reading(norm: str, offset: float, readers: Iterable[str], hidden_size: int) -> Iterator[tuple[str, Step]]:
+    yield f"{norm}.weight", ResetGain(offset)
+    for reader in readers:
+        yield f"{reader}.weight", AbsorbGain(f"{norm}.weight", offset)
+        yield f"{reader}.weight", Rotate(COLUMNS, hidden_size)
+
+
+def _writing(model: nn.Module, layer: str, step: Rotate) -> Steps:
+    return [(f"{layer}.{name}", step) for name, _ in model.get_submodule(layer).named_parameters()]
+
+
+def _value_steps(model: nn.Module, fold: Fold, prefix: str) -> Steps:
+    """For a fold from one Linear into an output projection. Empty outside attention."""
+    attention = model.get_submodule((prefix + fold.producer).rsplit(".", 2)[0])
+    head_size = getattr(attention, "head_dim", None)
+    start = int(fold.rows.min())
+    value_count = len(weight_of(model, prefix + fold.producer)) - start
+    if not head_size or value_count % head_size or len(fold.rows) % head_size:
+        return []
+    steps = _writing(model, prefix + fold.producer, Rotate(ROWS, head_size, start))
+    return steps + [(f"{prefix}{name}.weight", Rotate(COLUMNS, head_size)) for name in fold.consumers]
+
+
+def _block_steps(model: nn.Module, prefix: str, call: BlockCall) -> tuple[Steps, Steps]:
+    """Those of R1 and those of R2. They are a guess, until the logits bear it out."""
+    block = model.get_submodule(prefix.removesuffix("."))
+    hidden_size = call.hidden_states.shape[-1]
+    shapes = {
+        name: (len(weight_of(layer, "1")), weight_of(layer, "0").shape[1])
+        for name, layer in block.named_modules()
+        if isinstance(layer, LowRankLinear)
+    }
+    writers = sorted(output_projections(shapes, hidden_size))
+    stream_steps: Steps = []
+    value_steps: Steps = []
+    for name in writers:
+        stream_steps += _writing(model, f"{prefix}{name}.1", Rotate(ROWS, hidden_size))
+    for fold in trace_block(block, call, layers=(), with_folds=True).folds:
+        feeds_writers = {name.removesuffix(".0") for name in fold.consumers}.issubset(writers)
+        if not is_norm(block.get_submodule(fold.producer)):
+            value_steps += _value_steps(model, fold, prefix) if feeds_writers else []
+        elif len(fold.rows) == hidden_size and not feeds_writers:
+            readers = [prefix + name for name in fold.consumers]
+            stream_steps += _reading(prefix + fold.producer, fold.offset, readers, hidden_size)
+    return stream_steps, value_steps
+
+
+def _ends_of_stream(skeleton: Skeleton) -> tuple[str, str, list[str]]:
+    """The embeddings, the last norm and the heads. Nothing else outside the blocks may touch the stream."""
+    model = skeleton.model
+    hidden_size = skeleton.text_config.hidden_size
+    decoder = skeleton.blocks_name.rpartition(".")[0]
+    embeddings = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    norms = [f"{decoder}.{name}" for name, module in model.get_submodule(decoder).named_children() if is_norm(module)]
+    heads = [name for name, module in model.named_children() if type(module) is nn.Linear]
+    if not norms or not heads:
+        raise NotRotatableError("it does not end in a norm and a head, which could turn the stream back")
+
+    ends = (embeddings, norms[-1], *heads)
+    accounted_for = set(skeleton.keys_under(f"{skeleton.blocks_name}."))
+    accounted_for |= {key for name in ends for key in skeleton.keys_under(f"{name}.")}
+    for key, header in skeleton.source.headers.items():
+        if key not in accounted_for and hidden_size in header.shape:
+            raise NotRotatableError(f"{key} may read or write the residual stream too")
+    return embeddings, norms[-1], heads
+
+
+def _gain_offset(norm: nn.Module) -> float:
+    weight = norm.get_parameter("weight")
+    return round(float((norm(torch.ones(1, 1, len(weight))) - weight).mean()))
+
+
+def _by_parameter(steps: Steps) -> dict[str, list[Step]]:
+    grouped = defaultdict(list)
+    for name, step in steps:
+        grouped[name].append(step)
+    return grouped
+
+
+def _keeps_logits(probe: ProbeModel, steps: Steps) -> bool:
+    expected = probe.run()
+    grouped = _by_parameter(steps)
+    originals = {name: probe.model.get_parameter(name).clone() for name in grouped}
+    for name, own_steps in grouped.items():
+        probe.model.get_parameter(name).copy_(apply_steps(originals[name], own_steps, originals.__getitem__, CPU))
+    error = probe.run() - expected
+    for name, original in originals.items():
+        probe.model.get_parameter(name).copy_(original)
+    return bool(error.norm() <= TOLERANCE * expected.norm())
+
+
+def _checked_steps(skeleton: Skeleton, probe: ProbeModel, embeddings: str, norm: str, heads: list[str]) -> Steps:
+    """By the probe's names."""
+    hidden_size = skeleton.text_config.hidden_size
+    calls: dict[int, BlockCall] = {}
+    probe.run(calls.__setitem__)
+    offset = _gain_offset(probe.model.get_submodule(norm))
+    stream_steps: Steps = [(f"{embeddings}.weight", Rotate(COLUMNS, hidden_size))]
+    stream_steps += _reading(norm, offset, [f"{head}.0" for head in heads], hidden_size)
+    value_steps: Steps = []
+    for index, call in calls.items():
+        on_stream, on_values = _block_steps(probe.model, skeleton.prefix(index), call)
+        stream_steps += on_stream
+        value_steps += on_values
+    for steps in (stream_steps + value_steps, stream_steps):  # a gate on attention's output rules R2 out
+        if _keeps_logits(probe, steps):
+            return steps
+    raise NotRotatableError("that would change its logits, as under a LayerNorm or a norm on a layer's output")
+
+
+def _for_all_blocks(skeleton: Skeleton, probe: ProbeModel, probe_steps: Steps) -> Steps:
+    """By the model's own names."""
+    real_steps = _by_parameter([(probe.real_name(name), step) for name, step in probe_steps])
+    steps = [(name, step) for name in real_steps if not skeleton.is_in_block(name) for step in real_steps[name]]
+    for index, kind in enumerate(probe.kinds):
+        own, probed = skeleton.prefix(index), skeleton.prefix(kind)
+        for name in names_under(probed, real_steps):
+            for step in real_steps[probed + name]:
+                if isinstance(step, AbsorbGain):
+                    step = step._replace(norm_weight=own + step.norm_weight.removeprefix(probed))
+                steps.append((own + name, step))
+    return steps
+
+
+def _untied_keys(skeleton: Skeleton) -> dict[str, str]:
+    untied = {}
+    for pair in skeleton.tied.items():
+        if any(map(skeleton.is_in_block, pair)):
+            raise NotRotatableError(f"{pair[0]} is shared between blocks")
+        copy, original = pair if pair[1] in skeleton.keys else reversed(pair)
+        if copy in skeleton.keys:  # the checkpoint holds both
+            untied[skeleton.keys[copy]] = skeleton.keys[copy]
+        else:
+            untied[copy] = skeleton.keys[original]
+    return untied
+
+
+def _by_key(skeleton: Skeleton, steps: Steps, untied: Mapping[str, str]) -> dict[str, Sequence[Step]]:
+    def key_of(parameter: str) -> str:
+        key = skeleton.keys.get(parameter, parameter)
+        if parameter in skeleton.transposed or not (parameter in skeleton.keys or key in untied):
+            raise NotRotatableError(f"the checkpoint holds {parameter} in another form")
+        return key
+
+    keyed: Steps = []
+    for name, step in steps:
+        if isinstance(step, AbsorbGain):
+            step = step._replace(norm_weight=key_of(step.norm_weight))
+        keyed.append((key_of(name), step))
+    return dict(_by_parameter(keyed))
+
+
+def find_rotation(skeleton: Skeleton) -> Rotation:
+    """Reads no weights. Raises NotRotatableError."""
+    ends = _ends_of_stream(skeleton)
+    untied = _untied_keys(skeleton)
+    try:
+        probe = ProbeModel(skeleton)
+        probe_steps = _checked_steps(skeleton, probe, *ends)
+    except (RuntimeError, AttributeError, LookupError, ValueError, TypeError) as error:  # from the model's own code
+        raise NotRotatableError(
+            f"its code does not run on stand-ins for its layers ({first_line(error, 80)})"
+        ) from error
+    return Rotation(_by_key(skeleton, _for_all_blocks(skeleton, probe, probe_steps), untied), untied)

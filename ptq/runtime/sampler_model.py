@@ -1,0 +1,114 @@
+"""The model that samples text: the original if it fits, or else a copy rounded to fewer bits.
+
+Every choice depends on the device's total memory and the limit, never on what is free, so the text repeats.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
+from ptq.formats.scales import scale_codec
+from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.kernels.gpu import has_kernels
+from ptq.kernels.linear import ReferenceLinear
+from ptq.model.architecture import parameter_count
+from ptq.model.attention import can_intercept, intercept_attention
+from ptq.model.kv_cache import cache_bytes_per_sequence
+from ptq.model.linears import block_linears, names_under, weight_count
+from ptq.model.loader import load_outside_blocks, prefetch_blocks
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.runtime.fusion import move_to_kernels
+from ptq.util.devices import free_memory, total_memory
+from ptq.util.dtypes import fastest_dtype
+from ptq.util.errors import PtqError
+from ptq.util.text import format_memory
+
+ROUNDED_BITS = (8, 4)
+GROUP_SIZE = 32
+MAX_MODEL_SHARE = 0.8  # of the memory
+# Of the memory that the model leaves. A host has other programs to run, and gains less from a large batch.
+CACHE_SHARE = {"cuda": 0.6, "cpu": 0.25}
+BYTES_PER_LOGIT = 16  # four float32 copies, while a token is drawn
+OTHER_TEXT = "Pass text instead, such as --dataset allenai/c4,config=en."
+
+
+class SamplerModel:
+    def __init__(self, skeleton: Skeleton, device: torch.device, memory_limit: int | None) -> None:
+        """Loads nothing yet."""
+        self.skeleton = skeleton
+        self.device = device
+        self.dtype = fastest_dtype(skeleton.stored_dtype, device)
+        self.memory = min(total_memory(device), memory_limit or total_memory(device))
+        self.shapes = {name: shape for name, shape in block_linears(skeleton).items() if shape[1] % GROUP_SIZE == 0}
+        fitting = (bits for bits in (None, *ROUNDED_BITS) if self._size(bits) <= MAX_MODEL_SHARE * self.memory)
+        self.bits = next(fitting, ROUNDED_BITS[-1])
+
+    def _size(self, bits: int | None) -> int:
+        size = parameter_count(self.skeleton.model) * self.dtype.itemsize
+        if bits is None:
+            return size
+        rounded = weight_count(self.shapes)
+        return size - rounded * self.dtype.itemsize + rounded * bits // 8 + rounded // GROUP_SIZE * self.dtype.itemsize
+
+    @property
+    def obstacle(self) -> str | None:
+        if self._size(self.bits) <= MAX_MODEL_SHARE * self.memory:
+            return None
+        return (
+            f"Even in {self.bits} bits the model takes {format_memory(self._size(self.bits))}, too much of "
+            f"{format_memory(self.memory)} on {self.device} to sample its own text. {OTHER_TEXT}"
+        )
+
+    def notes(self) -> list[str]:
+        if self.obstacle:
+            return [self.obstacle]
+        if self.bits:
+            return [f"The model does not fit {self.device} whole, so its text is sampled from a {self.bits}-bit copy."]
+        return []
+
+    def _round_(self, block: nn.Module, layers: list[str]) -> None:
+        grid = Grid(ELEMENTS[f"int{self.bits}"], "group", GROUP_SIZE)
+        for name in layers:
+            linear: Any = block.get_submodule(name)
+            weight = linear.weight.float()
+            scales, _ = minmax_qparams(weight, grid, scale_codec(grid.element, self.dtype))
+            layer = QuantizedLayer(Scheme(grid), quantize_matrix(weight, grid, scales.to(self.dtype), None))
+            block.set_submodule(name, ReferenceLinear(layer, linear.bias, self.dtype))
+
+    def _check_free(self, needed: int, already_taken: int = 0) -> None:
+        free = free_memory(self.device) + already_taken
+        if needed > free:
+            raise PtqError(
+                f"Sampling its own text needs {format_memory(needed)} on {self.device}, which has only "
+                f"{format_memory(free)} free. Free it, or give --max-memory what is free. Or: {OTHER_TEXT}"
+            )
+
+    def load(self) -> Any:
+        if self.obstacle:
+            raise PtqError(self.obstacle)
+        self._check_free(self._size(self.bits))
+        skeleton = build_skeleton(self.skeleton.source, self.dtype, as_language_model=True)
+        layers = block_linears(skeleton)  # a classifier's own skeleton may name them otherwise
+        layers = {name: shape for name, shape in layers.items() if shape[1] % GROUP_SIZE == 0}
+        load_outside_blocks(skeleton, self.device)
+        for index, block in enumerate(prefetch_blocks(skeleton, self.device)):
+            if self.bits:
+                self._round_(block, names_under(skeleton.prefix(index), layers))
+            skeleton.blocks[index] = block
+        if self.bits and has_kernels(self.device) and self.dtype != torch.float32:
+            move_to_kernels(skeleton.model)
+        if can_intercept(skeleton.model):
+            intercept_attention(skeleton.model)  # for its quicker decoding
+        return skeleton.model
+
+    def batch_size(self, model: Any, count: int, seq_len: int) -> int:
+        """The most of `count` sequences that the loaded model can write at once."""
+        model_bytes = self._size(self.bits)
+        sequence_bytes = cache_bytes_per_sequence(model, seq_len)
+        sequence_bytes += BYTES_PER_LOGIT * self.skeleton.text_config.vocab_size
+        room = int(CACHE_SHARE[self.device.type] * (self.memory - model_bytes))
+        size = min(count, max(1, room // sequence_bytes))
+        self._check_free(model_bytes + size * sequence_bytes, already_taken=model_bytes)
+        return size

@@ -1,0 +1,113 @@
+"""A model with orthogonal matrices fused into its weights. It computes the same, with its outliers spread out."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ptq.sources.source import Source, WrappedSource
+
+ROWS, COLUMNS = 0, 1
+VALUES_AT_ONCE = 2**23
+
+
+class Rotate(NamedTuple):
+    """Mix the rows or the columns from `start` on, in runs of `size`. One size always has one matrix."""
+
+    dim: int
+    size: int
+    start: int = 0
+
+
+class AbsorbGain(NamedTuple):
+    """Multiply the columns by a norm's gain, which is its weight plus `offset`. A gain would not commute."""
+
+    norm_weight: str
+    offset: float
+
+
+class ResetGain(NamedTuple):
+    """Of a norm whose gain has been absorbed."""
+
+    offset: float
+
+
+Step = Rotate | AbsorbGain | ResetGain
+
+
+@dataclass(frozen=True)
+class Rotation:
+    steps: Mapping[str, Sequence[Step]]  # by key
+    untied: Mapping[str, str]  # a new key for one of a tied pair -> the key that holds both
+
+
+def rotate(values: Tensor) -> Tensor:
+    """Along the last dimension: random signs, then a Hartley transform.
+
+    Like a Hadamard matrix it has no large entry, and it exists in every size.
+    """
+    size = values.shape[-1]
+    signs = 2 * torch.randint(2, (size,), generator=torch.Generator().manual_seed(size)) - 1
+    spectrum = torch.fft.fft(values * signs.to(values.device), norm="ortho")
+    return spectrum.real - spectrum.imag
+
+
+def _rotate_part_(matrix: Tensor, step: Rotate, gain: Tensor | None, device: torch.device) -> None:
+    vectors = (matrix.T if step.dim == ROWS else matrix)[:, step.start :]
+    for part in vectors.split(max(1, VALUES_AT_ONCE // vectors.shape[1])):
+        values = part.to(device).float()
+        if gain is not None:
+            values = values * gain
+        part.copy_(rotate(values.unflatten(1, (-1, step.size))).flatten(1).to(part.dtype))
+
+
+def apply_steps(tensor: Tensor, steps: Sequence[Step], read: Callable[[str], Tensor], device: torch.device) -> Tensor:
+    """Returns a new tensor like `tensor`, computed on `device`. `read` gives a norm's original weight."""
+    result = tensor.clone(memory_format=torch.contiguous_format)
+    gain = None
+    for step in steps:
+        if isinstance(step, ResetGain):
+            result.fill_(1 - step.offset)
+        elif isinstance(step, AbsorbGain):  # it waits for the rotation, so that the weight is rounded only once
+            gain = read(step.norm_weight).to(device).float() + step.offset
+        else:
+            _rotate_part_(result.view(len(result), -1), step, gain, device)
+            gain = None
+    return result
+
+
+class RotatedSource(WrappedSource):
+    def __init__(self, inner: Source, rotation: Rotation, device: torch.device) -> None:
+        super().__init__(inner)
+        self.rotation = rotation
+        self.device = device
+        self.headers = inner.headers | {key: inner.headers[stored] for key, stored in rotation.untied.items()}
+        if rotation.untied:
+            self.config = inner.config | {"tie_word_embeddings": False}
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    def stored_size(self, key: str) -> int:
+        return self.inner.stored_size(key) if key in self.inner.headers else 0
+
+    def _read_original(self, key: str) -> Tensor:
+        (tensor,) = self.inner.read([self.rotation.untied.get(key, key)]).values()
+        return tensor
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        keys = list(keys)
+        steps = self.rotation.steps
+        tensors = self.inner.read(key for key in keys if key not in steps)
+        for key in filter(steps.__contains__, keys):
+            tensors[key] = apply_steps(self._read_original(key), steps[key], self._read_original, self.device)
+        return {key: tensors[key] for key in keys}
+
+    def load_config(self) -> Any:
+        config = self.inner.load_config()
+        if self.rotation.untied:
+            config.tie_word_embeddings = False
+        return config

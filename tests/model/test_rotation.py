@@ -1,0 +1,130 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+import ptq
+from ptq.model.loader import load_whole_model
+from ptq.model.rotation import NotRotatableError, find_rotation
+from ptq.model.skeleton import build_skeleton
+from ptq.sources.opening import open_source
+from ptq.sources.rotation import Rotate, RotatedSource, rotate
+from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
+
+CPU = torch.device("cpu")
+WITH_VALUES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3", "granite", "mixtral", "qwen2_moe", "qwen3_moe")
+ROTATABLE = (*WITH_VALUES, "glm4_moe", "deepseek_v3", "qwen3_next")
+
+
+def rotation_of(folder):
+    return find_rotation(build_skeleton(open_source(folder)))
+
+
+def rotated_model(folder):
+    return load_whole_model(build_skeleton(RotatedSource(open_source(folder), rotation_of(folder), CPU)), CPU)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 96, 576])
+def test_the_matrix_is_orthogonal_and_has_no_large_entry(size):
+    matrix = rotate(torch.eye(size))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(size), atol=1e-5, rtol=0)
+    assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-6
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_keeps_its_logits_or_is_left_alone(family, tmp_path):
+    source = save_tiny(tmp_path, family)
+    if family not in ROTATABLE:
+        with pytest.raises(NotRotatableError):
+            rotation_of(source)
+        return
+    rotated, original = rotated_model(source), stock(source)
+    assert gap(logits(rotated), logits(original)) < 1e-4
+    assert gap(rotated.get_input_embeddings().weight, original.get_input_embeddings().weight) > 1
+    sizes = {step.size for steps in rotation_of(source).steps.values() for step in steps if isinstance(step, Rotate)}
+    assert family not in WITH_VALUES or sizes == {128, 32}
+
+
+def test_a_classifiers_head_is_rotated_too(tmp_path):
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model("llama", **BASE)).eval()
+    model.model.norm.weight.uniform_(0.5, 2)
+    assert gap(logits(rotated_model(save_tiny(tmp_path, model=model))), logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_rotated"),
+    [
+        ("llama", {}, True),
+        ("llama", {"method": "int8", "static": True}, True),
+        ("llama", {"rotate": False}, False),
+        ("llama", {"method": "gptq"}, False),
+        ("llama", {"weights": "nvfp4", "activations": "nvfp4"}, False),
+        ("llama", {"weights": "ternary"}, False),
+        ("llama", {"defaults_version": 1}, False),
+        ("qwen3", {}, False),  # whose head is tied
+    ],
+    ids=str,
+)
+def test_it_is_a_default_only_where_it_helps_and_is_free(family, settings, is_rotated, tmp_path, quick):
+    plan = ptq.quantize(save_tiny(tmp_path / "in", family), tmp_path / "out", dry_run=True, **quick | settings)
+    assert ("rotation" in plan["method"]) == is_rotated
+
+
+def test_forcing_it_unties_the_head_and_stock_transformers_agrees(tmp_path, quick):
+    source = save_tiny(tmp_path / "in", "qwen3")
+    settings = quick | {"rotate": True, "bits": 8, "validate": True}
+    plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
+    result = ptq.quantize(source, tmp_path / "out", **settings)
+    assert "unties the head, a second matrix of 0.1 MB" in str(result["notes"])
+    assert result["bytes"] == plan["bytes"]
+    assert 0 < result["validation"]["kl"] < 1e-3
+    assert gap(logits(stock(tmp_path / "out")), logits(stock(source))) < 0.03
+    assert "speculative drafts" in (tmp_path / "out" / "README.md").read_text()
+    ptq.quantize(source, tmp_path / "again", tmp_path / "out" / "ptq.json")
+    assert tensors_in(tmp_path / "again").keys() == tensors_in(tmp_path / "out").keys()
+    assert all(x.equal(tensors_in(tmp_path / "out")[key]) for key, x in tensors_in(tmp_path / "again").items())
+
+
+def test_an_unused_layer_on_the_stream_rules_it_out(tmp_path, quick):
+    source = save_tiny(tmp_path / "in")
+    tensors = load_file(source / "model.safetensors") | {"mtp.fc.weight": torch.ones(128, 256)}
+    save_file({key: x.clone() for key, x in tensors.items()}, source / "model.safetensors")
+    notes = ptq.quantize(source, tmp_path / "out", dry_run=True, **quick)["notes"]
+    assert "The model is not rotated, since mtp.fc.weight may read or write the residual stream too." in notes
+    with pytest.raises(ptq.PtqError, match=r"cannot be rotated, since mtp\.fc\.weight"):
+        ptq.quantize(source, tmp_path / "out", rotate=True, **quick)
+
+
+def test_a_calibration_file_rules_it_out(llama, tmp_path, quick):
+    text = {key: quick[key] for key in ("dataset", "samples", "seq_len", "device")}
+    settings = {"method": "int8", "static": True, "validate": False, "device": "cpu"}
+    settings["calibration"] = ptq.calibrate.collect(llama, tmp_path / "ranges.safetensors", **text)["output"]
+    assert "rotation" not in ptq.quantize(llama, tmp_path / "out", dry_run=True, **settings)["method"]
+    with pytest.raises(ptq.PtqError, match="--calibration describes the original's channels"):
+        ptq.quantize(llama, tmp_path / "out", rotate=True, **settings)
+
+
+def test_it_spreads_the_outliers_that_spoil_static_activations(tmp_path, quick):
+    model = tiny_model()
+    model.model.embed_tokens.weight[:128, 5] *= 40
+    model.model.embed_tokens.weight[128:, 9] *= 40
+    source = save_tiny(tmp_path / "in", model=model)
+    settings = quick | {"method": "gptq", "activations": "int8", "static": True, "validate": True, "overwrite": True}
+    plain, rotated = (ptq.quantize(source, tmp_path / "out", rotate=each, **settings) for each in (False, True))
+    assert rotated["validation"]["kl"] < 0.7 * plain["validation"]["kl"]
+
+
+@pytest.mark.parametrize(("method", "fits"), [("gptq", True), ("awq", False), ("auto", False)])
+def test_which_methods_an_adapter_for_the_original_still_fits(method, fits, llama, tmp_path, quick):
+    def adapted_logits(model):
+        generator = torch.Generator().manual_seed(0)
+        for name, layer in model.named_modules():
+            if name.endswith("_proj"):
+                down = torch.randn(layer.in_features, 4, generator=generator) / 8
+                up = torch.randn(4, layer.out_features, generator=generator) / 8
+                layer.register_forward_hook(lambda _, args, y, down=down, up=up: y + args[0] @ down @ up)
+        return logits(model)
+
+    ptq.quantize(llama, tmp_path, method=method, bits=8, **quick)
+    assert (gap(adapted_logits(ptq.load(tmp_path, device="cpu")), adapted_logits(stock(llama))) < 0.03) == fits
+    assert ("LoRA" not in (tmp_path / "README.md").read_text()) == fits

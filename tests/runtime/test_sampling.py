@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+import ptq
+from ptq.calibrate.data.encoding import Encoder
+from ptq.calibrate.data.variety import vary_starts, with_long_sequences
+from ptq.kernels.linear import QuantizedLinear
+from ptq.model.kv_cache import cache_bytes_per_sequence
+from ptq.model.skeleton import build_skeleton
+from ptq.runtime import sampling
+from ptq.runtime.sampler_model import SamplerModel
+from ptq.sources.opening import open_source
+from tests.tiny import gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
+
+CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def sample(folder, count=6, device="cpu", **options):
+    skeleton = build_skeleton(open_source(folder))
+    encoder = Encoder(tiny_tokenizer())
+    return torch.stack(sampling.sample_from_model(skeleton, encoder, {0: count}, 24, torch.device(device), **options))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "gemma4_text", "deepseek_v3", "qwen3_next"])
+def test_each_token_is_the_one_that_a_pass_without_a_cache_would_draw(family, device, tmp_path):
+    tokens = sample(save_tiny(tmp_path, family), device=device)
+    cumulative = stock(tmp_path)(tokens).logits[:, :-1].softmax(-1).cumsum(-1)
+    draws = torch.rand(6, 23, generator=torch.Generator().manual_seed(0))
+    expected = torch.searchsorted(cumulative, draws[..., None])[..., 0]
+    assert (tokens[:, 1:] == expected).float().mean() > 0.97
+
+
+def test_the_cache_is_never_copied(llama, monkeypatch):
+    monkeypatch.setattr("ptq.runtime.sampler_model.cache_bytes_per_sequence", lambda *_: 1)
+    expected = sample(llama)
+    monkeypatch.delattr("transformers.cache_utils.DynamicLayer.update")
+    assert sample(llama).equal(expected)
+
+
+def test_the_cache_is_measured():
+    assert cache_bytes_per_sequence(tiny_model(), 100) // 100 == 2 * 2 * 64 * 4  # blocks, keys and values, float32
+    hybrid = tiny_model("qwen3_next")
+    assert cache_bytes_per_sequence(hybrid, 2) > 4 * 32 * 32 * 4  # a recurrent state, whatever the length
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("limit", "bits", "tolerance"), [(2**30, None, 0.03), (650_000, 8, 0.04), (450_000, 4, 0.5)])
+def test_a_model_that_does_not_fit_samples_from_a_rounded_copy(limit, bits, tolerance, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("ptq.runtime.sampler_model.fastest_dtype", lambda *_: torch.bfloat16)
+    source = save_tiny(tmp_path, dtype=torch.bfloat16)
+    sampler = SamplerModel(build_skeleton(open_source(source)), torch.device(device), limit)
+    model = sampler.load()
+    widths = {each.scheme.weights.element.bits for each in model.modules() if isinstance(each, QuantizedLinear)}
+    assert widths == ({bits} if bits else set())
+    assert bool(sampler.notes()) == bool(bits)
+    assert gap(logits(model), logits(stock(source))) < tolerance
+    assert sample(source, 3, device, memory_limit=limit).shape == (3, 24)
+
+
+def test_a_model_that_fits_in_no_form_is_refused(llama):
+    with pytest.raises(ptq.PtqError, match=r"Even in 4 bits .* --dataset"):
+        sample(llama, memory_limit=10**5)
+
+
+def test_finished_batches_outlive_an_interruption(llama, tmp_path, monkeypatch):
+    options = {"count": 40, "memory_limit": 3 * 10**6}
+    whole = sample(llama, **options)
+    sizes = []
+    generate = sampling._generate
+
+    def stop_at_the_second(model, prompt, draws, bar):
+        sizes.append(len(draws))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        return generate(model, prompt, draws, bar)
+
+    monkeypatch.setattr(sampling, "_generate", stop_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        sample(llama, keep_in=tmp_path, **options)
+    assert sample(llama, keep_in=tmp_path, **options).equal(whole)
+    assert sum(sizes) == 40 + sizes[1]
+
+
+@pytest.mark.parametrize("opening", [[], [1]])
+@pytest.mark.parametrize(("count", "length"), [(0, 4), (1, 4), (2, 2), (9, 32)])
+def test_half_of_the_sequences_start_in_mid_document(count, length, opening):
+    sequences = [torch.tensor([1, *range(100 * index + 2, 100 * index + 1 + length)]) for index in range(count)]
+    varied = vary_starts(sequences, opening, seed=0)
+    assert [len(each) for each in varied] == [length] * count
+    for index, (before, after) in enumerate(zip(sequences, varied, strict=True)):
+        assert after[: len(opening)].tolist() == opening
+        assert after.equal(before) == (index % 2 == 0)
+
+
+def test_long_sequences_keep_every_token():
+    sequences = list(torch.arange(70 * 3).view(70, 3))
+    joined = with_long_sequences(sequences, 4)
+    assert [len(each) for each in joined] == [3] * 62 + [12] * 2
+    assert torch.cat(joined).equal(torch.cat(sequences))
