@@ -158,6 +158,7 @@ scheme_options = together(
     ),
     choice("--format", help="The files to write.", default_text="gguf for a GGUF mix, else compressed-tensors"),
     template_option,
+    choice("--embeddings", help="Quantize the embeddings too, and with them a tied head.", default_text="no"),
     choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),
     integer("--group-size", help="Weights per scale, or the side of a block.", default_text="128, 64 or 32, as fits"),
     choice(

@@ -29,6 +29,7 @@ CHOICES = {
     "self_text": ("varied", "plain"),
     "format": ("compressed-tensors", "gguf"),
     "weights": (*ELEMENTS, *GGUF_NAMES),
+    "embeddings": ("int8", "int4"),
     "activations": ("none", "int8", "fp8", "nvfp4"),
     "kv_cache": ("fp8",),
     "granularity": ("group", "channel", "tensor", "block"),
@@ -55,7 +56,7 @@ LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
-    *("tune", "format", "gguf_template", "rotate", "effort"),
+    *("tune", "format", "gguf_template", "rotate", "effort", "embeddings"),
     *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
 }
 MAX_JSON_PIECES = 10**6
@@ -120,6 +121,7 @@ class Recipe:
     format: str | None = None
     gguf_template: str | None = None
     weights: str | None = None
+    embeddings: str | None = None
     activations: str | None = None
     static: bool = False
     kv_cache: str | None = None

@@ -78,6 +78,8 @@ FAMILIES = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
     },
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": HEAD | {"num_local_experts": 4, "intermediate_size_mlp": 256, "use_qk_norm": False},
     "gpt_oss": SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
 from ptq.calibrate.input_rounding import RoundInput
 from ptq.formats.histogram import Histogram
-from ptq.model.attention import KV_SCALES, on_kv_cache
+from ptq.model.attention import on_kv_cache
 from ptq.model.call import BlockCall
 from ptq.model.hooks import capture, on_inputs
 from ptq.model.linears import weight_of
@@ -176,12 +176,10 @@ def observe_histograms(run: BlockRun, inputs: Sequence[SharedInput], advance: bo
     def add_input(name: str, x: Tensor) -> None:
         histograms[name].add(x)
 
-    def add_kv(attention: str, *keys_and_values: Tensor) -> None:
-        for leaf, x in zip(KV_SCALES, keys_and_values, strict=True):
-            name = f"{attention}.{leaf}"
-            if name not in histograms:
-                histograms[name] = Histogram.empty(x.shape[-1], x.device)
-            histograms[name].add(x)
+    def add_kv(name: str, x: Tensor) -> None:
+        if name not in histograms:
+            histograms[name] = Histogram.empty(x.shape[-1], x.device)
+        histograms[name].add(x)
 
     with on_inputs(run.block, list(histograms), add_input), on_kv_cache(run.block, add_kv):
         if advance:

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ptq.calibrate.data.given_records import give_records
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
@@ -20,9 +22,11 @@ from ptq.model.attention import KV_SCALES, can_intercept, intercept_attention
 from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import Skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream, make_batches
 from ptq.model.stream_check import check_streamable
 from ptq.model.tracer import BlockTracer
+from ptq.model.trial import try_model
 from ptq.pipeline.sequences import gather_sequences
 from ptq.planning.plan import open_original
 from ptq.planning.text_size import calibration_samples
@@ -42,14 +46,14 @@ MAX_SNR = 1e15  # for an input that rounds exactly
 @torch.no_grad()
 @without_cudnn_attention()
 def collect(
-    model: str | Path,
+    model: Any,
     output: str | Path | None = None,
     *,
     method: str = "mse",
     percentile: float | None = None,
     activations: str = "int8",
     plot: str | Path | None = None,
-    dataset: str = "self",
+    dataset: Any = "self",
     samples: int | None = None,
     seq_len: int | None = None,
     seed: int = 0,
@@ -59,13 +63,15 @@ def collect(
     overwrite: bool = False,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    tokenizer: Any = None,
 ) -> dict[str, Any]:
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
+    given = give_records(dataset)
     recipe = Recipe(
         calibrator=method,
         percentile=percentile,
         activations=activations,
-        dataset=dataset,
+        dataset=given.name if given else dataset,
         samples=samples,
         seq_len=seq_len,
         seed=seed,
@@ -78,13 +84,15 @@ def collect(
         raise PtqError("The activations to calibrate for must be int8 or fp8.")
     if percentile is not None and method != "percentile" and not plot:
         raise PtqError("--percentile needs --method percentile.")
-    path = Path(output or f"{Path(model).resolve().name}-calibration.safetensors")
+    name = model if isinstance(model, str | Path) else type(model).__name__
+    path = Path(output or f"{Path(name).resolve().name}-calibration.safetensors")
     _check_writable(path, overwrite)
     if plot:
         _check_writable(Path(plot), overwrite)
         check_plottable(Path(plot))
     chosen_device = choose_device(device)
-    skeleton = open_original(model, dtype, chosen_device, trust_remote_code, revision)
+    skeleton = with_experts_split(open_original(model, dtype, chosen_device, trust_remote_code, revision, tokenizer))
+    skeleton = replace(skeleton, kept=try_model(skeleton).kept)
     source = skeleton.source
     _check_spares_inputs([path, Path(plot)] if plot else [path], source, recipe.dataset)
 
@@ -100,7 +108,7 @@ def collect(
         name: choose_threshold(histogram, method, grid, percentile)
         for name, histogram in progress(histograms.items(), "Choosing thresholds")
     }
-    calibration = Calibration(str(model), source.fingerprint(), method, percentile, histograms, thresholds, readers)
+    calibration = Calibration(source.name, source.fingerprint(), method, percentile, histograms, thresholds, readers)
     write_calibration(path, calibration)
     inputs = _describe_inputs(calibration, grid)
     if plot:

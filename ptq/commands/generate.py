@@ -11,8 +11,8 @@ from transformers import GenerationConfig, TextStreamer
 from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
 from ptq.commands.load import load
+from ptq.model.opening import open_runnable
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
-from ptq.sources.opening import open_source
 from ptq.util.errors import PtqError
 from ptq.util.torch_settings import without_cudnn_attention
 
@@ -62,7 +62,7 @@ def generate(
     **load_options: Any,
 ) -> dict[str, Any]:
     """Decodes greedily. Unless `raw`, the prompt is a user's turn in the model's chat template, if it has one."""
-    tokenizer = open_source(model, trust_remote_code, revision).load_tokenizer()
+    tokenizer = open_runnable(model, trust_remote_code, revision).load_tokenizer()
     ids = _encode_prompt(Encoder(tokenizer), prompt, raw)
     loaded = load(model, trust_remote_code=trust_remote_code, revision=revision, **load_options)
     check_writes_text(loaded)

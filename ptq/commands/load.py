@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ptq.model.opening import open_runnable
 from ptq.runtime.runnable import load_for_inference, make_runnable
-from ptq.sources.opening import open_runnable
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import dtype_name
 from ptq.util.progress import note

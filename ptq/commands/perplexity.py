@@ -6,13 +6,16 @@ from typing import Any
 import torch
 
 from ptq.calibrate.data.encoding import Encoder
+from ptq.calibrate.data.given_records import give_records
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.architecture import choose_seq_len
+from ptq.model.opening import open_runnable, open_unquantized
 from ptq.model.skeleton import build_skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.runtime.runnable import check_writes_text, make_runnable
 from ptq.runtime.scoring import make_reference, score
-from ptq.sources.opening import find_gguf, open_runnable, open_unquantized
+from ptq.sources.opening import find_gguf
 from ptq.sources.source import Source
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.errors import PtqError
@@ -23,12 +26,12 @@ PAPERS_SEQ_LEN = 2048
 
 
 def perplexity(
-    model: str | Path,
+    model: Any,
     *,
-    dataset: str | Path = WIKITEXT,
+    dataset: Any = WIKITEXT,
     seq_len: int | None = None,
     windows: int | None = None,
-    reference: str | Path | None = None,
+    reference: Any = None,
     backend: str = "auto",
     device: str = "auto",
     dtype: str = "auto",
@@ -36,8 +39,11 @@ def perplexity(
     revision: str | None = None,
     bos: bool = False,
     gguf_template: str | Path | None = None,
+    tokenizer: Any = None,
 ) -> dict[str, Any]:
     """Score a checkpoint, quantized or not. Returns what `ptq eval perplexity --json` prints."""
+    if given := give_records(dataset):
+        dataset = given.name
     if dataset == "self":
         raise PtqError("A model's perplexity on its own samples says little. Pass a file or a Hub dataset.")
     if windows is not None and windows < 1:
@@ -45,11 +51,11 @@ def perplexity(
     locate(dataset)
     chosen_device = choose_device(device)
     if gguf_file := find_gguf(model):
-        source = _open_gguf(gguf_file, reference, gguf_template, chosen_device, trust_remote_code, revision)
+        source = _open_gguf(gguf_file, reference, gguf_template, chosen_device, trust_remote_code, revision, tokenizer)
     elif gguf_template:
         raise PtqError(f"--gguf-template is for scoring a GGUF file, and {model} is none. Leave it out.")
     else:
-        source = open_runnable(model, trust_remote_code, revision)
+        source = open_runnable(model, trust_remote_code, revision, tokenizer)
     scored = make_runnable(source, chosen_device, dtype, backend)
     original = None if reference is None else make_reference(open_runnable(reference, trust_remote_code), scored)
     for runnable in filter(None, (scored, original)):
@@ -67,11 +73,12 @@ def perplexity(
 
 def _open_gguf(
     path: Path,
-    reference: str | Path | None,
+    reference: Any,
     template: str | Path | None,
     device: torch.device,
     trust_remote_code: bool,
     revision: str | None,
+    tokenizer: Any,
 ) -> Source:
     if reference is None:
         raise PtqError(f"{path} is run in its original's architecture. Name that model with --reference.")
@@ -79,9 +86,9 @@ def _open_gguf(
         raise PtqError(f"{path} is a file, and --revision is for models on the Hub. Leave it out.")
     from ptq.export.gguf.source import open_gguf  # which needs an optional package
 
-    original = open_unquantized(reference, trust_remote_code)
+    original = open_unquantized(reference, trust_remote_code, tokenizer=tokenizer)
     original.fetch()
-    return open_gguf(path, build_skeleton(original), template, device)
+    return open_gguf(path, with_experts_split(build_skeleton(original)), template, device)
 
 
 def _opening(encoder: Encoder) -> list[int]:

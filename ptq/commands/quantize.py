@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ptq.calibrate.data.given_records import give_records
 from ptq.calibrate.file import check_calibration
 from ptq.export.output_folder import check_output, staged_output
 from ptq.pipeline.resume import begin_or_resume, tokens_digest
@@ -17,6 +18,7 @@ from ptq.planning.duration import expected_seconds
 from ptq.planning.forecast import Forecast, make_forecast
 from ptq.planning.plan import Plan, make_plan
 from ptq.recipe import Recipe, with_overrides
+from ptq.report.phrases import size_warnings
 from ptq.report.record import write_reports
 from ptq.report.summary import summarize_plan, summarize_run
 from ptq.util.devices import CPU, memory_cap
@@ -30,7 +32,7 @@ from ptq.util.torch_settings import without_cudnn_attention
 @torch.no_grad()
 @without_cudnn_attention()
 def quantize(
-    model: str | Path,
+    model: Any,
     output: str | Path | None = None,
     recipe: Recipe | str | Path | None = None,
     *,
@@ -38,16 +40,21 @@ def quantize(
     overwrite: bool = False,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    tokenizer: Any = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Quantize a checkpoint into a folder, or go on with an unfinished run there. `settings` override the recipe.
 
-    The recipe may be a file or a bundled recipe's name. Returns what `ptq quantize --json` prints.
+    The model may also be a LoRA adapter, or a transformers model with its `tokenizer`. A dataset may also be the
+    records themselves. The recipe may be a file or a bundled recipe's name.
+    Returns what `ptq quantize --json` prints.
     If the KL exceeds `max_kl`, `passed` is false there.
     Of several ranks, all but the first return only `output`, and may do so before it is complete.
     """
     started = time.monotonic()
-    plan = make_plan(model, with_overrides(_as_recipe(recipe), settings), trust_remote_code, revision)
+    given = {name: give_records(settings.get(name)) for name in ("dataset", "eval_dataset")}
+    settings |= {name: records.name for name, records in given.items() if records}
+    plan = make_plan(model, with_overrides(_as_recipe(recipe), settings), trust_remote_code, revision, tokenizer)
     forecast = make_forecast(plan)
     source = plan.skeleton.source
     folder = Path(output).expanduser() if output else _default_output(plan)
@@ -93,6 +100,8 @@ def _default_output(plan: Plan) -> Path:
 
 
 def _announce(expected: dict[str, Any]) -> None:
+    for warning in size_warnings(expected):
+        note(warning)
     note(f"Quantizing {counted(expected['layers'], 'layer')} to {expected['scheme']}, by {expected['method']}.")
     note(f"Working on {expected['device']} in {expected['dtype']}.")
     for message in expected["notes"]:

@@ -93,8 +93,8 @@ class CompressedTensors(Exporter):
             obstacle = f"it has no {unknown[0]} format"
             return {"transformers": obstacle, "vllm": obstacle, "ptq": None}
         return {
-            "transformers": transformers_obstacle(skeleton, schemes),
-            "vllm": vllm_obstacle(skeleton, schemes, shapes, has_kv_scales),
+            "transformers": transformers_obstacle(skeleton, schemes, has_kv_scales),
+            "vllm": vllm_obstacle(skeleton, schemes, shapes),
             "ptq": None,
         }
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.formats.compressed_config import encode_config
-from ptq.formats.compressed_layer import decode_layer, encode_layer, layer_keys
+from ptq.formats.compressed_config import EMBEDDING_CLASS, encode_config
+from ptq.formats.compressed_layer import decode_layer, encode_layer, gpt_oss_codes_key, layer_keys
 from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
+from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.folds import is_matrix
 from ptq.model.linears import expert_owners
 from ptq.model.skeleton import Skeleton
@@ -57,8 +58,12 @@ def _encode(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
 def _encode_layers(skeleton: Skeleton, prefix: str, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
     tensors = {}
     for name, layer in layers.items():
-        for suffix, tensor in _encode(layer, skeleton.stored_dtype).items():
-            tensors[f"{skeleton.stored_name(prefix + name)}.{suffix}"] = tensor
+        stored_name = skeleton.stored_name(prefix + name)
+        encoded = _encode(layer, skeleton.stored_dtype)
+        is_expert = (prefix + name).rsplit(".", 2)[0] in skeleton.foreign_experts
+        if is_expert and skeleton.text_config.model_type == "gpt_oss" and "weight_packed" in encoded:
+            tensors[gpt_oss_codes_key(stored_name)] = encoded.pop("weight_packed")
+        tensors |= {f"{stored_name}.{suffix}": tensor for suffix, tensor in encoded.items()}
     return tensors
 
 
@@ -84,7 +89,8 @@ def block_shard(
             replaced.add(key)
     parents = skeleton.stored_parents(index) if kv_scales else {}
     for name, scale in kv_scales.items():
-        attention, _, leaf = name.rpartition(".")
+        leaf = next(leaf for leaf in (*LATENT_SCALES, *KV_SCALES) if name.endswith(leaf))
+        attention = name.removesuffix(f".{leaf}")
         tensors[f"{parents[attention]}.{leaf}"] = scale.to(skeleton.stored_dtype).reshape(1)
     tensors |= source.read(key for key in skeleton.keys_under(prefix) if key not in replaced)
     # A non-blocking copy from a GPU goes to pinned memory, which is many times faster.
@@ -150,7 +156,7 @@ def outside_shard(skeleton: Skeleton, layers: Mapping[str, QuantizedLayer]) -> d
 def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[str]]:
     """Each scheme's `targets`. They never overlap, since runtimes differ in which of two matches wins."""
     distinct = list(dict.fromkeys(schemes.values()))
-    if len(distinct) == 1 and skeleton.head_name not in schemes:
+    if len(distinct) == 1 and all(map(skeleton.is_in_block, schemes)):
         return {distinct[0]: ["Linear"]}
     experts = expert_owners(skeleton)
     targets: dict[Scheme, list[str]] = {scheme: [] for scheme in distinct}
@@ -160,6 +166,8 @@ def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[s
             # vLLM keeps such a model's head inside its language model.
             targets[scheme].append(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$")
             continue
+        if name == skeleton.embedding_matrix:
+            targets[scheme].append(EMBEDDING_CLASS)  # vLLM gives most models' embeddings no name
         for alias in (name, skeleton.stored_name(name)):
             if name in experts:
                 owner = alias.rsplit(".", 2)[0]
@@ -188,7 +196,9 @@ def _config_ignore(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     """Every matrix left as it was, by the model's name and the checkpoint's: runtimes differ in which they match."""
     names = []
     for name, module in skeleton.model.named_modules():
-        if is_matrix(module) and name not in schemes:
+        is_table = isinstance(module, nn.Embedding) and skeleton.embedding_matrix in schemes
+        is_quantized = name in schemes or (name == skeleton.head_name and skeleton.head_matrix in schemes)
+        if (is_matrix(module) or is_table) and not is_quantized:
             names += [name, skeleton.stored_name(name)]
     names += _copied_matrices(skeleton, schemes)
     if not skeleton.is_language_model:

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from ptq.export.shards import Schemes
 from ptq.formats.compressed_config import format_name, is_packed
 from ptq.formats.scheme import NVFP4
+from ptq.model.attention import has_latent
 from ptq.model.linears import expert_owners, names_under
 from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
@@ -44,6 +45,10 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     experts = expert_owners(skeleton)
     if not experts:
         return None
+    if skeleton.text_config.model_type == "llama4_text":  # whose experts it loads as ordinary Linears
+        return None
+    if skeleton.foreign_experts:
+        return "it takes this architecture's experts only stacked and unquantized, and gives these random weights"
     if any(name not in schemes for name in experts):
         return "it fails on experts that are left out, or gives them random weights without an error"
     scheme, *others = {schemes[name] for name in experts}
@@ -59,7 +64,9 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     return None
 
 
-def transformers_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
+    if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
+        return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
         return "it skips Conv1D layers, and gives them random weights without an error"
     if _initializer_needs_weights(skeleton, [name for name, scheme in schemes.items() if is_packed(scheme)]):

@@ -21,6 +21,15 @@ NO_PACKED_HEAD = (
 )
 
 
+# vLLM is known to build these ones' embeddings with that config. For many others it does not.
+PACKED_EMBEDDINGS = (
+    *("apertus", "deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5_moe", "exaone4", "exaone_moe", "gemma3_text"),
+    *("gemma3n_text", "gemma4_text", "glm4_moe_lite", "gpt2", "granite", "granitemoeshared", "hyperclovax", "laguna"),
+    *("llama", "llama4_text", "minimax_m2", "mistral", "nemotron_h", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+    *("qwen3_vl_text", "qwen3_vl_moe_text"),
+)
+
+
 def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> str | None:
     grid = scheme.weights
     size = grid.group_size
@@ -65,18 +74,31 @@ def _expert_obstacle(scheme: Scheme, shape: tuple[int, int]) -> str | None:
     return None
 
 
-def _caches_a_latent(skeleton: Skeleton) -> bool:
-    return bool(getattr(skeleton.text_config, "kv_lora_rank", None))
+def _architecture_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    model_type = skeleton.text_config.model_type
+    if model_type == "gpt_oss":
+        for name in expert_owners(skeleton).keys() & schemes.keys():
+            grid = schemes[name].weights
+            if grid.element.is_float or schemes[name].activations or not grid.symmetric:
+                return "it takes gpt-oss's experts, with their biases, only as symmetric weight-only integers"
+    if model_type == "llama4_text":
+        for name in (name for name in schemes if name.endswith(("q_proj", "k_proj"))):
+            if not schemes[name].weights.symmetric or schemes[name].weights.granularity == "block":
+                return "it reorders Llama 4's queries and keys, but not their zero points or block scales"
+    if skeleton.embedding_matrix in schemes:
+        if model_type not in PACKED_EMBEDDINGS:
+            return "it takes quantized embeddings only for some architectures, and this is not known to be one"
+        if skeleton.embedding_matrix == skeleton.head_matrix:
+            return "it cannot tie a head to quantized embeddings, so give lm_head a scheme of its own in a recipe"
+    return None
 
 
-def _model_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
+def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     for name, scheme in schemes.items():
         if f"{name}.weight" in skeleton.transposed and not is_packed(scheme):
             return "it transposes the 8-bit codes of Conv1D layers"
     if skeleton.head_name in schemes and skeleton.text_config.model_type in NO_PACKED_HEAD:
         return "it takes no quantized head for this architecture"
-    if has_kv_scales and _caches_a_latent(skeleton):
-        return "under latent attention it caches the latent, which these KV scales were not measured on"
     for first, *others in fused_sets(skeleton, block_linears(skeleton)):
         for other in others:
             if schemes.get(other) != schemes.get(first):
@@ -84,7 +106,7 @@ def _model_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -
     return None
 
 
-def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> str | None:
+def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> str | None:
     experts = expert_owners(skeleton)
     for name, scheme in schemes.items():
         obstacle = _layer_obstacle(scheme, shapes[name], skeleton.stored_dtype)
@@ -92,7 +114,7 @@ def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_s
             obstacle = obstacle or _expert_obstacle(scheme, shapes[name])
         if obstacle:
             return obstacle
-    return _model_obstacle(skeleton, schemes, has_kv_scales)
+    return _architecture_obstacle(skeleton, schemes) or _model_obstacle(skeleton, schemes)
 
 
 def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:

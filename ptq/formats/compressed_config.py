@@ -13,6 +13,7 @@ PTQ_METHOD = "ptq"
 PTQ_CONFIG_VERSION = 1
 READABLE_METHODS = ("compressed-tensors", PTQ_METHOD)
 SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
+EMBEDDING_CLASS = "Embedding"
 USE_ITS_TOOL = "Use the tool that wrote the checkpoint."
 
 
@@ -194,11 +195,11 @@ def _decode_group(group: Mapping[str, Any], layer: str) -> Scheme:
     return Scheme(_decode_grid(group["weights"]), activations, static=arguments.get("dynamic") is not True)
 
 
-def find_scheme(config: Mapping[str, Any], names: Sequence[str]) -> Scheme | None:
-    """The scheme of the Linear that goes by `names`. `ignore` comes first, then targets by name, then by class."""
+def find_scheme(config: Mapping[str, Any], names: Sequence[str], class_name: str = "Linear") -> Scheme | None:
+    """The scheme of the layer that goes by `names`. `ignore` comes first, then targets by name, then by class."""
     if _matches_any(config.get("ignore") or (), names):
         return None
-    for candidates in (names, ["Linear"]):
+    for candidates in (names, [class_name]):
         for group in config.get("config_groups", {}).values():
             if group.get("weights") and _matches_any(group["targets"], candidates):
                 return _decode_group(group, names[0])

@@ -25,12 +25,22 @@ QUANTIZED_SUFFIXES = (
     "input_zero_point",
 )
 SUFFIXES = ("weight", *QUANTIZED_SUFFIXES)
+GPT_OSS_PROJECTIONS = {"gate_up_proj": "w13", "down_proj": "w2"}
 SHAPE_BITS = 128  # weight_shape is two int64
+
+
+def gpt_oss_codes_key(name: str) -> str:
+    """vLLM finds a gpt-oss expert's other tensors under the layer's name, and its packed codes only under this."""
+    expert, _, projection = name.rpartition(".")
+    return f"{expert}.{GPT_OSS_PROJECTIONS.get(projection, projection)}_weight_packed"
 
 
 def layer_keys(name: str, stored: Container[str]) -> dict[str, str]:
     """By suffix, those of a layer's keys that are stored."""
-    return {suffix: f"{name}.{suffix}" for suffix in SUFFIXES if f"{name}.{suffix}" in stored}
+    keys = {suffix: f"{name}.{suffix}" for suffix in SUFFIXES if f"{name}.{suffix}" in stored}
+    if "weight_scale" in keys and (key := gpt_oss_codes_key(name)) in stored:
+        keys["weight_packed"] = key
+    return keys
 
 
 def _has_nvfp4_inputs(scheme: Scheme) -> bool:

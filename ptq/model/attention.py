@@ -1,33 +1,60 @@
 """A stand-in for transformers' attention, which sees keys and values as the KV cache would hold them."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, cat, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ptq.formats.grid import fake_quantize
 from ptq.formats.scheme import KV_CACHE_GRID
 from ptq.util.errors import PtqError
 
-IMPLEMENTATION = "ptq_sdpa"
+PREFIX = "ptq_"
+WRAPPED = ("sdpa", "eager")  # the latter is each model's own, with its soft cap or sinks
 KV_SCALES = ("k_scale", "v_scale")
+# Latent attention caches one vector for all heads, under one scale. vLLM looks for that scale by these names.
+LATENT_SCALES = ("k_proj.k_scale", "v_proj.v_scale")
+LATENT_NORM = "kv_a_layernorm"
 
 
 def _as_cached(x: Tensor, scale: Tensor) -> Tensor:
     return fake_quantize(x.float(), scale.float(), None, KV_CACHE_GRID.element).to(x.dtype)
 
 
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
-) -> Any:
+def has_latent(attention: nn.Module) -> bool:
+    return hasattr(attention, LATENT_NORM) and hasattr(attention, "qk_rope_head_dim")
+
+
+def round_latent_from_now_on(attention: Any, scale: Tensor) -> None:
+    attention.register_buffer("latent_scale", scale)
+    attention.get_submodule(LATENT_NORM).register_forward_hook(lambda _, __, x: _as_cached(x, attention.latent_scale))
+
+
+def _through_cache(module: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if watch := getattr(module, "watch_cache", None):
         watch(key, value)
     if hasattr(module, "k_scale"):
-        key = _as_cached(key, module.k_scale)
-        value = _as_cached(value, module.v_scale)
+        return _as_cached(key, module.k_scale), _as_cached(value, module.v_scale)
+    if hasattr(module, "latent_scale"):  # the keys' rotary channels are cached beside the latent
+        start = key.shape[-1] - module.qk_rope_head_dim
+        return cat([key[..., :start], _as_cached(key[..., start:], module.latent_scale)], -1), value
+    return key, value
+
+
+def _attend_eager(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    own_attention = sys.modules[type(module).__module__].eager_attention_forward
+    return own_attention(module, query, *_through_cache(module, key, value), *args, **kwargs)
+
+
+def _attend_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
+    key, value = _through_cache(module, key, value)
     is_plain_decoding = query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None
     if is_plain_decoding:
         # The heads that share a key come as one sequence of queries, so that the cache is read only once.
@@ -37,26 +64,48 @@ def _attend(
     return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
 
 
+def _implementation(model: Any) -> str:
+    return str(model.config.get_text_config()._attn_implementation).removeprefix(PREFIX)
+
+
 def can_intercept(model: Any) -> bool:
-    uses_sdpa = model.config.get_text_config()._attn_implementation in ("sdpa", IMPLEMENTATION)
-    return uses_sdpa and model._supports_attention_backend
+    """Whether the decoder's code looks its attention function up by name."""
+    config = model.config.get_text_config()
+    users = {type(module) for module in model.modules() if getattr(module, "config", None) is config}
+    sources = [inspect.getsource(user.forward) for user in users]
+    looks_it_up = any("ALL_ATTENTION_FUNCTIONS" in source for source in sources)
+    return _implementation(model) in WRAPPED and looks_it_up
 
 
 def intercept_attention(model: Any) -> None:
     if not can_intercept(model):
         raise PtqError(f"ptq cannot reach the keys and values of {type(model).__name__}, so it has no FP8 KV cache.")
-    AttentionInterface.register(IMPLEMENTATION, _attend)
-    AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
-    model.config.get_text_config()._attn_implementation_internal = IMPLEMENTATION
+    for name, attend in zip(WRAPPED, (_attend_sdpa, _attend_eager), strict=True):
+        AttentionInterface.register(PREFIX + name, attend)
+        AttentionMaskInterface.register(PREFIX + name, AttentionMaskInterface()[name])
+    model.config.get_text_config()._attn_implementation_internal = PREFIX + _implementation(model)
 
 
 @contextmanager
-def on_kv_cache(block: nn.Module, watch: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
-    """Call `watch(name, keys, values)` from each attention module, once attention is intercepted."""
-    for name, module in block.named_modules():
-        vars(module)["watch_cache"] = partial(watch, name)
-    try:
+def on_kv_cache(block: nn.Module, watch: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """Call `watch(name of a scale, what it would cover)` from each attention module, once attention is intercepted."""
+    latents: list[Tensor] = []
+
+    def watch_attention(name: str, module: Any, key: Tensor, value: Tensor) -> None:
+        if not has_latent(module):
+            for leaf, x in zip(KV_SCALES, (key, value), strict=True):
+                watch(f"{name}.{leaf}", x)
+            return
+        rotary = key[:, 0, :, key.shape[-1] - module.qk_rope_head_dim :]
+        cached = cat([latents.pop().flatten(0, -2), rotary.flatten(0, -2)], -1)
+        for leaf in LATENT_SCALES:
+            watch(f"{name}.{leaf}", cached)
+
+    with ExitStack() as stack:
+        for name, module in block.named_modules():
+            vars(module)["watch_cache"] = partial(watch_attention, name, module)
+            stack.callback(vars(module).pop, "watch_cache")
+            if has_latent(module):
+                norm = module.get_submodule(LATENT_NORM)
+                stack.enter_context(norm.register_forward_hook(lambda _, __, x: latents.append(x)))
         yield
-    finally:
-        for module in block.modules():
-            del vars(module)["watch_cache"]

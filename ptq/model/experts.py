@@ -1,34 +1,95 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+Activate = Callable[[Tensor], Tensor]
+
+
+class FusedForm(NamedTuple):
+    """How a module holds its experts: in `down_proj`, and in `gate_up_proj` or `up_proj`."""
+
+    is_transposed: bool  # as [experts, in, out]
+    has_gate: bool
+    has_bias: bool
+    is_interleaved: bool  # the gate's rows and the up projection's take turns
+
+    @property
+    def up_name(self) -> str:
+        return "gate_up_proj" if self.has_gate else "up_proj"
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """The usual names of one expert's Linears."""
+        if self.has_gate and not self.is_interleaved:
+            return "gate_proj", "up_proj", "down_proj"
+        return self.up_name, "down_proj"
+
+
+def _is_llama4(module: nn.Module) -> bool:
+    """It alone is called with every token once for each expert, in place of the router's choices."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    """The three names are those by which transformers' `use_experts_implementation` describes a module."""
+    return _is_llama4(module) or all(hasattr(module, name) for name in ("is_transposed", "has_gate", "has_bias"))
+
+
+def fused_form(module: Any) -> FusedForm | None:
+    """None unless it is fused experts that `Experts` computes the same as."""
+    if _is_llama4(module):
+        return FusedForm(is_transposed=True, has_gate=True, has_bias=False, is_interleaved=False)
+    if not is_fused_experts(module) or getattr(module, "has_post_expert_norm", False):
+        return None
+    is_interleaved = not getattr(module, "is_concatenated", True)
+    form = FusedForm(module.is_transposed, module.has_gate, module.has_bias, is_interleaved)
+    expected = {form.up_name, "down_proj"}
+    if form.has_bias:
+        expected |= {f"{name}_bias" for name in expected}
+    return form if {name for name, _ in module.named_parameters()} == expected else None
+
+
+def sort_by_expert(hidden_states: Tensor, top_k_index: Tensor, input_weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A token's row for each of its choices, and the order that sorted the flattened choices."""
+    order = top_k_index.flatten().argsort(stable=True)
+    inputs = hidden_states[order // top_k_index.shape[1]]
+    if input_weights is not None:
+        inputs = inputs * input_weights.flatten()[order, None]
+    return inputs, order
 
 
 class Experts(nn.ModuleList):
     """One module per expert. Its projections keep the checkpoint's names, in the order gate, up, down."""
 
-    activate: Callable[[Tensor], Tensor]
+    activate: Activate
 
-    def __init__(self, fused: nn.Module, projections: Sequence[str], shapes: Sequence[torch.Size], count: int) -> None:
+    def __init__(self, fused: Any, form: FusedForm, projections: Sequence[str]) -> None:
         super().__init__()
-        dtype = next(fused.parameters()).dtype
+        count, *down_shape = fused.down_proj.shape
+        hidden_size, intermediate_size = reversed(down_shape) if form.is_transposed else down_shape
+        up_rows = getattr(fused, form.up_name).shape[2 if form.is_transposed else 1] // (len(projections) - 1)
+        make_linear = partial(nn.Linear, bias=form.has_bias, device="meta", dtype=fused.down_proj.dtype)
         for _ in range(count):
-            expert = nn.ModuleDict()
-            for name, (out_features, in_features) in zip(projections, shapes, strict=True):
-                expert[name] = nn.Linear(in_features, out_features, bias=False, device="meta", dtype=dtype)
+            expert = nn.ModuleDict({name: make_linear(hidden_size, up_rows) for name in projections[:-1]})
+            expert[projections[-1]] = make_linear(intermediate_size, hidden_size)
             self.append(expert)
+        self.weighs_inputs = _is_llama4(fused)  # by the router's scores, where others weigh the outputs
         # The fused module stays on only for its activation, out of sight of the state dict.
         for name, _ in list(fused.named_parameters(recurse=False)):
             delattr(fused, name)
-        vars(self)["activate"] = fused._apply_gate if fused.has_gate else fused.act_fn
+        if _is_llama4(fused):
+            vars(self)["activate"] = partial(_gate, fused.act_fn)
+        else:
+            vars(self)["activate"] = fused._apply_gate if form.has_gate else fused.act_fn
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        choices = top_k_index.flatten()
-        order = choices.argsort(stable=True)
-        counts = torch.bincount(choices, minlength=len(self)).tolist()
-        sorted_inputs = hidden_states[order // top_k_index.shape[1]]
+        counts = torch.bincount(top_k_index.flatten(), minlength=len(self)).tolist()
+        sorted_inputs, order = sort_by_expert(hidden_states, top_k_index, top_k_weights if self.weighs_inputs else None)
         outputs = []
         for expert, inputs in zip(self, sorted_inputs.split(counts), strict=True):
             if len(inputs):
@@ -37,16 +98,36 @@ class Experts(nn.ModuleList):
         del sorted_inputs, inputs  # as large as the copies below
         # Gathering and summing, unlike index_add_, gives the same bits every time.
         routed = torch.cat(outputs)[order.argsort()].unflatten(0, top_k_index.shape)
-        return (routed * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        if not self.weighs_inputs:
+            routed = routed * top_k_weights[..., None]
+        return routed.sum(1).to(hidden_states.dtype)
 
 
-def is_fused_experts(module: nn.Module) -> bool:
-    """Whether transformers' `use_experts_implementation` describes this module."""
-    return all(hasattr(module, name) for name in ("is_transposed", "has_gate", "has_bias"))
+def _gate(activation: Activate, gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return activation(gate) * up
 
 
-def can_split(fused: nn.Module) -> bool:
-    """Whether `Experts` computes the same."""
-    if fused.has_bias or getattr(fused, "has_post_expert_norm", False):
-        return False
-    return getattr(fused, "is_concatenated", True) and len(list(fused.parameters())) == 2
+class _Llama4Moe(nn.Module):
+    """Llama 4's layer, but sending each token only to the experts that its router chose."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.top_k = layer.top_k
+        self.experts = layer.experts
+        self.router = layer.router
+        self.shared_expert = layer.shared_expert
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        hidden_states = hidden_states.flatten(0, -2)
+        scores, logits = self.router(hidden_states)
+        weights, choices = scores.topk(self.top_k)
+        return self.experts(hidden_states, choices, weights) + self.shared_expert(hidden_states), logits
+
+
+def separate_experts(model: nn.Module, owner: str, form: FusedForm, projections: Sequence[str]) -> None:
+    fused = model.get_submodule(owner)
+    model.set_submodule(owner, Experts(fused, form, projections))
+    if _is_llama4(fused):
+        parent = owner.rpartition(".")[0]
+        model.set_submodule(parent, _Llama4Moe(model.get_submodule(parent)))

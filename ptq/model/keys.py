@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ptq.formats.compressed_layer import SUFFIXES
-from ptq.model.experts import Experts, can_split, is_fused_experts
+from ptq.model.experts import fused_form, separate_experts
 
 LAYER_SUFFIX = re.compile(rf"\.({'|'.join(SUFFIXES)})$")
 EXPERT_KEY = re.compile(r"\.(\d+)\.(\w+)\.weight$")
@@ -29,7 +28,14 @@ class ExpertKey(NamedTuple):
     projection: str
 
 
-def _match(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, Conversion]]:
+class KeyMap(NamedTuple):
+    direct: dict[str, str]  # parameter -> key, where they match one to one
+    converted: dict[str, str]  # key -> the parameter that transformers converts it into
+    foreign_experts: frozenset[str]  # modules whose experts are stored one by one, which transformers cannot load
+
+
+def _match(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, Conversion], dict[str, str]]:
+    """The last is for the keys that match nothing: what each is renamed to."""
     transforms = get_model_conversion_mapping(model)
     renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
@@ -37,6 +43,7 @@ def _match(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, C
     state = model.state_dict()
     direct = {}
     converted = {}
+    unmatched = {}
     # A quantized layer's tensors go wherever its weight would.
     for key in dict.fromkeys(LAYER_SUFFIX.sub(".weight", key) for key in keys):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
@@ -46,7 +53,21 @@ def _match(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, C
             direct[name] = key
         elif key in state:
             direct[key] = key
-    return direct, converted
+        else:
+            unmatched[key] = name
+    return direct, converted, unmatched
+
+
+def parameter_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """What the model now calls each of these, which may be from an older version of it. Unknown ones are left out."""
+    names = list(names)
+    state = model.state_dict()
+    renamed = {key: name for name, key in _match(model, names)[0].items()}
+    return renamed | {name: name for name in names if name in state}
+
+
+def is_converted(model: Any, key: str) -> bool:
+    return bool(_match(model, [key])[1])
 
 
 def _expert_keys(converted: dict[str, Conversion]) -> dict[str, list[ExpertKey]]:
@@ -59,30 +80,38 @@ def _expert_keys(converted: dict[str, Conversion]) -> dict[str, list[ExpertKey]]
     return found
 
 
-def _separate_experts(fused: Any, keys: list[ExpertKey], converted: dict[str, Conversion]) -> Experts:
-    running_order = {}
+def _running_order(keys: list[ExpertKey], converted: dict[str, Conversion]) -> list[str]:
+    """The projections' names."""
+    order = {}
     for key, _, projection in keys:
         is_down = converted[key].parameter.endswith("down_proj")
-        running_order[projection] = (is_down, converted[key].position)
-    projections = sorted(running_order, key=lambda projection: running_order[projection])
-    count, *down = fused.down_proj.shape
-    down_shape = torch.Size(down[::-1] if fused.is_transposed else down)
-    up_shapes = [down_shape[::-1]] * (len(projections) - 1)
-    return Experts(fused, projections, [*up_shapes, down_shape], count)
+        order[projection] = (is_down, converted[key].position)
+    return sorted(order, key=lambda projection: order[projection])
 
 
-def map_keys(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Parameter -> key where they match one to one, and key -> parameter where transformers converts.
+def _separate_foreign_experts(model: Any, unmatched_names: Iterable[str]) -> frozenset[str]:
+    prefix = f"{model.base_model_prefix}."
+    names = {name.removeprefix(prefix) for name in unmatched_names}
+    owners = []
+    for owner, module in list(model.named_modules()):
+        form = fused_form(module)
+        if form and f"{owner.removeprefix(prefix)}.0.down_proj.weight" in names:
+            separate_experts(model, owner, form, form.projections)
+            owners.append(owner)
+    return frozenset(owners)
 
-    Where the checkpoint holds a matrix for each expert, the model's fused experts are replaced by Linears.
-    """
-    direct, converted = _match(model, keys)
+
+def map_keys(model: Any, keys: Iterable[str]) -> KeyMap:
+    """Where the checkpoint holds a matrix for each expert, the model's fused experts are replaced by Linears."""
+    direct, converted, unmatched = _match(model, keys)
     for owner, expert_keys in _expert_keys(converted).items():
-        fused = model.get_submodule(owner)
-        if not (is_fused_experts(fused) and can_split(fused)):
+        form = fused_form(model.get_submodule(owner))
+        if form is None or form.has_bias or form.is_interleaved:
             continue
-        model.set_submodule(owner, _separate_experts(fused, expert_keys, converted))
+        separate_experts(model, owner, form, _running_order(expert_keys, converted))
         for key, expert, projection in expert_keys:
             direct[f"{owner}.{expert}.{projection}.weight"] = key
             del converted[key]
-    return direct, {key: conversion.parameter for key, conversion in converted.items()}
+    if foreign_experts := _separate_foreign_experts(model, unmatched.values()):
+        direct |= _match(model, unmatched)[0]
+    return KeyMap(direct, {key: conversion.parameter for key, conversion in converted.items()}, foreign_experts)

@@ -12,16 +12,18 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 class _PreallocatedLayer(DynamicLayer):
     """transformers' own layer copies all keys and values for each new token, which costs twice what attention does."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, new_tokens: int) -> None:
         super().__init__()
-        self.capacity = capacity
+        self.new_tokens = new_tokens
         self.buffers: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         states = (key_states, value_states)
         if not self.is_initialized:
             self.lazy_initialization(*states)
-            self.buffers = [new.new_empty(*new.shape[:-2], self.capacity, new.shape[-1]) for new in states]
+            # The first pass may hold more than the prompt, as some models put learned tokens ahead of it.
+            capacity = key_states.shape[-2] + self.new_tokens
+            self.buffers = [new.new_empty(*new.shape[:-2], capacity, new.shape[-1]) for new in states]
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
         for buffer, new in zip(self.buffers, states, strict=True):
@@ -31,14 +33,14 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 @contextmanager
-def preallocated_cache(model: nn.Module, capacity: int) -> Iterator[None]:
-    """For `generate`, up to `capacity` tokens. Sliding windows and recurrent states keep their own layers."""
+def preallocated_cache(model: nn.Module, new_tokens: int) -> Iterator[None]:
+    """For one `generate` of so many tokens. Sliding windows and recurrent states keep their own layers."""
 
     def replace_layers(_model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
         for cache in (value for value in kwargs.values() if isinstance(value, DynamicCache)):
             for index, layer in enumerate(cache.layers):
                 if type(layer) is DynamicLayer and not layer.is_initialized:
-                    cache.layers[index] = _PreallocatedLayer(capacity)
+                    cache.layers[index] = _PreallocatedLayer(new_tokens)
 
     with model.register_forward_pre_hook(replace_layers, with_kwargs=True):
         yield

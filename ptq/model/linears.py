@@ -1,14 +1,17 @@
 """A model's Linear layers, and the roles that their names and shapes show."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ptq.model.experts import Experts, is_fused_experts
 from ptq.model.skeleton import Skeleton
 
 Shapes = Mapping[str, tuple[int, int]]  # layer -> (out_features, in_features)
+PROBE_SIZE = 64
 
 
 def weight_of(module: nn.Module, layer: str) -> Tensor:
@@ -26,6 +29,25 @@ def largest_input_size(shapes: Shapes) -> int:
 def names_under(prefix: str, names: Iterable[str]) -> list[str]:
     """Those that start with the prefix, without it."""
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """A subclass with code of its own counts if it is seen to compute what a Linear does."""
+    if not isinstance(module, nn.Linear):
+        return False
+    if type(module).forward is nn.Linear.forward:
+        return True
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(shape, generator=generator) for shape in ((PROBE_SIZE, PROBE_SIZE), (2, 3, PROBE_SIZE)))
+    bias = None if module.bias is None else weight[0]
+    probe = copy.copy(module)
+    probe._parameters = {"weight": weight, "bias": bias}  # type: ignore[dict-item]
+    probe.in_features = probe.out_features = PROBE_SIZE
+    x *= 1000  # into any clamp
+    try:
+        return torch.allclose(probe(x), nn.functional.linear(x, weight, bias), atol=0.01)
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError):  # it takes or gives something else
+        return False
 
 
 def routers(skeleton: Skeleton) -> set[str]:
@@ -59,7 +81,7 @@ def expert_owners(skeleton: Skeleton) -> dict[str, str]:
 def block_linears(skeleton: Skeleton) -> dict[str, tuple[int, int]]:
     """The layers that are quantized by default. The head, embeddings, routers and any vision tower are not."""
     tied = {name.removesuffix(".weight") for name in (*skeleton.tied, *skeleton.tied.values())}
-    kept = routers(skeleton) | tied
+    kept = routers(skeleton) | tied | skeleton.kept.keys()
     return {
         name: (module.out_features, module.in_features)
         for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name)

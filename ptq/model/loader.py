@@ -14,11 +14,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
-from ptq.formats.compressed_config import check_config, find_scheme
+from ptq.formats.compressed_config import EMBEDDING_CLASS, check_config, find_scheme
 from ptq.formats.compressed_layer import decode_layer, layer_keys
+from ptq.formats.grid import QuantizedLayer
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
-from ptq.model.attention import KV_SCALES, intercept_attention
+from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
+from ptq.model.linears import is_plain_linear
 from ptq.model.norms import fuse_norms
+from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
@@ -76,6 +79,14 @@ def _load_converted(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.
     model.requires_grad_(False)
 
 
+def _quantized_module(module: Any, layer: QuantizedLayer, backend: str) -> nn.Module:
+    if isinstance(module, nn.Embedding):
+        return PackedEmbedding(module, layer)
+    if backend == "cuda":
+        return KernelLinear([[layer]], module.bias, module.weight.dtype)
+    return ReferenceLinear(layer, module.bias, module.weight.dtype)
+
+
 def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch.device, backend: str) -> set[str]:
     """Swap in the layers that are stored quantized. Returns the names of the weights that they replace."""
     if not skeleton.quantization:
@@ -87,18 +98,19 @@ def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch
         keys = layer_keys(stored_name, skeleton.source.headers)
         if keys.keys() <= {"weight"}:
             continue
-        linear = skeleton.model.get_submodule(name)
-        scheme = find_scheme(skeleton.quantization, [name, stored_name])
-        if scheme is None or not isinstance(linear, nn.Linear):
+        module = skeleton.model.get_submodule(name)
+        class_name = EMBEDDING_CLASS if isinstance(module, nn.Embedding) else "Linear"
+        scheme = find_scheme(skeleton.quantization, [name, stored_name], class_name)
+        if scheme is None or not (isinstance(module, nn.Embedding) or is_plain_linear(module)):
             raise PtqError(f"{stored_name} is stored quantized, but the config has no scheme for it as a Linear.")
         stored = skeleton.source.read(keys.values())
         tensors = {suffix: stored[key].to(device, copy=True) for suffix, key in keys.items()}
-        layer = decode_layer(stored_name, tensors, scheme, linear.out_features, linear.in_features)
-        if backend == "cuda":
-            skeleton.model.set_submodule(name, KernelLinear([[layer]], linear.bias, linear.weight.dtype))
-        else:
-            skeleton.model.set_submodule(name, ReferenceLinear(layer, linear.bias, linear.weight.dtype))
-        replaced.add(f"{name}.weight")
+        layer = decode_layer(stored_name, tensors, scheme, *module.weight.shape)
+        twins = [copy for copy, original in skeleton.tied.items() if original == f"{name}.weight"]
+        for parameter in (f"{name}.weight", *twins):
+            owner = parameter.removesuffix(".weight")
+            skeleton.model.set_submodule(owner, _quantized_module(skeleton.model.get_submodule(owner), layer, backend))
+            replaced.add(parameter)
     return replaced
 
 
@@ -137,6 +149,10 @@ def _load_kv_scales(skeleton: Skeleton, index: int, block: nn.Module) -> None:
             scales = skeleton.source.read(keys.values())
             for leaf, key in keys.items():
                 block.get_submodule(name).register_buffer(leaf, scales[key].clone())
+        elif (key := f"{stored_name}.{LATENT_SCALES[0]}") in skeleton.source.headers:
+            attention = block.get_submodule(name)
+            if has_latent(attention):
+                round_latent_from_now_on(attention, skeleton.source.read([key])[key].clone())
 
 
 def load_outside_blocks(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:

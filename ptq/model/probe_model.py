@@ -4,23 +4,59 @@ Its weights are random and float32. Each Linear has a low rank, and of the block
 """
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PretrainedConfig
 
 from ptq.model.call import BlockCall, hidden_states_of, replaced_forward
+from ptq.model.linears import is_plain_linear
 from ptq.model.loader import assign, clone_block
 from ptq.model.skeleton import Skeleton
 from ptq.model.tracer import block_signature, randomize_
+from ptq.util.errors import first_line
 
 RANK = 8
 VOCABULARY = 64
 TOKENS = 16
+LARGE_TABLE = 2**22  # values
+MAX_VALUES = 2**29  # of a parameter that cannot be made small
+DESCRIPTIONS = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
+
+
+class ProbeError(Exception):
+    """Its message completes "..., since ..."."""
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """A model's own code may raise nearly anything on a probe that it would not on its real weights."""
+    try:
+        yield
+    except (RuntimeError, AttributeError, LookupError, ValueError, TypeError, AssertionError) as error:
+        raise ProbeError(f"its code does not run on stand-ins for its layers ({first_line(error, 80)})") from error
+
+
+class _WatchedWeight(Tensor):
+    """Tells its layer if more than its dtype or device is asked of it, which a quantized layer could not give."""
+
+    layer: "LowRankLinear"
+
+    def _values(self) -> Tensor:
+        self.layer.weight_was_read = True
+        return self.layer.get_parameter("1.weight") @ self.layer.get_parameter("0.weight")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DESCRIPTIONS:
+            return func(torch.empty(0))
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class LowRankLinear(nn.Sequential):
@@ -31,21 +67,32 @@ class LowRankLinear(nn.Sequential):
             nn.Linear(linear.in_features, RANK, bias=False, device="meta"),
             nn.Linear(RANK, linear.out_features, bias=linear.bias is not None, device="meta"),
         )
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.weight_was_read = False
 
     @property
     def weight(self) -> Tensor:
-        """Holds no values. Some models ask a layer's weight for its dtype or device."""
-        return torch.empty(0)
+        watched = torch.empty(0).as_subclass(_WatchedWeight)
+        watched.layer = self
+        return watched
+
+    @property
+    def bias(self) -> Any:
+        return self[1].bias
 
 
 def _make_small_and_random_(root: nn.Module, generator: torch.Generator) -> None:
-    for name, module in list(root.named_modules()):
-        if type(module) is nn.Linear:
+    for name, module in list(root.named_modules(remove_duplicate=False)):
+        if isinstance(module, nn.Linear) and is_plain_linear(module):
             root.set_submodule(name, LowRankLinear(module))
-        elif isinstance(module, nn.Embedding):
+        elif isinstance(module, nn.Embedding) and module.weight.numel() > LARGE_TABLE:
             module.weight = nn.Parameter(module.weight[:VOCABULARY])
             module.padding_idx = None
+            module.register_forward_pre_hook(lambda _, args: (args[0] % VOCABULARY, *args[1:]))
     for name, parameter in list(root.named_parameters(remove_duplicate=False)):
+        if parameter.numel() > MAX_VALUES:
+            raise ProbeError(f"{name} is too large to try")
         assign(root, name, torch.empty(parameter.shape))
     randomize_(root.float(), generator)
 

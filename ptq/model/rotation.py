@@ -5,7 +5,7 @@ R2 turns each head's values, between the value and output projections.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -13,12 +13,11 @@ from torch import nn
 from ptq.model.call import BlockCall
 from ptq.model.folds import TOLERANCE, Fold, is_norm
 from ptq.model.linears import names_under, output_projections, weight_of
-from ptq.model.probe_model import LowRankLinear, ProbeModel
+from ptq.model.probe_model import LowRankLinear, ProbeError, ProbeModel, probing
 from ptq.model.skeleton import Skeleton
 from ptq.model.tracer import trace_block
 from ptq.sources.rotation import COLUMNS, ROWS, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps
 from ptq.util.devices import CPU
-from ptq.util.errors import first_line
 
 Steps = list[tuple[str, Step]]  # each with its parameter
 
@@ -55,7 +54,7 @@ def _block_steps(model: nn.Module, prefix: str, call: BlockCall) -> tuple[Steps,
     block = model.get_submodule(prefix.removesuffix("."))
     hidden_size = call.hidden_states.shape[-1]
     shapes = {
-        name: (len(weight_of(layer, "1")), weight_of(layer, "0").shape[1])
+        name: (layer.out_features, layer.in_features)
         for name, layer in block.named_modules()
         if isinstance(layer, LowRankLinear)
     }
@@ -151,25 +150,11 @@ def _for_all_blocks(skeleton: Skeleton, probe: ProbeModel, probe_steps: Steps) -
     return steps
 
 
-def _untied_keys(skeleton: Skeleton) -> dict[str, str]:
-    untied = {}
-    for pair in skeleton.tied.items():
-        if any(map(skeleton.is_in_block, pair)):
-            raise NotRotatableError(f"{pair[0]} is shared between blocks")
-        copy, original = pair if pair[1] in skeleton.keys else reversed(pair)
-        if copy in skeleton.keys:  # the checkpoint holds both
-            untied[skeleton.keys[copy]] = skeleton.keys[copy]
-        else:
-            untied[copy] = skeleton.keys[original]
-    return untied
-
-
-def _by_key(skeleton: Skeleton, steps: Steps, untied: Mapping[str, str]) -> dict[str, Sequence[Step]]:
+def _by_key(skeleton: Skeleton, steps: Steps) -> Rotation:
     def key_of(parameter: str) -> str:
-        key = skeleton.keys.get(parameter, parameter)
-        if parameter in skeleton.transposed or not (parameter in skeleton.keys or key in untied):
+        if parameter in skeleton.transposed or parameter not in skeleton.keys:
             raise NotRotatableError(f"the checkpoint holds {parameter} in another form")
-        return key
+        return skeleton.keys[parameter]
 
     keyed: Steps = []
     for name, step in steps:
@@ -180,14 +165,14 @@ def _by_key(skeleton: Skeleton, steps: Steps, untied: Mapping[str, str]) -> dict
 
 
 def find_rotation(skeleton: Skeleton) -> Rotation:
-    """Reads no weights. Raises NotRotatableError."""
+    """The head must be untied. Reads no weights. Raises NotRotatableError."""
+    if shared := next(iter(skeleton.tied), None):
+        raise NotRotatableError(f"{shared} is shared with another layer")
     ends = _ends_of_stream(skeleton)
-    untied = _untied_keys(skeleton)
     try:
-        probe = ProbeModel(skeleton)
-        probe_steps = _checked_steps(skeleton, probe, *ends)
-    except (RuntimeError, AttributeError, LookupError, ValueError, TypeError) as error:  # from the model's own code
-        raise NotRotatableError(
-            f"its code does not run on stand-ins for its layers ({first_line(error, 80)})"
-        ) from error
-    return Rotation(_by_key(skeleton, _for_all_blocks(skeleton, probe, probe_steps), untied), untied)
+        with probing():
+            probe = ProbeModel(skeleton)
+            probe_steps = _checked_steps(skeleton, probe, *ends)
+    except ProbeError as error:
+        raise NotRotatableError(str(error)) from error
+    return _by_key(skeleton, _for_all_blocks(skeleton, probe, probe_steps))

@@ -1,6 +1,6 @@
 """A model without its weights, together with the source that has them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from ptq.model.architecture import empty_model, find_blocks, replace_conv1d, sto
 from ptq.model.heads import check_is_decoder, language_model_class, other_head_class
 from ptq.model.keys import map_keys
 from ptq.sources.source import Source
+from ptq.sources.untied import UntiedSource
 from ptq.util.errors import PtqError
 
 
@@ -25,6 +26,8 @@ class Skeleton:
     quantization: dict[str, Any] | None  # the checkpoint's quantization_config
     stored_dtype: torch.dtype
     is_language_model: bool  # or else it has a classifier, reward or pooling head
+    foreign_experts: frozenset[str]  # modules whose experts are stored one by one, which transformers cannot load
+    kept: dict[str, str] = field(default_factory=dict)  # Linears that must not be quantized, and why
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -113,7 +116,7 @@ def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_langu
     auto_class = other_class or language_model_class(config)
     model = empty_model(auto_class, config, dtype or checkpoint_dtype, source.trust_remote_code)
     transposed = replace_conv1d(model)
-    keys, converted = map_keys(model, source.headers)
+    keys, converted, foreign_experts = map_keys(model, source.headers)
     return Skeleton(
         source=source,
         model=model,
@@ -124,7 +127,18 @@ def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_langu
         quantization=quantization,
         stored_dtype=checkpoint_dtype,
         is_language_model=other_class is None,
+        foreign_experts=foreign_experts,
     )
+
+
+def with_untied_head(skeleton: Skeleton) -> Skeleton:
+    """The head and the embeddings get a key each, so that they can be changed apart."""
+    copies = {}
+    for pair in skeleton.tied.items():
+        copy, original = pair if pair[1] in skeleton.keys else reversed(pair)
+        if copy not in skeleton.keys and not skeleton.is_in_block(copy):
+            copies[copy] = skeleton.keys[original]
+    return replace(build_skeleton(UntiedSource(skeleton.source, copies), skeleton.dtype), kept=skeleton.kept)
 
 
 def check_complete(skeleton: Skeleton) -> None:

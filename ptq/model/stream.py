@@ -48,6 +48,15 @@ def make_batches(sequences: Sequence[Tensor], tokens_per_batch: int) -> list[Ten
     return batches
 
 
+def by_sequence(hidden_states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+    """A batch of one for each sequence. Some models keep several streams, on an axis ahead of the batch's."""
+    return hidden_states.split(1, batch_axis(hidden_states, tokens))
+
+
+def batch_axis(hidden_states: Tensor, tokens: Tensor) -> int:
+    return 0 if hidden_states.shape[:2] == tokens.shape else 1
+
+
 class Stream:
     """Batches waiting at the entrance of one block. What is outside the blocks must be loaded."""
 
@@ -147,5 +156,7 @@ class Stream:
         """Each sequence's tokens and logits, once all blocks are passed. One sequence's logits exist at a time."""
         for batch in self.batches:
             output = batch.output()
-            for tokens, hidden_states in zip(batch.tokens, hidden_states_of(output).split(1), strict=True):
+            for tokens, hidden_states in zip(
+                batch.tokens, by_sequence(hidden_states_of(output), batch.tokens), strict=True
+            ):
                 yield tokens, self.sequence_logits(tokens, hidden_states, output)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ptq.model.call import BlockCall, hidden_states_of, replaced_forward, returning
 from ptq.model.loader import load_block
@@ -40,12 +40,12 @@ def _agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=1e-2, atol=1e-4, equal_nan=True)
 
 
-def check_streamable(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
+def streaming_obstacle(skeleton: Skeleton, first_block: nn.Module, device: torch.device) -> str | None:
     """What is outside the blocks must be loaded."""
     tokens = torch.arange(1, 1 + PROBE_TOKENS, device=device)[None]
     stream = Stream(skeleton, [tokens], device, caching=False)
     (batch,) = stream.batches
-    real_output = stream.call_for(batch).run(load_block(skeleton, 0, device, backend))
+    real_output = stream.call_for(batch).run(first_block)
 
     own_calls: Calls = []
     stand_ins = [partial(_stand_in, index, real_output, own_calls) for index in range(skeleton.depth)]
@@ -62,9 +62,14 @@ def check_streamable(skeleton: Skeleton, device: torch.device, backend: str = "r
     else:
         pairs = [(own, streamed) for (_, own), (_, streamed) in zip(own_calls, streamed_calls, strict=True)]
         if all(_agree(*pair) for pair in [*pairs, (own_result, streamed_result)]):
-            return
+            return None
         cause = "mixes the outputs of several blocks"
-    raise PtqError(
+    return (
         f"{type(skeleton.model).__name__} {cause}, so ptq cannot calibrate or score it a block at a time. "
         "`ptq quantize --method rtn --no-validate` needs neither."
     )
+
+
+def check_streamable(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
+    if obstacle := streaming_obstacle(skeleton, load_block(skeleton, 0, device, backend), device):
+        raise PtqError(obstacle)

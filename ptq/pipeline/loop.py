@@ -1,7 +1,7 @@
 """The one loop: load a block, solve it, write it, and advance the calibration text through it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -9,6 +9,7 @@ from ptq.calibrate.data.variety import with_long_sequences
 from ptq.calibrate.input_rounding import input_rounding, round_inputs_from_now_on
 from ptq.model.activation_store import ActivationStore
 from ptq.model.architecture import choose_seq_len
+from ptq.model.folds import Fold
 from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, prefetch_blocks
 from ptq.model.stream import Stream, make_batches
@@ -74,6 +75,14 @@ def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStor
     return Streams(quantized, original)
 
 
+def _can_store(plan: Plan, prefix: str, fold: Fold) -> bool:
+    """Not if it changes a weight that other blocks share, or that transformers builds from the stored ones."""
+    skeleton = plan.skeleton
+    shared = {*skeleton.tied, *skeleton.tied.values()}
+    names = [f"{prefix}{module}.weight" for module in (fold.producer, *fold.consumers)]
+    return all(name in skeleton.keys and name not in shared for name in names)
+
+
 def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, streams: Streams) -> BlockJob:
     skeleton = plan.skeleton
     prefix = skeleton.prefix(index)
@@ -83,6 +92,7 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
         if prefix + name in skeleton.keys:
             stored_dtypes[name] = skeleton.source.headers[skeleton.keys[prefix + name]].dtype
     structure = tracer.trace_next(block, layers)
+    structure = replace(structure, folds=tuple(fold for fold in structure.folds if _can_store(plan, prefix, fold)))
     file_histograms = plan.calibration.histograms_under(prefix, plan.device) if plan.calibration else {}
     for shared in structure.inputs if plan.calibration else ():
         if shared.name not in file_histograms:

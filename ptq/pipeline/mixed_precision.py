@@ -24,7 +24,7 @@ from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import largest_input_size, names_under, weight_of
 from ptq.model.loader import load_block
-from ptq.model.stream import Batch, Stream, make_batches
+from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.model.structure import BLOCK_INPUT, SharedInput
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.config import solver_config
@@ -57,7 +57,7 @@ def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator, hea
     gradients: list[Tensor] = []
     for index, tokens in enumerate(batch.tokens):
         with deterministic_gradients():
-            hidden = hidden_states_of(output)[index : index + 1].detach().requires_grad_()
+            hidden = by_sequence(hidden_states_of(output), batch.tokens)[index].detach().requires_grad_()
             logits = stream.sequence_logits(tokens, hidden, output)
             logit_gradient = logits.detach().float().softmax(-1)
             drawn = torch.multinomial(logit_gradient, 1, generator=generator)
@@ -65,7 +65,7 @@ def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator, hea
             gradients += torch.autograd.grad(logits, hidden, logit_gradient.to(logits.dtype))
         if head:
             head.add(head_inputs[index], logit_gradient)
-    return torch.cat(gradients)
+    return torch.cat(gradients, batch_axis(hidden_states_of(output), batch.tokens))
 
 
 def _layer_costs(weight: Tensor, importance: Tensor, row_shares: Tensor, options: Sequence[QuantSpec]) -> list[float]:

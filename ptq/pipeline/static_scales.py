@@ -9,7 +9,7 @@ from ptq.formats.histogram import Histogram
 from ptq.formats.scales import LARGEST_NVFP4, scale_codec
 from ptq.formats.scheme import FP8, KV_CACHE_GRID, Grid, Scheme
 from ptq.formats.thresholds import choose_threshold, qparams_for_threshold
-from ptq.model.attention import KV_SCALES
+from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.structure import Stage
 from ptq.pipeline.config import SolverConfig
 
@@ -38,8 +38,10 @@ def input_qparams(
 
 
 def kv_scales(histograms: Mapping[str, Histogram], calibrator: str, config: SolverConfig) -> dict[str, Tensor]:
-    return {
-        name: _static_qparams(histogram, KV_CACHE_GRID, calibrator, config).scales
-        for name, histogram in histograms.items()
-        if name.endswith(KV_SCALES)
-    }
+    scales = {}
+    for name, histogram in histograms.items():
+        if name.endswith(KV_SCALES):
+            scales[name] = _static_qparams(histogram, KV_CACHE_GRID, calibrator, config).scales
+        if name.endswith(LATENT_SCALES):  # vLLM may take 1 in its place, which rounds as any power of two does
+            scales[name] = scales[name].log2().ceil().exp2()
+    return scales

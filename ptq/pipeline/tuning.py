@@ -16,7 +16,7 @@ from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import build_skeleton
-from ptq.model.stream import Batch, Snapshot, Stream, make_batches
+from ptq.model.stream import Batch, Snapshot, Stream, by_sequence, make_batches
 from ptq.pipeline.tunable_block import TunableBlock
 from ptq.pipeline.work import TUNED
 from ptq.planning.text_size import TextSize
@@ -62,9 +62,11 @@ class _Student:
         teacher_output = batch.output()
         output = stream.batches[0].output()
         for index, tokens in enumerate(batch.tokens):
-            teacher_hidden = hidden_states_of(teacher_output)[index, None]
+            teacher_hidden = by_sequence(hidden_states_of(teacher_output), batch.tokens)[index]
             log_p = self.teacher.sequence_logits(tokens, teacher_hidden, teacher_output).float().log_softmax(-1)
-            log_q = stream.sequence_logits(tokens, hidden[index, None], output).float().log_softmax(-1)
+            log_q = (
+                stream.sequence_logits(tokens, by_sequence(hidden, batch.tokens)[index], output).float().log_softmax(-1)
+            )
             yield nn.functional.kl_div(log_q, log_p, reduction="sum", log_target=True)
 
     def mean_kl(self, batches: Sequence[Batch]) -> float:

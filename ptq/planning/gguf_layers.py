@@ -19,6 +19,7 @@ DEFAULT_MIX = "q4_k_m"
 def _check_settings(recipe: Recipe) -> None:
     flags = {
         "--activations": recipe.activations not in (None, "none"),
+        "--embeddings": recipe.embeddings,
         "--static": recipe.static,
         "--kv-cache": recipe.kv_cache,
         "--granularity": recipe.granularity,

@@ -1,7 +1,7 @@
 """Which layers are quantized, and to which scheme each."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -10,11 +10,13 @@ from typing import Any
 from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import Shapes, block_linears, expert_owners, weight_of
+from ptq.model.packed_embedding import can_pack
 from ptq.model.skeleton import Skeleton
-from ptq.planning.schemes import choose_scheme
+from ptq.model.stacked_experts import stacked_experts
+from ptq.planning.schemes import choose_scheme, embedding_scheme, tiny_misfits
 from ptq.recipe import Recipe, recipe_for_layers
 from ptq.util.errors import PtqError
-from ptq.util.text import examples
+from ptq.util.text import counted, examples
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,23 @@ def _matching(skeleton: Skeleton, pattern: str, names: Iterable[str]) -> list[st
     return [name for name in names if matches(name) or matches(skeleton.stored_name(name))]
 
 
-def _requested_head(skeleton: Skeleton, recipe: Recipe, shapes: Shapes) -> dict[str, tuple[int, int]]:
+def ignored_modules(skeleton: Skeleton, recipe: Recipe, names: Collection[str]) -> set[str]:
+    return {name for pattern in recipe.ignore for name in _matching(skeleton, pattern, names)}
+
+
+def names_head(skeleton: Skeleton, recipe: Recipe) -> bool:
     """The head is quantized only for a pattern that names nothing else."""
-    head = skeleton.head_name
+    shapes = block_linears(skeleton)
     patterns = [pattern for pattern in recipe.layers if not _matching(skeleton, pattern, shapes)]
-    if head is None or not any(_matching(skeleton, pattern, [head]) for pattern in patterns):
+    return any(_matching(skeleton, pattern, filter(None, [skeleton.head_name])) for pattern in patterns)
+
+
+def _requested_head(skeleton: Skeleton, recipe: Recipe) -> dict[str, tuple[int, int]]:
+    head = skeleton.head_name
+    if head is None or not names_head(skeleton, recipe):
         return {}
     if any(f"{head}.weight" in pair for pair in skeleton.tied.items()):
-        raise PtqError(f"{head} is tied to the embeddings, so it cannot be quantized. Take it out of the recipe.")
+        raise PtqError(f"{head} is tied to the embeddings, so it cannot be quantized alone. Add --embeddings.")
     rows, columns = weight_of(skeleton.model, head).shape
     return {head: (rows, columns)}
 
@@ -64,7 +75,7 @@ def without_ignored(skeleton: Skeleton, recipe: Recipe, shapes: Shapes) -> tuple
             raise PtqError(f"--ignore {pattern} matches nothing. Layers are named like {examples(list(shapes))}.")
         if skeleton.head_name in matches:
             matches.add(str(skeleton.head_matrix))
-        elif matches.isdisjoint(shapes):
+        elif matches.isdisjoint([*shapes, *stacked_experts(skeleton)]):
             notes.append(f"--ignore {pattern} changes nothing: it matches only modules that are never quantized.")
         ignored |= matches
     if not any(map(skeleton.is_in_block, shapes.keys() - ignored)):
@@ -103,10 +114,20 @@ def _pattern_recipe(recipe: Recipe, settings: dict[str, Any], is_head: bool) -> 
     return recipe_for_layers(recipe, settings)
 
 
+def _with_embeddings(skeleton: Skeleton, layers: LayerPlan, element: str) -> LayerPlan:
+    name = str(skeleton.embedding_matrix)
+    embeddings = skeleton.model.get_input_embeddings()
+    if skeleton.model.get_submodule(name) is not embeddings or not can_pack(embeddings):
+        raise PtqError(f"{skeleton.source.name}'s embeddings are not a plain table of its own. Leave --embeddings out.")
+    rows, columns = weight_of(skeleton.model, name).shape
+    schemes = layers.schemes | {name: embedding_scheme(element, columns)}
+    return replace(layers, shapes=layers.shapes | {name: (rows, columns)}, schemes=schemes)
+
+
 def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str]]:
     """Also returns notes."""
     linears = block_linears(skeleton)
-    shapes, notes = without_ignored(skeleton, recipe, linears | _requested_head(skeleton, recipe, linears))
+    shapes, notes = without_ignored(skeleton, recipe, linears | _requested_head(skeleton, recipe))
     unclaimed = dict(shapes)
     pattern_schemes = {}
     claimed_schemes: dict[str, Scheme] = {}
@@ -118,6 +139,11 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
         pattern_schemes[pattern] = scheme
         claimed_schemes |= dict.fromkeys(claimed, scheme)
         notes += scheme_notes
+    if misfits := tiny_misfits(recipe, unclaimed):
+        left = [name for names in fused_sets(skeleton, unclaimed) if not misfits.isdisjoint(names) for name in names]
+        unclaimed = {name: shape for name, shape in unclaimed.items() if name not in left}
+        shapes = {name: shape for name, shape in shapes.items() if name not in left}
+        notes.append(f"{counted(len(left), 'small layer')} fit no group, and stay as they are: {examples(left)}.")
     if unclaimed:
         default_scheme, scheme_notes = choose_scheme(recipe, unclaimed, not experts.isdisjoint(unclaimed))
         notes += scheme_notes
@@ -125,4 +151,5 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
         default_scheme = next(iter(pattern_schemes.values()))
     schemes = {name: claimed_schemes.get(name, default_scheme) for name in shapes}
     _check_fused(skeleton, schemes)
-    return LayerPlan(shapes, schemes, default_scheme, pattern_schemes, list(unclaimed)), notes
+    layers = LayerPlan(shapes, schemes, default_scheme, pattern_schemes, list(unclaimed))
+    return _with_embeddings(skeleton, layers, recipe.embeddings) if recipe.embeddings else layers, notes

@@ -3,13 +3,13 @@
 import torch
 
 from ptq.kernels.support import is_emulated
-from ptq.model.linears import block_linears, weight_count
+from ptq.model.linears import block_linears, routers, weight_count
 from ptq.model.skeleton import Skeleton
 from ptq.planning.layers import LayerPlan
 from ptq.planning.memory import MemoryPlan
 from ptq.recipe import Recipe
 from ptq.util.devices import total_memory
-from ptq.util.text import examples, format_memory
+from ptq.util.text import counted, examples, format_memory
 
 
 def scheme_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
@@ -29,15 +29,22 @@ def scheme_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
 
 
 def skipped_weight_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
-    """Large parameters of the blocks that are in no Linear."""
+    """Linears that cannot be replaced, and large parameters of the blocks that are in no Linear."""
+    notes = []
+    router_names = routers(skeleton)
+    kept = {name: reason for name, reason in skeleton.kept.items() if name not in router_names}
+    for reason in dict.fromkeys(kept.values()):
+        names = [name for name in kept if kept[name] == reason]
+        notes.append(f"{counted(len(names), 'layer')} stay as they are, since {reason}: {examples(names)}.")
     linears = block_linears(skeleton)
     large = max(weight_count(layers.shapes, [name]) for name in layers.shapes if name in linears) / 2
     sizes = {name: value.numel() for name, value in skeleton.blocks.named_parameters(prefix=skeleton.blocks_name)}
-    skipped = [name for name, size in sizes.items() if size >= large and name.removesuffix(".weight") not in linears]
-    if not skipped:
-        return []
-    share = sum(sizes[name] for name in skipped) / sum(sizes.values())
-    return [f"{share:.0%} of the blocks' weights are not in plain Linears and stay as they are: {examples(skipped)}."]
+    explained = {f"{name}.weight" for name in (*linears, *skeleton.kept)}
+    if skipped := [name for name, size in sizes.items() if size >= large and name not in explained]:
+        share = sum(sizes[name] for name in skipped) / sum(sizes.values())
+        what = "are not stored as plain Linears of their own, and stay as they are"
+        notes.append(f"{share:.0%} of the blocks' weights {what}: {examples(skipped)}.")
+    return notes
 
 
 def unused_text_notes(recipe: Recipe) -> list[str]:

@@ -1,7 +1,7 @@
 """What will happen to each layer, with every refusal that can be known before a weight is read."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,8 +13,12 @@ from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.kernels.gpu import slow_gpu_notes
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
-from ptq.model.skeleton import Skeleton, build_skeleton, check_complete
-from ptq.planning.layers import LayerPlan, plan_layers
+from ptq.model.linears import names_under
+from ptq.model.opening import open_unquantized
+from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_untied_head
+from ptq.model.stacked_experts import stacked_experts, with_experts_split
+from ptq.model.trial import try_model
+from ptq.planning.layers import LayerPlan, ignored_modules, names_head, plan_layers
 from ptq.planning.memory import MemoryPlan, plan_memory
 from ptq.planning.method import Method, choose_method
 from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
@@ -23,7 +27,7 @@ from ptq.planning.text_size import TextSize, calibration_samples
 from ptq.recipe import Recipe, defaults_of, with_overrides
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.runtime.sampling import check_can_sample
-from ptq.sources.opening import open_unquantized
+from ptq.sources.rotation import RotatedSource
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import fastest_dtype, requested_dtype
 from ptq.util.errors import PtqError
@@ -35,7 +39,7 @@ class Plan:
 
     recipe: Recipe
     skeleton: Skeleton  # of the weights to quantize
-    original: Skeleton  # the same, unless those are rotated
+    original: Skeleton  # the same, unless those are rotated or untied
     device: torch.device
     exporter: Exporter
     layers: LayerPlan
@@ -47,7 +51,7 @@ class Plan:
 
     @property
     def is_rotated(self) -> bool:
-        return self.skeleton is not self.original
+        return isinstance(self.skeleton.source, RotatedSource)
 
     @property
     def head(self) -> str | None:
@@ -63,13 +67,22 @@ class Plan:
 
 
 def open_original(
-    model: str | Path, dtype: str, device: torch.device, trust_remote_code: bool, revision: str | None = None
+    model: Any, dtype: str, device: torch.device, trust_remote_code: bool, revision: str | None, tokenizer: Any
 ) -> Skeleton:
     """Of a model on the Hub, no weights are fetched yet."""
-    source = open_unquantized(model, trust_remote_code, revision)
+    source = open_unquantized(model, trust_remote_code, revision, tokenizer)
     skeleton = build_skeleton(source, requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device))
     check_complete(skeleton)
     return skeleton
+
+
+def _experts_left_stacked(skeleton: Skeleton, recipe: Recipe, calibration: Calibration | None) -> set[str]:
+    """Those that will not be quantized keep their form, which every runtime loads."""
+    owners = stacked_experts(skeleton)
+    left = ignored_modules(skeleton, recipe, owners)
+    if calibration:  # an older file has nothing for them
+        left |= {owner for owner in owners if not names_under(f"{owner}.", calibration.histograms)}
+    return left
 
 
 def _needs_text(recipe: Recipe, layers: LayerPlan, method: Method) -> bool:
@@ -136,19 +149,25 @@ def with_effort(plan: Plan, effort: str) -> Plan:
     return replace(plan, recipe=recipe, method=method, text=text)
 
 
-def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revision: str | None = None) -> Plan:
+def make_plan(
+    model: Any, recipe: Recipe, trust_remote_code: bool, revision: str | None = None, tokenizer: Any = None
+) -> Plan:
     for dataset in (recipe.dataset, recipe.eval_dataset):
         if dataset and dataset != "self":
             locate(dataset)
     device = choose_device(recipe.device)
-    skeleton = open_original(model, recipe.dtype, device, trust_remote_code, revision)
+    skeleton = open_original(model, recipe.dtype, device, trust_remote_code, revision, tokenizer)
+    calibration = read_calibration(recipe.calibration) if recipe.calibration else None
+    skeleton = with_experts_split(skeleton, _experts_left_stacked(skeleton, recipe, calibration))
+    trial = try_model(skeleton)
+    original = skeleton = replace(skeleton, kept=trial.kept)
+    if recipe.embeddings and skeleton.tied and names_head(skeleton, recipe):
+        skeleton = with_untied_head(skeleton)
     head_notes: list[str] = []
     if not skeleton.is_language_model:
         recipe, head_notes = _for_another_head(skeleton, recipe)
-    calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     exporter, layers, layer_notes = _plan_format(skeleton, recipe)
-    original = skeleton
-    skeleton, rotation_notes = plan_rotation(original, recipe, layers.default_scheme, device)
+    skeleton, rotation_notes = plan_rotation(skeleton, recipe, layers.default_scheme, device)
     if skeleton.tied != original.tied:
         exporter, layers, layer_notes = _plan_format(skeleton, recipe)
     for scheme in dict.fromkeys(layers.schemes.values()):
@@ -158,9 +177,11 @@ def make_plan(model: str | Path, recipe: Recipe, trust_remote_code: bool, revisi
         intercept_attention(skeleton.model)
     if text.samples and recipe.dataset == "self":
         check_can_sample(original)
+    if trial.streaming_obstacle and (text.samples or recipe.validate):
+        raise PtqError(trial.streaming_obstacle)
     memory = plan_memory(skeleton, recipe, layers, method, text, device)
 
-    notes = [*head_notes, *layer_notes, *rotation_notes, *method_notes, *skeleton.source.notes]
+    notes = [*head_notes, *layer_notes, *rotation_notes, *method_notes, *skeleton.source.notes, *trial.notes]
     notes += scheme_notes(skeleton, layers)
     notes += skipped_weight_notes(skeleton, layers)
     if not text.samples:

@@ -6,7 +6,7 @@ import torch
 
 from ptq.formats.scheme import Scheme
 from ptq.model.rotation import NotRotatableError, find_rotation
-from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.skeleton import Skeleton, with_untied_head
 from ptq.recipe import Recipe, defaults_of
 from ptq.sources.rotation import RotatedSource
 from ptq.util.errors import PtqError
@@ -35,14 +35,15 @@ def plan_rotation(
     if recipe.calibration or recipe.gguf_template:
         flag = "--calibration" if recipe.calibration else "--gguf-template"
         raise PtqError(f"{flag} describes the original's channels, which --rotate would mix. Give one of them.")
+    untied = with_untied_head(skeleton) if skeleton.tied else skeleton
     try:
-        rotation = find_rotation(skeleton)
+        rotation = find_rotation(untied)
     except NotRotatableError as error:
         if recipe.rotate:
             raise PtqError(f"{skeleton.source.name} cannot be rotated, since {error}. Leave --rotate out.") from error
         return skeleton, [f"The model is not rotated, since {error}."]
-    source = RotatedSource(skeleton.source, rotation, device)
-    if not rotation.untied:
-        return replace(skeleton, source=source), []
-    size = format_size(sum(source.headers[key].nbytes for key in rotation.untied))
-    return build_skeleton(source, skeleton.dtype), [f"Rotation unties the head, a second matrix of {size} unquantized."]
+    notes = []
+    if skeleton.tied:
+        size = format_size(untied.source.headers[untied.weight_key(str(untied.head_name))].nbytes)
+        notes.append(f"Rotation unties the head, a second matrix of {size} unquantized.")
+    return replace(untied, source=RotatedSource(untied.source, rotation, device)), notes

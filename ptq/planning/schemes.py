@@ -4,13 +4,15 @@ import math
 
 from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.formats.scheme import ELEMENTS, NVFP4, Element, Grid, Scheme
-from ptq.model.linears import Shapes
-from ptq.recipe import Recipe, defaults_of
+from ptq.model.linears import Shapes, weight_count
+from ptq.recipe import Recipe, defaults_of, request_behind
 from ptq.util.errors import PtqError
 from ptq.util.text import examples
 
 PRESETS = ("fp8", "int8")
 SUGGESTED_GROUP_SIZES = (128, 64, 32, 16, 8)
+MAX_MISFIT_SHARE = 0.05  # of the weights
+EMBEDDING_GROUP_SIZES = {"int8": (128, 64, 32), "int4": (32,)}
 WEIGHTS_FOR_ACTIVATIONS = {"int8": ("int8", "int4"), "fp8": ("fp8", "int4", "fp8_e5m2"), "nvfp4": ("nvfp4",)}
 
 Notes = list[str]
@@ -18,6 +20,24 @@ Notes = list[str]
 
 def _misfits(shapes: Shapes, group_size: int) -> list[str]:
     return [f"{name} ({columns})" for name, (_, columns) in shapes.items() if columns % group_size]
+
+
+def tiny_misfits(recipe: Recipe, shapes: Shapes) -> set[str]:
+    """Layers that fit no group, if they are too few to be worth stopping for. A record's group size is no request."""
+    is_integer = (recipe.weights or "int").startswith("int") and recipe.method not in PRESETS
+    was_requested = request_behind(recipe).group_size or recipe.granularity not in (None, "group")
+    if was_requested or not is_integer or (recipe.activations not in (None, "none") and recipe.weights != "int4"):
+        return set()
+    misfits = {name for name, (_, columns) in shapes.items() if columns % defaults_of(recipe).group_sizes[-1]}
+    return misfits if weight_count(shapes, misfits) <= MAX_MISFIT_SHARE * weight_count(shapes) else set()
+
+
+def embedding_scheme(element: str, columns: int) -> Scheme:
+    """Small groups at 4 bits, since no later column can make up for an error in a row that is looked up."""
+    if columns % 32:
+        raise PtqError(f"Groups of 32 do not divide the embeddings' size of {columns}. Leave --embeddings out.")
+    size = next(size for size in EMBEDDING_GROUP_SIZES[element] if columns % size == 0)
+    return Scheme(Grid(ELEMENTS[element], "group", size))
 
 
 def _choose_group_size(recipe: Recipe, shapes: Shapes) -> tuple[int, Notes]:

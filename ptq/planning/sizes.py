@@ -29,6 +29,12 @@ def kept_tensors(plan: Plan) -> dict[str, int]:
     return {key: size for key, size in plan.exporter.unquantized_bytes(plan.skeleton).items() if key not in quantized}
 
 
+def model_weight_count(plan: Plan) -> int:
+    """Of all that the result holds, quantized or not."""
+    headers = plan.skeleton.source.headers
+    return sum(headers[key].numel() for key in plan.exporter.unquantized_bytes(plan.skeleton))
+
+
 def target_options(plan: Plan, name: str) -> list[Scheme]:
     """The schemes that a target chooses among for a layer, smallest first."""
     _, columns = plan.layers.shapes[name]

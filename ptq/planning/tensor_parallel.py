@@ -26,7 +26,7 @@ def tensor_parallel_obstacle(skeleton: Skeleton, layers: LayerPlan, gpus: int) -
     split_by_input = output_projections(layers.shapes, config.hidden_size)
     for name, (rows, columns) in layers.shapes.items():
         grid = layers.schemes[name].weights
-        if name == skeleton.head_name:
+        if not skeleton.is_in_block(name):
             continue
         if name in split_by_input:
             size = columns

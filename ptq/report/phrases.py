@@ -39,6 +39,15 @@ def verdict_line(result: Result) -> str:
     return " ".join(sentences)
 
 
+def size_warnings(result: Result) -> list[str]:
+    if result["quantized_share"] >= 0.5:
+        return []
+    return [
+        f"Most weights stay unquantized: {1 - result['quantized_share']:.0%} of them, so the model takes "
+        f"{result['model_bits_per_weight']:.1f} bits per weight. --dry-run shows which they are."
+    ]
+
+
 def runtime_lines(result: Result) -> list[str]:
     lines = []
     for key, obstacle in result["runtimes"].items():
@@ -87,6 +96,7 @@ def figures(result: Result) -> list[tuple[str, str]]:
     rows = [
         ("Size", f"{format_size(result['bytes'])}, from {format_size(result['original_bytes'])}"),
         ("Bits per quantized weight", f"{result['bits_per_weight']:.2f}"),
+        ("Bits per weight, whole model", f"{result['model_bits_per_weight']:.2f}"),
         ("Calibration tokens", f"{result['calibration_tokens']:,}"),
     ]
     if scores := result["validation"]:

@@ -1,13 +1,15 @@
 """The objects that `ptq quantize --json` prints."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from ptq.model.linears import weight_count
 from ptq.pipeline.solution import Findings
 from ptq.planning.forecast import Forecast, forecast_serving
 from ptq.planning.plan import Plan
-from ptq.planning.sizes import bits_per_weight
+from ptq.planning.sizes import bits_per_weight, model_weight_count
 from ptq.report.phrases import runtime_warnings
 from ptq.util.dtypes import dtype_name
 
@@ -24,6 +26,14 @@ def _describe_method(plan: Plan) -> str:
     return f"rotation, {plan.method}" if plan.is_rotated else str(plan.method)
 
 
+def _whole_model_figures(plan: Plan, quantized: Iterable[str], tensor_bytes: int) -> dict[str, float]:
+    count = model_weight_count(plan)
+    return {
+        "model_bits_per_weight": 8 * tensor_bytes / count,
+        "quantized_share": weight_count(plan.layers.shapes, quantized) / count,
+    }
+
+
 def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     source = plan.skeleton.source
     return {
@@ -37,6 +47,7 @@ def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "kinds": [asdict(kind) for kind in forecast.kinds],
         "layers": len(plan.layers.shapes),
         "bits_per_weight": forecast.bits_per_weight,
+        **_whole_model_figures(plan, plan.layers.shapes, forecast.tensor_bytes),
         "original_bytes": source.size,
         "bytes": forecast.tensor_bytes,
         "calibration_tokens": plan.text.tokens,
@@ -73,6 +84,7 @@ def summarize_run(
         "layers": len(quantized),
         "layers_by_type": dict(sorted(type_counts.items())),
         "bits_per_weight": bits_per_weight(plan, quantized),
+        **_whole_model_figures(plan, quantized, tensor_bytes),
         "original_bytes": plan.skeleton.source.size,
         "bytes": tensor_bytes,
         "calibration_tokens": calibration_tokens,

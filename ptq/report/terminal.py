@@ -11,6 +11,7 @@ from ptq.report.phrases import (
     run_commands,
     runtime_lines,
     runtime_warnings,
+    size_warnings,
     verdict_line,
 )
 from ptq.util.text import counted, format_duration, format_memory, format_size
@@ -65,7 +66,8 @@ def quantize_text(result: Result) -> str:
         rows.append(["Perplexity", f"{scores['reference_perplexity']:.3f}", f"{scores['perplexity']:.3f}"])
     headline = (
         f"Wrote {result['output']} in {result['seconds']:.0f} s: {counted(result['layers'], 'layer')} with "
-        f"{result['scheme']}, {result['bits_per_weight']:.2f} bits per weight"
+        f"{result['scheme']}, {result['bits_per_weight']:.2f} bits per weight, and "
+        f"{result['model_bits_per_weight']:.2f} over the whole model"
     )
     lines = [headline, "", _table(rows), ""]
     if scores:
@@ -80,7 +82,7 @@ def quantize_text(result: Result) -> str:
     lines.append(f"{verdict_line(result)} See {result['output']}/report.html")
     if commands := run_commands(result, result["output"]):
         lines += ["", "Run it with either of:", *(f"  {command}" for command in commands)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *size_warnings(result)])
 
 
 def dry_run_text(result: Result) -> str:
@@ -89,7 +91,8 @@ def dry_run_text(result: Result) -> str:
 
     rows = [["Layers", "Become", "count", "before", "after"]]
     rows += [[kind["layers"], kind["action"], str(kind["count"]), *sizes(kind)] for kind in result["kinds"]]
-    rows.append(["Total", f"{result['bits_per_weight']:.2f} bits per quantized weight", "", *sizes(result)])
+    bits = f"{result['bits_per_weight']:.2f} bits per quantized weight, {result['model_bits_per_weight']:.2f} overall"
+    rows.append(["Total", bits, "", *sizes(result)])
     text = counted(result["calibration_tokens"], "token") if result["calibration_tokens"] else "no text"
     needs = (
         f"Needs about {format_memory(result['memory_bytes'])} on {result['device']}, "
@@ -98,6 +101,7 @@ def dry_run_text(result: Result) -> str:
     )
     efforts = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in result["seconds_by_effort"].items())
     lines = [
+        *size_warnings(result),
         f"Would write {result['output']} from {result['model']}, by {result['method']}, on {text}.",
         "",
         _table(rows, text_columns=2),

@@ -11,8 +11,10 @@ from torch import Tensor, fx, nn
 
 from ptq.kernels.layout import stack_rows
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
-from ptq.model.experts import Experts
+from ptq.model.experts import Experts, sort_by_expert
 from ptq.model.hooks import on_inputs
+
+Stacks = Sequence[Sequence[Any]]  # of ReferenceLinears; see KernelLinear
 
 
 @dataclass
@@ -50,22 +52,36 @@ class PackedExperts(nn.Module):
     """All experts in two launches. Nothing waits for the host, so a CUDA graph can hold it."""
 
     activate: Callable[[Tensor], Tensor]
+    up_bias: Tensor | None
+    down_bias: Tensor | None
 
-    def __init__(self, up: KernelLinear, down: KernelLinear, activate: Callable[[Tensor], Tensor], count: int) -> None:
+    def __init__(self, experts: Experts, ups: Stacks, downs: Stacks) -> None:
         super().__init__()
-        self.up = up
-        self.down = down
-        self.count = count
-        vars(self)["activate"] = activate
+        self.up = _fuse(ups, with_bias=False)
+        self.down = _fuse(downs, with_bias=False)
+        self.count = len(experts)
+        self.weighs_inputs = experts.weighs_inputs
+        vars(self)["activate"] = experts.activate
+        for name, stacks in (("up_bias", ups), ("down_bias", downs)):
+            biases = None
+            if stacks[0][0].bias is not None:
+                biases = torch.stack([torch.cat([module.bias for module in stack]) for stack in stacks])
+            self.register_buffer(name, biases)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        choices, order = top_k_index.flatten().sort(stable=True)
+        inputs, order = sort_by_expert(hidden_states, top_k_index, top_k_weights if self.weighs_inputs else None)
+        choices = top_k_index.flatten()[order]
         experts = torch.arange(self.count, device=order.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
-        activated = self.activate(self.up(hidden_states[order // top_k_index.shape[1]], ends))
-        outputs = self.down(activated, ends)
+
+        def project(layers: KernelLinear, biases: Tensor | None, x: Tensor) -> Tensor:
+            return layers(x, ends) if biases is None else layers(x, ends) + biases[choices]
+
+        outputs = project(self.down, self.down_bias, self.activate(project(self.up, self.up_bias, inputs)))
         routed = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, top_k_index.shape)
-        return (routed * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        if not self.weighs_inputs:
+            routed = routed * top_k_weights[..., None]
+        return routed.sum(1).to(hidden_states.dtype)
 
 
 class GatedMlp(NamedTuple):
@@ -84,10 +100,10 @@ def _launch_key(module: nn.Module) -> Any:
     return module.scheme, module.in_features, module.bias is None, input_qparams
 
 
-def _fuse(stacks: Sequence[Sequence[Any]], gated: bool = False) -> KernelLinear:
+def _fuse(stacks: Stacks, gated: bool = False, with_bias: bool = True) -> KernelLinear:
     first = stacks[0][0]
     bias = None
-    if first.bias is not None:
+    if with_bias and first.bias is not None:
         bias = nn.Parameter(stack_rows([module.bias for module in stacks[0]], gated), requires_grad=False)
     layers = [[module.layer() for module in stack] for stack in stacks]
     return KernelLinear(layers, bias, first.dtype, gated)
@@ -101,7 +117,7 @@ def _pack_experts(experts: Experts) -> nn.Module:
         keys = {_launch_key(module) for stack in stacks for module in stack}
         if len(keys) > 1 or not isinstance(stacks[0][0], ReferenceLinear):
             return experts
-    return PackedExperts(_fuse(ups), _fuse(downs), experts.activate, len(experts))
+    return PackedExperts(experts, ups, downs)
 
 
 class _Tracer(fx.Tracer):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from ptq.kernels.gpu import kernel_obstacle, slow_gpu_notes
-from ptq.kernels.linear import QuantizedLinear
+from ptq.kernels.linear import KernelLinear, ReferenceLinear
 from ptq.model.architecture import position_limit, stored_dtype
 from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import Skeleton, build_skeleton
@@ -67,11 +67,13 @@ def load_for_inference(runnable: Runnable) -> Any:
     if generation_config := runnable.skeleton.source.load_generation_config():
         model.generation_config = generation_config
     model.save_pretrained = _refuse_to_save
+    if runnable.backend != "dense":
+        model.ptq_source = runnable.skeleton.source  # from which ptq.perplexity streams it
     return model
 
 
 def describe_placement(model: Any) -> dict[str, str]:
-    backends = (module.backend for module in model.modules() if isinstance(module, QuantizedLinear))
+    backends = (module.backend for module in model.modules() if isinstance(module, ReferenceLinear | KernelLinear))
     return {"backend": next(backends, "dense"), "device": str(model.device), "dtype": dtype_name(model.config.dtype)}
 
 

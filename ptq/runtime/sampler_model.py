@@ -3,6 +3,7 @@
 Every choice depends on the device's total memory and the limit, never on what is free, so the text repeats.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -90,6 +91,7 @@ class SamplerModel:
             raise PtqError(self.obstacle)
         self._check_free(self._size(self.bits))
         skeleton = build_skeleton(self.skeleton.source, self.dtype, as_language_model=True)
+        skeleton = replace(skeleton, kept=self.skeleton.kept)
         layers = block_linears(skeleton)  # a classifier's own skeleton may name them otherwise
         layers = {name: shape for name, shape in layers.items() if shape[1] % GROUP_SIZE == 0}
         load_outside_blocks(skeleton, self.device)
@@ -99,7 +101,7 @@ class SamplerModel:
             skeleton.blocks[index] = block
         if self.bits and has_kernels(self.device) and self.dtype != torch.float32:
             move_to_kernels(skeleton.model)
-        if can_intercept(skeleton.model):
+        if skeleton.text_config._attn_implementation == "sdpa" and can_intercept(skeleton.model):
             intercept_attention(skeleton.model)  # for its quicker decoding
         return skeleton.model
 

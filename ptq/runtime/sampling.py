@@ -58,7 +58,7 @@ def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
     # No end token: a sequence runs on into another document, as in training.
     model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False, use_cache=True)
     start = torch.tensor(prompt, device=draws.device).expand(len(draws), -1)
-    with preallocated_cache(model, len(prompt) + draws.shape[1]):
+    with preallocated_cache(model, draws.shape[1]):
         sequences: Tensor = model.generate(
             input_ids=start, attention_mask=torch.ones_like(start), logits_processor=LogitsProcessorList([sample])
         )

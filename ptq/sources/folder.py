@@ -30,10 +30,20 @@ class FolderSource(Source):
     def __init__(self, name: str, folder: Path, trust_remote_code: bool = False, revision: str | None = None) -> None:
         self.folder = folder
         self.trust_remote_code = trust_remote_code
-        self.config = _read_config(name, folder)
+        self.config = self._read_config(name)
         self.files, self.headers = index_files(self._find_weights(name))
         title = name if revision else folder.resolve().name
         self.origin = Origin(name, title, revision, folder, frozenset(self.files.values()))
+
+    def _read_config(self, name: str) -> dict[str, Any]:
+        if (self.folder / "config.json").exists():
+            config = read_json(self.folder / "config.json")
+            if not isinstance(config.get("quantization_config") or {}, dict):
+                raise PtqError(f"The quantization_config in {name}'s config.json should be a JSON object.")
+            return config
+        if (self.folder / WORK_FOLDER).is_dir():
+            raise PtqError(f"{name} holds an unfinished run. Repeat its `ptq quantize` command to finish it.")
+        raise PtqError(f"{name} has no config.json, so it is not a complete Hugging Face checkpoint.")
 
     def _find_weights(self, name: str) -> dict[Path, Headers]:
         weight_files: tuple[str, ...] = WEIGHT_FILES
@@ -126,19 +136,3 @@ class FolderSource(Source):
         # Sizes and times, since reading every weight twice would cost more than some whole runs.
         paths = set(self.files.values())
         return [self.config, sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)]
-
-
-def _read_config(name: str, folder: Path) -> dict[str, Any]:
-    if (folder / "adapter_config.json").exists():
-        raise PtqError(
-            f"{name} holds an adapter, which transformers would apply and ptq would lose. "
-            "Merge it into the weights with peft's merge_and_unload, and pass the folder that you save."
-        )
-    if (folder / "config.json").exists():
-        config = read_json(folder / "config.json")
-        if not isinstance(config.get("quantization_config") or {}, dict):
-            raise PtqError(f"The quantization_config in {name}'s config.json should be a JSON object.")
-        return config
-    if (folder / WORK_FOLDER).is_dir():
-        raise PtqError(f"{name} holds an unfinished run. Repeat its `ptq quantize` command to finish it.")
-    raise PtqError(f"{name} has no config.json, so it is not a complete Hugging Face checkpoint.")

@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
 
+from ptq.sources.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ptq.sources.folder import FolderSource
 from ptq.sources.weight_files import WEIGHT_SUFFIXES, Headers, read_headers, shard_names
 from ptq.util.errors import PtqError, first_line
@@ -56,35 +57,44 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
         ) from error
 
 
+def _download(repository: str, **choice: Any) -> Path:
+    with _explaining_hub_errors(repository):
+        return Path(snapshot_download(repository, **choice))
+
+
+def _download_available(repository: str, **choice: Any) -> Path:
+    """Offline, what is in the cache is the model, as it is to transformers."""
+    with _explaining_hub_errors(repository):
+        try:
+            return Path(snapshot_download(repository, ignore_patterns=NEVER_COPIED, **choice))
+        except hub_errors.LocalEntryNotFoundError as error:
+            if snapshot := getattr(error, "snapshot_path", None):
+                return Path(snapshot)
+            raise
+
+
+def download_for_plan(repository: str, revision: str | None) -> Path:
+    """The snapshot's folder, which is named for its commit. An adapter comes whole."""
+    snapshot = _download_available(repository, revision=revision, allow_patterns=FETCHED_FOR_A_PLAN)
+    if (snapshot / ADAPTER_CONFIG).exists() and not any((snapshot / name).exists() for name in ADAPTER_WEIGHTS):
+        _download(repository, revision=snapshot.name, allow_patterns=list(ADAPTER_WEIGHTS))
+    return snapshot
+
+
 class HubSource(FolderSource):
-    def __init__(self, repository: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
+    def __init__(self, repository: str, snapshot: Path, trust_remote_code: bool = False) -> None:
         self.repository = repository
-        snapshot = self._download_available(revision=revision, allow_patterns=FETCHED_FOR_A_PLAN)
         self.commit = snapshot.name
         super().__init__(repository, snapshot, trust_remote_code, self.commit)
 
-    def _download(self, **choice: Any) -> Path:
-        with _explaining_hub_errors(self.repository):
-            return Path(snapshot_download(self.repository, **choice))
-
-    def _download_available(self, **choice: Any) -> Path:
-        """Offline, what is in the cache is the model, as it is to transformers."""
-        with _explaining_hub_errors(self.repository):
-            try:
-                return Path(snapshot_download(self.repository, ignore_patterns=NEVER_COPIED, **choice))
-            except hub_errors.LocalEntryNotFoundError as error:
-                if snapshot := getattr(error, "snapshot_path", None):
-                    return Path(snapshot)
-                raise
-
     def _download_missing(self, names: list[str]) -> None:
         if missing := [name for name in names if not (self.folder / name).exists()]:
-            self._download(revision=self.commit, allow_patterns=missing)
+            _download(self.repository, revision=self.commit, allow_patterns=missing)
 
     def fetch(self) -> None:
-        self._download_available(revision=self.commit)
+        _download_available(self.repository, revision=self.commit)
         if modules := self.module_folders():
-            self._download(revision=self.commit, allow_patterns=[f"{name}/*" for name in modules])
+            _download(self.repository, revision=self.commit, allow_patterns=[f"{name}/*" for name in modules])
         self._download_missing([self._relative(path) for path in set(self.files.values())])
 
     def _read_all_headers(self, weight_file: str) -> dict[Path, Headers]:

@@ -1,8 +1,8 @@
 """A model with orthogonal matrices fused into its weights. It computes the same, with its outliers spread out."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,10 +37,7 @@ class ResetGain(NamedTuple):
 Step = Rotate | AbsorbGain | ResetGain
 
 
-@dataclass(frozen=True)
-class Rotation:
-    steps: Mapping[str, Sequence[Step]]  # by key
-    untied: Mapping[str, str]  # a new key for one of a tied pair -> the key that holds both
+Rotation = Mapping[str, Sequence[Step]]  # by key
 
 
 def rotate(values: Tensor) -> Tensor:
@@ -83,31 +80,17 @@ class RotatedSource(WrappedSource):
         super().__init__(inner)
         self.rotation = rotation
         self.device = device
-        self.headers = inner.headers | {key: inner.headers[stored] for key, stored in rotation.untied.items()}
-        if rotation.untied:
-            self.config = inner.config | {"tie_word_embeddings": False}
 
     @property
     def size(self) -> int:
         return self.inner.size
 
     def stored_size(self, key: str) -> int:
-        return self.inner.stored_size(key) if key in self.inner.headers else 0
-
-    def _read_original(self, key: str) -> Tensor:
-        (tensor,) = self.inner.read([self.rotation.untied.get(key, key)]).values()
-        return tensor
+        return self.inner.stored_size(key)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        keys = list(keys)
-        steps = self.rotation.steps
-        tensors = self.inner.read(key for key in keys if key not in steps)
-        for key in filter(steps.__contains__, keys):
-            tensors[key] = apply_steps(self._read_original(key), steps[key], self._read_original, self.device)
-        return {key: tensors[key] for key in keys}
-
-    def load_config(self) -> Any:
-        config = self.inner.load_config()
-        if self.rotation.untied:
-            config.tie_word_embeddings = False
-        return config
+        tensors = self.inner.read(keys)
+        read_norm = cache(lambda key: self.inner.read([key])[key])
+        for key in tensors.keys() & self.rotation.keys():
+            tensors[key] = apply_steps(tensors[key], self.rotation[key], read_norm, self.device)
+        return tensors

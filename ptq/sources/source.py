@@ -133,3 +133,6 @@ class WrappedSource(Source):
 
     def stamp(self) -> Any:
         return self.inner.stamp()
+
+    def paths(self) -> set[Path]:
+        return self.inner.paths()

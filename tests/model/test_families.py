@@ -12,6 +12,7 @@ from ptq.model.hooks import capture
 from ptq.model.linears import block_linears
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import build_skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.block import NO_RESIDUAL
@@ -19,14 +20,14 @@ from ptq.sources.opening import open_source
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
-OWN_ATTENTION = ("bloom", "falcon", "gemma2", "gpt_oss", "qwen3_next", "stablelm")  # ptq cannot intercept it
-# compressed-tensors skips Conv1D; the other two read `.weight` of a packed layer while they load.
-PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon"}
+OWN_ATTENTION = ("bloom", "falcon", "gptj")  # ptq cannot intercept it
+# compressed-tensors skips Conv1D; two read `.weight` of a packed layer as they load; two need stacked experts.
+PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon", "gpt_oss", "granitemoe"}
 
 
 def walk(folder):
     """Yields each block with its structure and the stream at its entrance, and advances through it."""
-    skeleton = build_skeleton(open_source(folder))
+    skeleton = with_experts_split(build_skeleton(open_source(folder)))
     load_outside_blocks(skeleton, CPU)
     stream, tracer = Stream(skeleton, [some_tokens()], CPU), BlockTracer(skeleton, CPU, with_folds=True)
     for index in range(len(skeleton.blocks)):
@@ -97,7 +98,10 @@ def test_decoding_through_our_attention_is_the_models_own(family):
         return
     intercept_attention(model)
     cache, seen = model(tokens[:, :2], use_cache=True).past_key_values, []
-    with on_kv_cache(model, lambda _, keys, __: seen.append(keys.shape[2])):
+    if family == "deepseek_v3":  # whose latent is watched only as it is made
+        assert gap(model(tokens[:, 2:], past_key_values=cache).logits[:, -1], expected) < 1e-4
+        return
+    with on_kv_cache(model, lambda _, cached: seen.append(cached.shape[2])):
         assert gap(model(tokens[:, 2:], past_key_values=cache).logits[:, -1], expected) < 1e-4
     assert set(seen) == {3}
 

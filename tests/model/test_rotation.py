@@ -6,22 +6,27 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 import ptq
 from ptq.model.loader import load_whole_model
 from ptq.model.rotation import NotRotatableError, find_rotation
-from ptq.model.skeleton import build_skeleton
+from ptq.model.skeleton import build_skeleton, with_untied_head
+from ptq.model.stacked_experts import with_experts_split
 from ptq.sources.opening import open_source
 from ptq.sources.rotation import Rotate, RotatedSource, rotate
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 CPU = torch.device("cpu")
 WITH_VALUES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3", "granite", "mixtral", "qwen2_moe", "qwen3_moe")
-ROTATABLE = (*WITH_VALUES, "glm4_moe", "deepseek_v3", "qwen3_next")
+ROTATABLE = (*WITH_VALUES, "glm4_moe", "deepseek_v3", "qwen3_next", "gpt_oss", "granitemoe", "llama4_text")
+
+
+def untied(folder):
+    return with_untied_head(with_experts_split(build_skeleton(open_source(folder))))
 
 
 def rotation_of(folder):
-    return find_rotation(build_skeleton(open_source(folder)))
+    return find_rotation(untied(folder))
 
 
 def rotated_model(folder):
-    return load_whole_model(build_skeleton(RotatedSource(open_source(folder), rotation_of(folder), CPU)), CPU)
+    return load_whole_model(build_skeleton(RotatedSource(untied(folder).source, rotation_of(folder), CPU)), CPU)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 96, 576])
@@ -41,7 +46,7 @@ def test_every_family_keeps_its_logits_or_is_left_alone(family, tmp_path):
     rotated, original = rotated_model(source), stock(source)
     assert gap(logits(rotated), logits(original)) < 1e-4
     assert gap(rotated.get_input_embeddings().weight, original.get_input_embeddings().weight) > 1
-    sizes = {step.size for steps in rotation_of(source).steps.values() for step in steps if isinstance(step, Rotate)}
+    sizes = {step.size for steps in rotation_of(source).values() for step in steps if isinstance(step, Rotate)}
     assert family not in WITH_VALUES or sizes == {128, 32}
 
 

@@ -5,6 +5,7 @@ import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from ptq.calibrate.data.given_records import find_given
 from ptq.util.errors import PtqError
 
 TEXT_SUFFIXES = (".txt", ".md", ".raw", ".text")
@@ -34,7 +35,7 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return self.path.exists()
+        return self.path.exists() or find_given(self.name) is not None
 
 
 def format_suffix(path: Path) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ptq.calibrate.data.arrow_files import read_arrow_rows
 from ptq.calibrate.data.csv_files import read_csv_rows
+from ptq.calibrate.data.given_records import find_given
 from ptq.calibrate.data.json_files import read_json_rows
 from ptq.calibrate.data.location import (
     ARROW_SUFFIXES,
@@ -102,6 +103,9 @@ def read_records(
     location: Location, usual_split: str, passage_size: int | None = None, text_limit: int | None = None
 ) -> Generator[Found, None, None]:
     """A plain text file comes in passages of about `passage_size` characters, or else whole, up to `text_limit`."""
+    if given := find_given(location.name):
+        yield from find_records((Row(row, f"Record {index} of the dataset") for index, row in enumerate(given)), None)
+        return
     if not location.is_local:
         with closing(_hub_rows(location, usual_split)) as hub_rows:
             yield from find_records(hub_rows, location.column)

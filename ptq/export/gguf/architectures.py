@@ -18,6 +18,7 @@ class Architecture(NamedTuple):
     norm_offset: float = 0.0
     trims_vocabulary: bool = False
     has_sliding_window: bool = False
+    renames: tuple[tuple[str, str], ...] = ()  # parts of parameters' names, to those that the gguf package knows
 
 
 def head_size(config: Any) -> int:
@@ -68,6 +69,11 @@ def _granite_metadata(config: Any) -> dict[str, Any]:
     }
 
 
+def _granite_moe_metadata(config: Any) -> dict[str, Any]:
+    experts = {"expert_count": config.num_local_experts, "expert_used_count": config.num_experts_per_tok}
+    return _granite_metadata(config) | experts
+
+
 def _qwen3_moe_metadata(config: Any) -> dict[str, Any]:
     return {
         "expert_count": config.num_experts,
@@ -103,6 +109,13 @@ ARCHITECTURES = {
     "llama": LLAMA,
     "mistral": LLAMA,
     "granite": Architecture("granite", _even_heads_assumes, _granite_metadata, interleaves_rope=True),
+    "granitemoe": Architecture(
+        "granitemoe",
+        _even_heads_assumes,
+        _granite_moe_metadata,
+        interleaves_rope=True,
+        renames=(("block_sparse_moe.router", "mlp.gate"), ("block_sparse_moe", "mlp")),
+    ),
     "qwen2": Architecture("qwen2", _even_heads_assumes),
     "qwen3": Architecture("qwen3", _qwen3_assumes),
     "qwen3_moe": Architecture("qwen3moe", _qwen3_moe_assumes, _qwen3_moe_metadata),

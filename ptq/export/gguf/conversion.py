@@ -83,7 +83,10 @@ def _placements(skeleton: Skeleton, architecture: Architecture) -> list[Placemen
     converted = [name for name in skeleton.converted.values() if _is_in_language_model(skeleton, name)]
     parameters_of = defaultdict(list)
     for parameter in (*converted, *shapes):
-        name = usual_name(skeleton.tied.get(parameter, parameter), name_map)
+        known_as = skeleton.tied.get(parameter, parameter)
+        for own, known in architecture.renames:
+            known_as = known_as.replace(own, known)
+        name = usual_name(known_as, name_map)
         if name is None or parameter in converted:
             raise PtqError(f"ptq knows no place for {parameter} in a GGUF file. {TEMPLATE_REMEDY}")
         parameters_of[name].append(parameter)

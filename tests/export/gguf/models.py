@@ -13,6 +13,7 @@ from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from ptq.export.gguf.exporter import Gguf
 from ptq.export.gguf.writing import write_gguf
 from ptq.model.skeleton import build_skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.sources.opening import open_source
 from tests.tiny import tiny_model
 
@@ -64,6 +65,7 @@ MODELS = {
         {"rope_parameters": ROPE | LONG_ROPE, "original_max_position_embeddings": 32, "partial_rotary_factor": 0.75},
     ),
     "granite": ("smollm", {"embedding_multiplier": 3.0, "attention_multiplier": 0.05, "logits_scaling": 2.0}),
+    "granitemoe": ("smollm", {"embedding_multiplier": 3.0, "attention_multiplier": 0.05, "residual_multiplier": 0.5}),
     "gpt2": ("gpt-2", {}),
 }
 
@@ -129,7 +131,7 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
 
 
 def write_unquantized(source, path):
-    skeleton = build_skeleton(open_source(source))
+    skeleton = with_experts_split(build_skeleton(open_source(source)))
 
     def read(parameter):
         (values,) = skeleton.source.read([skeleton.keys[parameter]]).values()

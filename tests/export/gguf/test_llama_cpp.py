@@ -11,6 +11,7 @@ from ptq.export.gguf.source import open_gguf
 from ptq.formats.gguf_types import GGUF_MIXES
 from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import build_skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.sources.opening import open_source
 from tests.export.gguf.models import (
     CHAT,
@@ -34,7 +35,8 @@ QUANTIZED_TOLERANCE = 0.15  # and it may round the activations of quantized laye
 
 
 def as_ptq_reads_it(path, source, template=None):
-    return load_whole_model(build_skeleton(open_gguf(path, build_skeleton(open_source(source)), template, CPU)), CPU)
+    original = with_experts_split(build_skeleton(open_source(source)))
+    return load_whole_model(build_skeleton(open_gguf(path, original, template, CPU)), CPU)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -49,7 +51,7 @@ def test_a_wrong_permutation_would_be_seen(tmp_path, monkeypatch):
     assert largest_difference(write_unquantized(source, tmp_path / "a.gguf"), stock(source)) > 3 * QUANTIZED_TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "mix"), list(zip(MODELS, (*GGUF_MIXES[::-2], "q4_k_m"), strict=True)))
+@pytest.mark.parametrize(("family", "mix"), list(zip(MODELS, (*GGUF_MIXES[::-2], "q4_0", "q4_k_m"), strict=True)))
 def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(family, mix, tmp_path):
     source = save_model(tmp_path / "in", family)
     (tmp_path / "text.txt").write_text(TEXT * 4)

@@ -1,0 +1,71 @@
+"""Records that a Python caller passes in place of a dataset's name. They go by a name made of their digest."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch.utils._pytree import tree_map
+
+from ptq.util.errors import PtqError
+
+PREFIX = "records-sha256-"
+DIGEST_LENGTH = 16
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays become lists."""
+    return tree_map(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)
+
+
+class GivenRecords:
+    """While one is alive, `find_given` finds it by its name."""
+
+    def __init__(self, records: Any) -> None:
+        self.records = records
+        digest = hashlib.sha256()
+        for record in self:
+            digest.update(json.dumps(record, default=str).encode() + b"\n")
+        self.name = PREFIX + digest.hexdigest()[:DIGEST_LENGTH]
+
+    def __iter__(self) -> Iterator[Any]:
+        for record in self.records:
+            yield _plain(dict(record) if isinstance(record, Mapping) else record)
+
+
+_alive: WeakValueDictionary[str, GivenRecords] = WeakValueDictionary()
+
+
+def _names_a_source(record: Any) -> bool:
+    if isinstance(record, os.PathLike):
+        return True
+    if not isinstance(record, str) or not 0 < len(record) < 256 or "\0" in record:
+        return False
+    is_one_word = len(record.split()) == 1
+    return os.path.isfile(record) or (is_one_word and ("/" in record or Path(record).suffix[1:].isalpha()))
+
+
+def give_records(dataset: Any) -> GivenRecords | None:
+    """None for a dataset's name. The caller keeps the result for as long as the records are needed."""
+    if dataset is None or isinstance(dataset, str | os.PathLike):
+        return None
+    if isinstance(dataset, Mapping):
+        raise PtqError(f"The dataset has several parts: {', '.join(map(str, dataset))[:200]}. Pass one of them.")
+    if not hasattr(dataset, "__len__"):
+        raise PtqError(f"A {type(dataset).__name__} is no dataset that ptq can read twice. Pass a list or a name.")
+    if isinstance(dataset, list | tuple) and dataset and all(map(_names_a_source, dataset)):
+        raise PtqError("A list under dataset= holds the records themselves. Several sources go in datasets=[...].")
+    given = GivenRecords(dataset)
+    return _alive.setdefault(given.name, given)
+
+
+def find_given(name: str) -> GivenRecords | None:
+    """None for the name of anything else."""
+    if not name.startswith(PREFIX):
+        return None
+    if name not in _alive:
+        raise PtqError(f"{name} stands for records that were passed from Python. Pass them again, as dataset=.")
+    return _alive[name]

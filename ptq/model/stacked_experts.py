@@ -1,0 +1,82 @@
+"""Find each expert's matrices within a checkpoint's 3-D tensors, and give them keys of their own."""
+
+from collections.abc import Collection
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter
+
+from ptq.model.experts import FusedForm, fused_form
+from ptq.model.keys import is_converted
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.sources.split_experts import SplitExpertsSource, TensorRef
+
+MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+
+
+def _stack_of(skeleton: Skeleton, parameter: str) -> tuple[str, bool] | None:
+    """Its one key, and whether that is transposed as it loads. None if more than that is done to it."""
+    if parameter in skeleton.keys:
+        return skeleton.keys[parameter], False
+    keys = [key for key, name in skeleton.converted.items() if name == parameter]
+    operations = [
+        operation
+        for entry in get_model_conversion_mapping(skeleton.model)
+        if isinstance(entry, WeightConverter) and parameter.endswith(tuple(entry.target_patterns))
+        for operation in entry.operations
+    ]
+    if len(keys) != 1 or len(operations) != 1 or not isinstance(operations[0], Transpose):
+        return None
+    has_other_shape = skeleton.source.headers[keys[0]].shape != skeleton.model.get_parameter(parameter).shape
+    return keys[0], has_other_shape or not operations[0].check_dims
+
+
+def _stored_owner(owner: str, down_key: str) -> str:
+    """Granite's `block_sparse_moe.output_linear.weight` becomes `block_sparse_moe.experts`, as vLLM wants."""
+    if down_key.endswith(".down_proj"):
+        return down_key.removesuffix(".down_proj")
+    *_, parent, leaf = owner.split(".")
+    before, found, _ = down_key.rpartition(f".{parent}.")
+    return f"{before}{found}{leaf}" if found else owner
+
+
+def _projections(skeleton: Skeleton, stored_owner: str, form: FusedForm) -> tuple[str, ...]:
+    """The names that transformers would fuse again, if it knows any."""
+    is_like_mixtral = is_converted(skeleton.model, f"{stored_owner}.0.{MIXTRAL_PROJECTIONS[0]}.weight")
+    return MIXTRAL_PROJECTIONS if is_like_mixtral and len(form.projections) == 3 else form.projections
+
+
+def _refs(skeleton: Skeleton, owner: str, form: FusedForm) -> dict[str, TensorRef]:
+    """Empty if the checkpoint holds these experts in a form that ptq cannot take apart."""
+    fused = skeleton.model.get_submodule(owner)
+    found = {name: _stack_of(skeleton, f"{owner}.{name}") for name, _ in fused.named_parameters()}
+    stacks = {name: stack for name, stack in found.items() if stack}
+    if len(stacks) < len(found):
+        return {}
+    stored_owner = _stored_owner(owner, stacks["down_proj"][0])
+    *ups, down = _projections(skeleton, stored_owner, form)
+    places = {name: (form.up_name, part, len(ups)) for part, name in enumerate(ups)} | {down: ("down_proj", 0, 1)}
+    refs = {}
+    for expert in range(len(fused.get_parameter("down_proj"))):
+        for projection, (name, part, parts) in places.items():
+            layer = f"{stored_owner}.{expert}.{projection}"
+            key, is_flipped = stacks[name]
+            refs[f"{layer}.weight"] = TensorRef(key, expert, form.is_transposed != is_flipped, part, parts)
+            if form.has_bias:
+                refs[f"{layer}.bias"] = TensorRef(stacks[f"{name}_bias"][0], expert, False, part, parts)
+    return refs
+
+
+def stacked_experts(skeleton: Skeleton) -> list[str]:
+    return [name for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name) if fused_form(module)]
+
+
+def with_experts_split(skeleton: Skeleton, left_stacked: Collection[str] = ()) -> Skeleton:
+    """The same skeleton if it has no stacked experts but those named."""
+    refs: dict[str, TensorRef] = {}
+    for owner in stacked_experts(skeleton):
+        form = fused_form(skeleton.model.get_submodule(owner))
+        if form and owner not in left_stacked:
+            refs |= _refs(skeleton, owner, form)
+    if not refs:
+        return skeleton
+    return build_skeleton(SplitExpertsSource(skeleton.source, refs), skeleton.dtype)

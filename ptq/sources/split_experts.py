@@ -1,0 +1,51 @@
+"""A checkpoint whose experts are stacked in 3-D tensors, read as if each had matrices of its own."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ptq.sources.source import Source, WrappedSource
+
+
+class TensorRef(NamedTuple):
+    """Where one expert's matrix or bias lies."""
+
+    key: str
+    expert: int
+    is_transposed: bool  # stored as [in, out]
+    part: int  # of the output rows, where a gate and an up projection are concatenated
+    parts: int
+
+    def take(self, stack: Tensor) -> Tensor:
+        own = stack[self.expert]
+        return (own.T if self.is_transposed else own).chunk(self.parts)[self.part]
+
+
+class SplitExpertsSource(WrappedSource):
+    def __init__(self, inner: Source, refs: Mapping[str, TensorRef]) -> None:
+        """`refs` are by the new keys, and cover their stacks whole."""
+        super().__init__(inner)
+        self.refs = refs
+        stacks = {ref.key for ref in refs.values()}
+        self.headers = {key: header for key, header in inner.headers.items() if key not in stacks}
+        self.headers |= {key: ref.take(inner.headers[ref.key]) for key, ref in refs.items()}
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    def stored_size(self, key: str) -> int:
+        if ref := self.refs.get(key):
+            return self.inner.stored_size(ref.key) // len(self.inner.headers[ref.key]) // ref.parts
+        return self.inner.stored_size(key)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        keys = list(keys)
+        stored = self.inner.read(dict.fromkeys(self.refs[key].key if key in self.refs else key for key in keys))
+        return {
+            key: self.refs[key].take(stored[self.refs[key].key]) if key in self.refs else stored[key] for key in keys
+        }
+
+    def fingerprint(self) -> str:
+        return self.inner.fingerprint()
