@@ -10,6 +10,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedTokenizerFast
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 256
+MAX_SIZE = 1024  # any other size above this is shrunk too
 MAX_PARAMETERS = 30_000_000
 NAMES_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len context_length",
@@ -108,6 +109,8 @@ def _shrunk(config: PretrainedConfig, is_text: bool) -> dict[str, Any]:
             settings[name] = [SIZES.get(name, each) for each in _one_for_each_block(value)]
         elif name in SIZES and ((type(value) is int and value > 0) or (value is None and name in NEEDED)):
             settings[name] = SIZES[name]
+        elif name.endswith(("_size", "_dim")) and type(value) is int and value > MAX_SIZE and "image" not in name:
+            settings[name] = SIZES["hidden_size"]
         elif name in SPECIAL_TOKENS:
             settings[name] = SPECIAL_TOKENS[name]
         elif name == "mrope_section" or (isinstance(value, dict) and "mrope_section" in value):

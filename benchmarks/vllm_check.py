@@ -68,7 +68,7 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
     own = ptq.perplexity(checkpoint, dataset=arguments.dataset, seq_len=arguments.seq_len, windows=arguments.windows)
     encoder = Encoder(AutoTokenizer.from_pretrained(checkpoint))
     windows = evaluation_windows(arguments.dataset, encoder, arguments.seq_len, arguments.windows)
-    served = score_in_vllm(checkpoint, [window.tolist() for window in windows], arguments)
+    served = score_in_vllm(checkpoint, [window.tokens.tolist() for window in windows], arguments)
 
     if "error" in served:
         agrees = False

@@ -8,14 +8,15 @@ from ptq.util.errors import PtqError
 from ptq.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ptq.commands.compare import compare
     from ptq.commands.load import load
     from ptq.commands.perplexity import perplexity
     from ptq.commands.quantize import quantize
 
-__all__ = ["PtqError", "Recipe", "load", "perplexity", "quantize"]
+__all__ = ["PtqError", "Recipe", "compare", "load", "perplexity", "quantize"]
 
 # Imported on first use, so that `ptq --help` does not wait for torch.
-_COMMANDS = ("load", "perplexity", "quantize")
+_COMMANDS = ("compare", "load", "perplexity", "quantize")
 
 
 def __getattr__(name: str) -> Any:

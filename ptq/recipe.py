@@ -138,6 +138,7 @@ class Recipe:
     percentile: float | None = None
     calibration: str | None = None
     dataset: str = "self"
+    datasets: tuple[str, ...] = ()  # several, in place of that one
     samples: int | None = None
     seq_len: int | None = None
     seed: int = 0
@@ -166,7 +167,9 @@ class Recipe:
             recipe_for_layers(self, self.layers[pattern])  # which validates them
         if self.has_target and (self.weights or (self.target_bits and self.target_size)):
             raise PtqError("--target-bits, --target-size and --bits each set the bit widths. Give one of them.")
-        if self.self_text and self.dataset != "self":
+        if self.datasets and self.dataset != "self":
+            raise PtqError("Give one source as dataset, or several as datasets, but not both.")
+        if self.self_text and "self" not in sources_of(self):
             raise PtqError("--self-text is about the model's own samples. Leave it or --dataset out.")
         if not self.validate and (self.max_kl is not None or self.eval_dataset):
             raise PtqError("--max-kl and --eval-dataset need validation. Leave --no-validate out.")
@@ -191,6 +194,11 @@ class Recipe:
         return recipe
 
 
+def sources_of(recipe: Recipe) -> tuple[str, ...]:
+    """Of the calibration text."""
+    return recipe.datasets or (recipe.dataset,)
+
+
 def defaults_of(recipe: Recipe) -> Defaults:
     return DEFAULTS_V1 if recipe.defaults_version == 1 else DEFAULTS
 
@@ -207,11 +215,12 @@ def request_behind(recipe: Recipe) -> Recipe:
 def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """Flags on top of a recipe. If they change a record's method or scheme, what ptq chose is chosen anew."""
     changes = expand_bits(settings)
+    changes_text = not changes.keys().isdisjoint({"dataset", "datasets"})
     request = request_behind(recipe)
+    if changes_text:
+        changes = {"dataset": "self", "datasets": (), "self_text": request.self_text} | changes
     if request is recipe or any(changes[name] != getattr(recipe, name) for name in changes.keys() & DECIDING_SETTINGS):
         return replace(request, **changes)
-    if changes.get("dataset", recipe.dataset) != recipe.dataset:
-        changes.setdefault("self_text", request.self_text)
     changed = replace(recipe, **changes)
     _remember_request(changed, replace(request, **changes))
     return changed
@@ -306,6 +315,12 @@ def _patterns(value: Any) -> tuple[str, ...]:
     return tuple(patterns)
 
 
+def _dataset_names(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str | os.PathLike) for name in value):
+        raise PtqError(f"datasets must be a list of files, folders or Hub datasets, not {reprlib.repr(value)}.")
+    return tuple(dict.fromkeys(map(os.fspath, value)))
+
+
 def _plain_mapping(name: str, value: Any) -> dict[str, Any]:
     """A copy, of only such values as a run's record can hold."""
     problem = f"{name} must be a mapping of names to plain values."
@@ -336,6 +351,8 @@ def _validated(name: str, value: Any, annotation: Any) -> Any:
     """The value as a recipe keeps it."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if name == "datasets":
+        return _dataset_names(value)
     if name == "ignore":
         return _patterns(value)
     if name in ("layers", "chat_options"):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.calibrate.data.given_records import give_records
+from ptq.calibrate.data.given_records import name_records
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
@@ -30,7 +30,7 @@ from ptq.model.trial import try_model
 from ptq.pipeline.sequences import gather_sequences
 from ptq.planning.plan import open_original
 from ptq.planning.text_size import calibration_samples
-from ptq.recipe import Recipe, defaults_of
+from ptq.recipe import Recipe, defaults_of, sources_of
 from ptq.report.histogram_plot import check_plottable, plot_histograms
 from ptq.sources.source import Source
 from ptq.util.devices import choose_device, tokens_per_batch
@@ -54,6 +54,7 @@ def collect(
     activations: str = "int8",
     plot: str | Path | None = None,
     dataset: Any = "self",
+    datasets: Sequence[Any] = (),
     samples: int | None = None,
     seq_len: int | None = None,
     seed: int = 0,
@@ -66,12 +67,13 @@ def collect(
     tokenizer: Any = None,
 ) -> dict[str, Any]:
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
-    given = give_records(dataset)
+    text = {"dataset": dataset, "datasets": datasets}
+    _alive = name_records(text)
     recipe = Recipe(
         calibrator=method,
         percentile=percentile,
         activations=activations,
-        dataset=given.name if given else dataset,
+        **text,
         samples=samples,
         seq_len=seq_len,
         seed=seed,
@@ -94,7 +96,7 @@ def collect(
     skeleton = with_experts_split(open_original(model, dtype, chosen_device, trust_remote_code, revision, tokenizer))
     skeleton = replace(skeleton, kept=try_model(skeleton).kept)
     source = skeleton.source
-    _check_spares_inputs([path, Path(plot)] if plot else [path], source, recipe.dataset)
+    _check_spares_inputs([path, Path(plot)] if plot else [path], source, sources_of(recipe))
 
     source.fetch()
     seq_len = choose_seq_len(skeleton.model, seq_len, defaults_of(recipe).seq_len)
@@ -125,9 +127,9 @@ def _check_writable(path: Path, overwrite: bool) -> None:
         raise PtqError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
-def _check_spares_inputs(outputs: Sequence[Path], source: Source, dataset: str) -> None:
+def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Sequence[str]) -> None:
     inputs = source.paths()
-    if dataset != "self":
+    for dataset in set(datasets) - {"self"}:
         inputs.update(link_chain(locate(dataset).path))
     for path in outputs:
         if not inputs.isdisjoint(link_chain(path)):

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import TextStreamer
 
-from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
 from ptq.commands.load import load
 from ptq.model.opening import open_runnable
+from ptq.runtime.answers import encode_prompt, greedy
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
-from ptq.util.errors import PtqError
 from ptq.util.torch_settings import without_cudnn_attention
 
 
@@ -35,20 +34,6 @@ class _TimingStreamer(TextStreamer):
         self.emit(text)
 
 
-def _encode_prompt(encoder: Encoder, prompt: str, raw: bool) -> list[int]:
-    if encoder.template and not raw:
-        return list(encoder.chat_tokens(Chat([{"role": "user", "content": prompt}], place="The prompt")))
-    ids = encoder.tokenizer(prompt).input_ids
-    if not ids:
-        raise PtqError("The prompt is empty. Give --prompt some text.")
-    return ids
-
-
-def _greedy(config: GenerationConfig) -> GenerationConfig:
-    """Only the special tokens are kept: beams, penalties and the like would change which token is taken."""
-    return GenerationConfig(do_sample=False, eos_token_id=config.eos_token_id, pad_token_id=config.pad_token_id)
-
-
 @without_cudnn_attention()
 def generate(
     model: str | Path,
@@ -63,13 +48,13 @@ def generate(
 ) -> dict[str, Any]:
     """Decodes greedily. Unless `raw`, the prompt is a user's turn in the model's chat template, if it has one."""
     tokenizer = open_runnable(model, trust_remote_code, revision).load_tokenizer()
-    ids = _encode_prompt(Encoder(tokenizer), prompt, raw)
+    ids = encode_prompt(Encoder(tokenizer), prompt, raw)
     loaded = load(model, trust_remote_code=trust_remote_code, revision=revision, **load_options)
     check_writes_text(loaded)
     check_total_length(loaded, len(ids) + tokens)
     input_ids = torch.tensor([ids], device=loaded.device)
     check_token_ids(input_ids, loaded.config.get_text_config().vocab_size, "The prompt")
-    loaded.generation_config = _greedy(loaded.generation_config)
+    loaded.generation_config = greedy(loaded.generation_config)
     streamer = _TimingStreamer(tokenizer, emit)
     loaded.generate(input_ids, attention_mask=torch.ones_like(input_ids), max_new_tokens=tokens, streamer=streamer)
     prompt_time, *token_times = streamer.times

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ptq.calibrate.data.given_records import give_records
+from ptq.calibrate.data.given_records import name_records
 from ptq.calibrate.file import check_calibration
 from ptq.export.output_folder import check_output, staged_output
 from ptq.pipeline.resume import begin_or_resume, tokens_digest
-from ptq.pipeline.run import run_plan, validate
+from ptq.pipeline.run import run_plan
 from ptq.pipeline.sequences import Sequences
+from ptq.pipeline.validation import validate
 from ptq.pipeline.work import Work, read_findings
 from ptq.planning.duration import expected_seconds
 from ptq.planning.forecast import Forecast, make_forecast
@@ -52,8 +53,7 @@ def quantize(
     Of several ranks, all but the first return only `output`, and may do so before it is complete.
     """
     started = time.monotonic()
-    given = {name: give_records(settings.get(name)) for name in ("dataset", "eval_dataset")}
-    settings |= {name: records.name for name, records in given.items() if records}
+    _alive = name_records(settings)
     plan = make_plan(model, with_overrides(_as_recipe(recipe), settings), trust_remote_code, revision, tokenizer)
     forecast = make_forecast(plan)
     source = plan.skeleton.source
@@ -129,5 +129,5 @@ def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) ->
     findings = read_findings(work, plan.skeleton)
     calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))
     result = summarize_run(plan, forecast, findings, validation, calibration_tokens, written.size)
-    write_reports(work, plan, result, findings.errors, tokens_digest(sequences.calibration))
+    write_reports(work, plan, result, findings.errors, tokens_digest(sequences.calibration), validation)
     return result

@@ -16,7 +16,7 @@ from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import RowE4m3Scales, scale_codec
 from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
-from ptq.model.linears import Shapes
+from ptq.formats.shapes import Shapes
 from ptq.model.skeleton import Skeleton
 from ptq.sources.folder import FolderSource
 from ptq.sources.source import Source

@@ -11,7 +11,7 @@ from ptq.export.fused_layers import Readers
 from ptq.export.shards import Schemes, SolvedModel
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import Shapes
+from ptq.formats.shapes import Shapes
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import Source
 

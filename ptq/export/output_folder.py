@@ -8,17 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from ptq.export.shards import SHARD_PATTERN
 from ptq.formats.gguf_types import GGUF_FILE_NAMES
-from ptq.sources.source import Source
 from ptq.util.errors import PtqError
 from ptq.util.files import WORK_FOLDER, escapes_folder, visible_files, write_json
 from ptq.util.progress import note
 from ptq.util.text import examples, format_size
 
+if TYPE_CHECKING:  # the command line checks the folder before it imports torch
+    from ptq.sources.source import Source
+
+SHARD_PATTERN = "model-*.safetensors"
 LOCK = ".lock"
 PUBLISHING = ".moving.json"  # lists the files that are on their way out of the work folder
 # What a runtime opens. It is published last, so that an unfinished folder does not load.
@@ -51,7 +54,7 @@ def _check_replaceable(folder: Path, overwrite: bool) -> None:
         raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
 
 
-def _check_spares_source(folder: Path, source: Source) -> None:
+def _check_spares_source(folder: Path, source: "Source") -> None:
     if source.origin.folder is None:
         return
     output = folder.resolve()
@@ -67,18 +70,26 @@ def _check_spares_source(folder: Path, source: Source) -> None:
             )
 
 
-def check_output(folder: Path, source: Source, overwrite: bool, bytes_to_write: int) -> None:
-    _check_spares_source(folder, source)
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def check_output_folder(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise PtqError(f"{folder} is a file. Choose a folder with -o.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise PtqError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another with -o.")
     if folder.exists():
         _check_replaceable(folder, overwrite)
+
+
+def check_output(folder: Path, source: "Source", overwrite: bool, bytes_to_write: int) -> None:
+    _check_spares_source(folder, source)
+    check_output_folder(folder, overwrite)
     already_written = sum(path.stat().st_size for path in (folder / WORK_FOLDER).glob(SHARD_PATTERN))
     needed = bytes_to_write - already_written
-    free = shutil.disk_usage(nearest).free
+    free = shutil.disk_usage(_nearest_existing(folder)).free
     if free < needed:
         raise PtqError(
             f"This run needs {format_size(needed)} on the disk of {folder}, which has {format_size(free)} free. "

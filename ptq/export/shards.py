@@ -23,7 +23,6 @@ from ptq.sources.source import WrappedSource
 from ptq.sources.weight_files import index_files, read_headers, read_tensors
 from ptq.util.devices import synchronize
 
-SHARD_PATTERN = "model-*.safetensors"
 BLOCKS_SUFFIX = "weight_blocks"  # of a layer in one of GGUF's types, which compressed-tensors has no form for
 
 Schemes = Mapping[str, Scheme]  # by layer

@@ -65,6 +65,8 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
 
 
 def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
+    if skeleton.embedding_matrix in schemes:
+        return "its initializer fails on quantized embeddings"
     if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):

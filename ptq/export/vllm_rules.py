@@ -9,7 +9,8 @@ from ptq.export.fused_layers import fused_sets
 from ptq.export.shards import Schemes
 from ptq.formats.compressed_config import is_packed
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import Shapes, block_linears, expert_owners
+from ptq.formats.shapes import Shapes
+from ptq.model.linears import block_linears, expert_owners
 from ptq.model.skeleton import Skeleton
 
 MARLIN_GROUP_SIZES = (None, 32, 64, 128)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ptq.sources.source import Source
@@ -59,10 +60,16 @@ def empty_model(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_c
 def find_blocks(model: Any) -> str:
     """The name of the list of decoder blocks: the largest list that has one module for each layer."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    own_configs = (type(model.config), type(model.config.get_text_config()))
+    other_parts = tuple(  # such as a vision tower, which may be as deep
+        f"{name}."
+        for name, module in model.named_modules()
+        if isinstance(module, PreTrainedModel) and type(module.config) not in own_configs
+    )
     sizes = {
         name: parameter_count(module)
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == depth
+        if isinstance(module, nn.ModuleList) and len(module) == depth and not name.startswith(other_parts)
     }
     if not sizes:
         raise PtqError(f"{type(model).__name__} has no list of decoder blocks, so ptq cannot stream it.")

@@ -1,29 +1,20 @@
 """A model's Linear layers, and the roles that their names and shapes show."""
 
 import copy
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
+from ptq.formats.shapes import Shapes
 from ptq.model.experts import Experts, is_fused_experts
 from ptq.model.skeleton import Skeleton
 
-Shapes = Mapping[str, tuple[int, int]]  # layer -> (out_features, in_features)
 PROBE_SIZE = 64
 
 
 def weight_of(module: nn.Module, layer: str) -> Tensor:
     return module.get_parameter(f"{layer}.weight")
-
-
-def weight_count(shapes: Shapes, layers: Iterable[str] | None = None) -> int:
-    return sum(math.prod(shapes[name]) for name in (shapes if layers is None else layers))
-
-
-def largest_input_size(shapes: Shapes) -> int:
-    return max(in_features for _, in_features in shapes.values())
 
 
 def names_under(prefix: str, names: Iterable[str]) -> list[str]:

@@ -8,7 +8,7 @@ from ptq.export.exporter import Exporter
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import PowerOfTwoScales
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import largest_input_size
+from ptq.formats.shapes import largest_input_size
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
 

@@ -65,7 +65,7 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
 def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:
     if not sequences:
         return Streams(None, None)
-    if self_text_of(plan.recipe) == "varied":
+    if self_text_of(plan.recipe) == "varied" and not plan.recipe.datasets:
         longest = min(choose_seq_len(plan.skeleton.model, None, LONG_SEQ_LEN), plan.memory.batch_tokens)
         sequences = with_long_sequences(sequences, max(1, longest // plan.text.seq_len))
     batches = make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)

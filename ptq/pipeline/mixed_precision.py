@@ -16,13 +16,14 @@ from ptq.calibrate.hessian import HessianAccumulator, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
 from ptq.formats.grid import QuantSpec
+from ptq.formats.shapes import largest_input_size
 from ptq.methods.bit_allocation import allocate
 from ptq.methods.hessian import column_pivots
 from ptq.methods.ranges import search_qparams
 from ptq.methods.two_sided import uncompensated_share
 from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of, returning
-from ptq.model.linears import largest_input_size, names_under, weight_of
+from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import load_block
 from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.model.structure import BLOCK_INPUT, SharedInput

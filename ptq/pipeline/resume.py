@@ -11,8 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ptq.export.output_folder import clear_work
-from ptq.export.shards import SHARD_PATTERN
+from ptq.export.output_folder import SHARD_PATTERN, clear_work
 from ptq.pipeline.sequences import Sequences, gather_sequences
 from ptq.pipeline.work import count_finished_blocks, drop_damaged_work
 from ptq.planning.plan import Plan
@@ -25,7 +24,7 @@ from ptq.version import __version__
 STATE = ".state.json"
 STATE_VERSION = 2
 CANNOT_CHANGE_A_TENSOR = ("validate", "eval_dataset", "max_kl", "tensor_parallel")
-COMPARED_BY_THEIR_EFFECT = ("dataset", "calibration", "max_memory")
+COMPARED_BY_THEIR_EFFECT = ("dataset", "datasets", "calibration", "max_memory")
 
 
 def tokens_digest(sequences: Sequence[Tensor]) -> str:

@@ -1,9 +1,8 @@
-"""A run's phases: choose bit widths, quantize, tune, export, validate."""
+"""A run's phases: choose bit widths, quantize, tune, export."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -16,9 +15,7 @@ from ptq.pipeline.mixed_precision import choose_bit_widths
 from ptq.pipeline.tuning import tune
 from ptq.pipeline.work import Work, read_findings
 from ptq.planning.plan import Plan
-from ptq.runtime.runnable import make_runnable
-from ptq.runtime.scoring import make_reference, score
-from ptq.sources.source import Source
+from ptq.recipe import sources_of
 from ptq.util.distributed import get_world_size
 from ptq.util.errors import PtqError
 from ptq.util.progress import note
@@ -46,7 +43,8 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
     if sequences:
         _check_enough_text(plan, sequences)
         tokens = counted(sum(map(len, sequences)), "token")
-        note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {plan.recipe.dataset}.")
+        sources = " and ".join(sources_of(plan.recipe))
+        note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {sources}.")
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         load_outside_blocks(plan.skeleton, plan.device)
@@ -65,10 +63,3 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
             plan.exporter.write(solved)
     plan.skeleton.model.to("meta")  # leaves validation the memory
     return plan
-
-
-def validate(plan: Plan, written: Source, sequences: Sequence[Tensor]) -> dict[str, Any]:
-    """Score the exported files against the original."""
-    model = make_runnable(written, plan.device, plan.recipe.dtype)
-    result = score(model, make_reference(plan.original.source, model), sequences, plan.memory.batch_tokens)
-    return result | {"dataset": plan.recipe.eval_dataset or plan.recipe.dataset}

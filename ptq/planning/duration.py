@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from ptq.model.linears import expert_owners, weight_count
+from ptq.formats.shapes import weight_count
+from ptq.model.linears import expert_owners
 from ptq.planning.plan import Plan, with_effort
 from ptq.planning.text_size import HELD_OUT_TOKENS
-from ptq.recipe import CHOICES
+from ptq.recipe import CHOICES, sources_of
 from ptq.util.devices import measure_seconds
 
 DISK_BYTES_PER_SECOND = 1e9
@@ -51,7 +52,7 @@ def _multiply_adds(plan: Plan) -> float:
     if plan.method.output_weighting:
         passes += 4
     token_passes = plan.text.tokens * passes
-    if plan.recipe.dataset == "self":
+    if "self" in sources_of(plan.recipe):
         token_passes += plan.text.sequences_to_draw * plan.text.seq_len * SAMPLING_PASSES[plan.device.type]
     token_passes += 6 * plan.method.tune * plan.text.tokens_per_step
     if plan.recipe.has_target:
@@ -60,7 +61,7 @@ def _multiply_adds(plan: Plan) -> float:
     total = weights * token_passes
     if plan.recipe.validate:
         config = plan.skeleton.text_config
-        scoring = 2 * HELD_OUT_TOKENS * (weights + config.vocab_size * config.hidden_size)
+        scoring = 2 * HELD_OUT_TOKENS[plan.device.type] * (weights + config.vocab_size * config.hidden_size)
         total += scoring if on_gpu else 4 * scoring  # a CPU scores in float32
     return total
 

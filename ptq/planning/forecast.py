@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ptq.model.linears import weight_count
+from ptq.formats.shapes import weight_count
 from ptq.planning.advice import advice_for_device
 from ptq.planning.breakdown import Kind, break_down
 from ptq.planning.plan import Plan

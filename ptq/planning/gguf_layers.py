@@ -6,7 +6,8 @@ from typing import Any
 from ptq.export.gguf.exporter import Gguf
 from ptq.export.gguf.mixes import base_type, fitting_type, wanted_types
 from ptq.formats.gguf_types import GGUF_MIXES, GGUF_NAMES, GGUF_TYPES, SUPER_BLOCK, GgufType
-from ptq.model.linears import Shapes, block_linears, weight_of
+from ptq.formats.shapes import Shapes
+from ptq.model.linears import block_linears, weight_of
 from ptq.model.skeleton import Skeleton
 from ptq.planning.layers import LayerPlan, claim, without_ignored
 from ptq.recipe import Recipe

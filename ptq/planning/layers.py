@@ -9,7 +9,8 @@ from typing import Any
 
 from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import Shapes, block_linears, expert_owners, weight_of
+from ptq.formats.shapes import Shapes
+from ptq.model.linears import block_linears, expert_owners, weight_of
 from ptq.model.packed_embedding import can_pack
 from ptq.model.skeleton import Skeleton
 from ptq.model.stacked_experts import stacked_experts

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ptq.formats.shapes import Shapes, weight_count
 from ptq.model.architecture import parameter_count
-from ptq.model.linears import Shapes, expert_owners, output_projections, weight_count
+from ptq.model.linears import expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
 from ptq.planning.layers import LayerPlan
 from ptq.planning.method import Method

@@ -2,12 +2,13 @@
 
 import torch
 
+from ptq.formats.shapes import weight_count
 from ptq.kernels.support import is_emulated
-from ptq.model.linears import block_linears, routers, weight_count
+from ptq.model.linears import block_linears, routers
 from ptq.model.skeleton import Skeleton
 from ptq.planning.layers import LayerPlan
 from ptq.planning.memory import MemoryPlan
-from ptq.recipe import Recipe
+from ptq.recipe import Recipe, sources_of
 from ptq.util.devices import total_memory
 from ptq.util.text import counted, examples, format_memory
 
@@ -54,7 +55,7 @@ def unused_text_notes(recipe: Recipe) -> list[str]:
         notes.append("This run quantizes without text, so --effort has no effect.")
     if recipe.samples:
         notes.append("This run quantizes without text, so --samples has no effect.")
-    if recipe.dataset != "self":
+    if sources_of(recipe) != ("self",):
         effect = "only validates" if recipe.validate and not recipe.eval_dataset else "has no effect"
         notes.append(f"This run quantizes without text, so --dataset {effect}.")
     if not recipe.validate:

@@ -19,12 +19,12 @@ from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_un
 from ptq.model.stacked_experts import stacked_experts, with_experts_split
 from ptq.model.trial import try_model
 from ptq.planning.layers import LayerPlan, ignored_modules, names_head, plan_layers
-from ptq.planning.memory import MemoryPlan, plan_memory
+from ptq.planning.memory import OVERHEAD, MemoryPlan, plan_memory
 from ptq.planning.method import Method, choose_method
 from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
 from ptq.planning.rotation import plan_rotation
 from ptq.planning.text_size import TextSize, calibration_samples
-from ptq.recipe import Recipe, defaults_of, with_overrides
+from ptq.recipe import Recipe, defaults_of, sources_of, with_overrides
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.runtime.sampling import check_can_sample
 from ptq.sources.rotation import RotatedSource
@@ -52,6 +52,14 @@ class Plan:
     @property
     def is_rotated(self) -> bool:
         return isinstance(self.skeleton.source, RotatedSource)
+
+    @property
+    def holds_whole_model(self) -> bool:
+        """Whether the run has room for that anyway: to sample text, or within what a block needs."""
+        sampler = SamplerModel(self.original, self.device, self.memory.tensor_limit(self.device))
+        if _samples_own_text(self.recipe, self.text):
+            return sampler.bits is None
+        return sampler.size(None) <= self.memory.working_bytes - OVERHEAD[self.device.type]
 
     @property
     def head(self) -> str | None:
@@ -93,8 +101,10 @@ def _needs_text(recipe: Recipe, layers: LayerPlan, method: Method) -> bool:
 
 
 def _samples_own_text(recipe: Recipe, text: TextSize) -> bool:
-    for_validation = recipe.validate and (recipe.eval_dataset or recipe.dataset) == "self"
-    return for_validation or (text.samples > 0 and recipe.dataset == "self")
+    for_validation = recipe.validate and "self" in (
+        [recipe.eval_dataset] if recipe.eval_dataset else sources_of(recipe)
+    )
+    return for_validation or (text.samples > 0 and "self" in sources_of(recipe))
 
 
 def _for_another_head(skeleton: Skeleton, recipe: Recipe) -> tuple[Recipe, list[str]]:
@@ -152,7 +162,7 @@ def with_effort(plan: Plan, effort: str) -> Plan:
 def make_plan(
     model: Any, recipe: Recipe, trust_remote_code: bool, revision: str | None = None, tokenizer: Any = None
 ) -> Plan:
-    for dataset in (recipe.dataset, recipe.eval_dataset):
+    for dataset in (*sources_of(recipe), recipe.eval_dataset):
         if dataset and dataset != "self":
             locate(dataset)
     device = choose_device(recipe.device)
@@ -175,7 +185,7 @@ def make_plan(
     method, text, method_notes = _plan_work(skeleton, recipe, exporter, layers, calibration, device)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
-    if text.samples and recipe.dataset == "self":
+    if text.samples and "self" in sources_of(recipe):
         check_can_sample(original)
     if trial.streaming_obstacle and (text.samples or recipe.validate):
         raise PtqError(trial.streaming_obstacle)

@@ -4,7 +4,7 @@ import math
 
 from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.formats.scheme import ELEMENTS, NVFP4, Element, Grid, Scheme
-from ptq.model.linears import Shapes, weight_count
+from ptq.formats.shapes import Shapes, weight_count
 from ptq.recipe import Recipe, defaults_of, request_behind
 from ptq.util.errors import PtqError
 from ptq.util.text import examples

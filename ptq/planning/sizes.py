@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import weight_count
+from ptq.formats.shapes import weight_count
 from ptq.planning.plan import Plan
 from ptq.util.errors import PtqError
 from ptq.util.text import format_size, parse_size

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ptq.model.linears import Shapes, largest_input_size
-from ptq.recipe import Recipe, defaults_of
+from ptq.formats.shapes import Shapes, largest_input_size
+from ptq.recipe import Recipe, defaults_of, sources_of
 from ptq.util.arithmetic import ceil_div
 
-HELD_OUT_TOKENS = 4096
+HELD_OUT_TOKENS = {"cpu": 2**12, "cuda": 2**15}  # of each dataset
 LONG_SEQ_LEN = 2048
 LOW_EFFORT_SHARE = 4  # it takes one part in so many of the default's text
 MAX_EFFORT_TOKENS = 2**20
@@ -63,6 +63,6 @@ def calibration_samples(recipe: Recipe, shapes: Shapes, seq_len: int, device: to
 
 def self_text_of(recipe: Recipe) -> str | None:
     """None if the calibration text is not the model's own."""
-    if recipe.dataset != "self":
+    if "self" not in sources_of(recipe):
         return None
     return recipe.self_text or defaults_of(recipe).self_text

@@ -1,18 +1,18 @@
-"""A run's record as one HTML page, with no script and nothing to fetch. The template escapes all text."""
+"""A record or a comparison as one HTML page, with no script and nothing to fetch. The templates escape all text."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ptq.planning.breakdown import without_numbers
 from ptq.report import phrases
+from ptq.runtime.diagnosis import Evidence
 
 AXIS_STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 BLOCK_LABELS = 6
-GPTQ_SETTINGS = ("track", "act_order")
 
 
 class Point(NamedTuple):
@@ -41,13 +41,7 @@ def _axis_top(largest: float) -> float:
     return next(step * unit for step in AXIS_STEPS if step * unit >= largest)
 
 
-def render_report(title: str, record: Mapping[str, Any], blocks_name: str) -> str:
-    plots = _points_by_kind(record["layers"], blocks_name)
-    depth = 1 + max(max(points) for points in plots.values())
-    largest_error = max(point.error for points in plots.values() for point in points.values())
-    settings = {name: value for name, value in record["recipe"].items() if value not in (None, (), {})}
-    if record["recipe"]["damp"] is None:  # the run did not use GPTQ
-        settings = {name: value for name, value in settings.items() if name not in GPTQ_SETTINGS}
+def _render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("ptq.report"),
         autoescape=True,
@@ -56,13 +50,37 @@ def render_report(title: str, record: Mapping[str, Any], blocks_name: str) -> st
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template("report.html.jinja").render(
+    environment.globals |= {"phrases": phrases, "axis_top": _axis_top}
+    return environment.get_template(template).render(**values)
+
+
+def render_report(title: str, record: Mapping[str, Any], blocks_name: str, evidence: Evidence | None) -> str:
+    plots = _points_by_kind(record["layers"], blocks_name)
+    depth = 1 + max(max(points) for points in plots.values())
+    largest_error = max(point.error for points in plots.values() for point in points.values())
+    return _render(
+        "report.html.jinja",
         title=title,
         result=record["result"],
-        settings=settings | record["software"],
-        phrases=phrases,
+        remedy=phrases.remedy_lines(record["result"], record["model"], "."),
+        settings=phrases.used_settings(record) | record["software"],
+        evidence=evidence,
         plots=plots,
         depth=depth,
         labelled_blocks=range(0, depth, math.ceil(depth / BLOCK_LABELS)),
         top=_axis_top(largest_error),
+    )
+
+
+def render_comparison(result: Mapping[str, Any], evidence: Sequence[Evidence]) -> str:
+    """`evidence` is for each of the result's candidates."""
+    candidates = result["candidates"]
+    largest = max(candidate["bytes"] for candidate in candidates)
+    unit, unit_name = (1e9, "GB") if largest >= 1e9 else (1e6, "MB")
+    return _render(
+        "comparison.html.jinja",
+        result=result,
+        evidence=evidence,
+        sizes=[candidate["bytes"] / unit for candidate in candidates],
+        unit=unit_name,
     )

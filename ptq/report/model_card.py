@@ -15,6 +15,7 @@ from ptq.util.progress import note
 
 TEMPLATE = Path(__file__).parent / "templates" / "model_card.md.jinja"
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
+PATH_SETTINGS = ("dataset", "datasets", "eval_dataset", "calibration", "gguf_template")
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
@@ -43,17 +44,32 @@ def _escape(text: str) -> str:
     return html.escape(text, quote=False).translate({ord(sign): f"&#{ord(sign)};" for sign in "[]|\n"})
 
 
-def render_model_card(source: Source, result: phrases.Result, format_name: str, keeps_channels: bool) -> str:
+def _without_folders(value: str | list[str]) -> str | list[str]:
+    """A card is published, and the author's folders are nobody's business."""
+    if isinstance(value, list):
+        return [str(_without_folders(each)) for each in value]
+    return value if value == "self" else _escape(phrases.dataset_title(value))
+
+
+def render_model_card(source: Source, record: phrases.Result, keeps_channels: bool, auto_class: str) -> str:
+    result = record["result"]
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in phrases.used_settings(record).items()
+    }
+    settings |= {name: _without_folders(settings[name]) for name in PATH_SETTINGS if name in settings}
     original_card = source.assets().copied.get(MODEL_CARD)
     metadata = _inherited_metadata(original_card)
     if source.origin.revision:
         metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
     card = ModelCard.from_template(
-        ModelCardData(**metadata, tags=["ptq", format_name]),
+        ModelCardData(**metadata, tags=["ptq", result["format"]]),
         template_str=TEMPLATE.read_text("utf-8"),
         title=source.origin.title,
         result=result,
         revision=source.origin.revision,
+        recipe=yaml.safe_dump(settings, sort_keys=False, width=120).strip(),
+        auto_class=auto_class,
         keeps_channels=keeps_channels,
         escape=_escape,
         phrases=phrases,

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -21,11 +22,9 @@ RUNTIMES = {
     "llama.cpp": Runtime("llama.cpp", "runs it, and Ollama imports it through the Modelfile"),
     "ptq": Runtime("ptq.load", "runs it packed"),
 }
-VERDICT_ADVICE = {
-    "noticeable loss": "Check it on your own task.",
-    "heavy loss": "Try more bits or smaller groups.",
-    "ruined": "Do not serve this model. Try more bits.",
-}
+VERDICT_ADVICE = {"noticeable loss": "Check it on your own task.", "ruined": "Do not serve this model."}
+GPTQ_SETTINGS = ("track", "act_order")
+SAMPLE_PROMPT = "Once upon a time"
 
 
 def verdict_line(result: Result) -> str:
@@ -37,6 +36,23 @@ def verdict_line(result: Result) -> str:
     if not result["passed"]:
         sentences.append("It is over --max-kl.")
     return " ".join(sentences)
+
+
+def remedy_lines(result: Result, model: str, folder: str) -> list[str]:
+    """A sentence, and a command to paste."""
+    if not result["remedy"]:
+        return []
+    record = str(PurePath(folder, "ptq.json"))
+    output = "better" if folder == "." else f"{PurePath(folder)}-better"
+    command = f"{shlex.join(['ptq', 'quantize', model, '--config', record])} {result['remedy']['flags']}"
+    return [f"The likeliest cause is {result['remedy']['cause']}. Try:", f"{command} -o {shlex.quote(output)}"]
+
+
+def used_settings(record: Result) -> dict[str, Any]:
+    settings = {name: value for name, value in record["recipe"].items() if value not in (None, (), {})}
+    if record["recipe"]["damp"] is None:  # the run did not use GPTQ
+        settings = {name: value for name, value in settings.items() if name not in GPTQ_SETTINGS}
+    return settings
 
 
 def size_warnings(result: Result) -> list[str]:
@@ -59,12 +75,104 @@ def runtime_lines(result: Result) -> list[str]:
     return lines
 
 
-def run_commands(result: Result, folder: str) -> list[str]:
-    """For a result that is one file."""
-    if not result["file"]:
-        return []
-    model, modelfile = (shlex.quote(str(PurePath(folder, name))) for name in (result["file"], "Modelfile"))
-    return [f"llama-cli -m {model}", f"ollama create my-model -f {modelfile}"]
+def run_commands(result: Result, folder: str) -> list[tuple[str, str]]:
+    """What each command is for, and the command. Only for the runtimes that can serve the result."""
+    if result["file"]:
+        model, modelfile = (shlex.quote(str(PurePath(folder, name))) for name in (result["file"], "Modelfile"))
+        return [
+            ("Try it", f"llama-cli -m {model}"),
+            ("Serve it", f"llama-server -m {model}"),
+            ("In Ollama", f"ollama create my-model -f {modelfile}"),
+        ]
+    commands = []
+    if result["writes_text"]:
+        commands.append(("Try it", shlex.join(["ptq", "generate", folder, "--prompt", SAMPLE_PROMPT])))
+    if not result["runtimes"]["vllm"]:
+        cache = ["--kv-cache-dtype", "fp8"] if result["kv_cache"] else []
+        commands.append(("Serve it", shlex.join(["vllm", "serve", folder, *cache])))
+    elif not result["runtimes"]["transformers"] and result["writes_text"]:
+        commands.append(("Serve it", shlex.join(["transformers", "serve", folder])))
+    return commands
+
+
+def upload_command(folder: str) -> tuple[str, str]:
+    return "Upload it", shlex.join(["hf", "upload", PurePath(folder).name or "my-model", folder])
+
+
+def dataset_title(name: str) -> str:
+    """A local file goes by its own name, without its folders."""
+    if name == "self":
+        return "its own samples"
+    path, comma, options = name.partition(",")
+    return PurePath(path).name + comma + options if PurePath(path).suffix or path.startswith(("/", ".", "~")) else name
+
+
+def score_rows(scores: Result) -> list[tuple[str, Result]]:
+    """Each dataset's figures, and those of its assistant's turns."""
+    rows = []
+    for each in scores["datasets"]:
+        rows.append((dataset_title(each["dataset"]), each))
+        if each["assistant"]:
+            rows.append(("  the assistant's turns", each["assistant"]))
+    return rows
+
+
+def score_table(scores: Result) -> list[list[str]]:
+    if "kl" not in scores:
+        rows = [[name, f"{each['tokens']:,}", f"{each['perplexity']:.3f}"] for name, each in score_rows(scores)]
+        return [["Text", "Tokens", "Perplexity"], *rows]
+    table = [["Text", "Tokens", "KL", "Top token agrees", "Perplexity", "Original's"]]
+    for name, each in score_rows(scores):
+        perplexities = (f"{each[key]:.3f}" for key in ("perplexity", "reference_perplexity"))
+        table.append([name, f"{each['tokens']:,}", mean_kl(each), f"{each['top1_agreement']:.1%}", *perplexities])
+    return table
+
+
+def task_table(rows: list[Result]) -> list[list[str]]:
+    def percent(share: float | None) -> str:
+        return "" if share is None else f"{share:.1%}"
+
+    has_reference = "recovery" in rows[0]
+    table = [["Task", "Metric", "Score", *(["Original's", "Recovery", "Flipped"] if has_reference else [])]]
+    for row in rows:
+        error = "" if row["standard_error"] is None else f" ± {row['standard_error']:.4f}"
+        cells = [row["task"], row["metric"], f"{row['score']:.4f}{error}"]
+        if has_reference:
+            cells += [f"{row['reference_score']:.4f}", percent(row["recovery"]), percent(row["flipped"])]
+        table.append(cells)
+    return table
+
+
+def ranking_tables(result: Result) -> list[tuple[str, list[list[str]]]]:
+    """For each dataset, and its assistant's turns: a heading, and the candidates best first."""
+    tables = []
+    candidates = result["candidates"]
+    for rows in zip(*(score_rows(candidate) for candidate in candidates), strict=True):
+        name, first = rows[0]
+        table = [["Model", "Size", "KL", "Top token agrees", "Perplexity"]]
+        for candidate, (_, each) in sorted(zip(candidates, rows, strict=True), key=lambda pair: pair[1][1]["kl"]):
+            figures = [mean_kl(each), f"{each['top1_agreement']:.1%}", f"{each['perplexity']:.3f}"]
+            table.append([candidate["model"], format_size(candidate["bytes"]), *figures])
+        original = format_size(result["reference_bytes"])
+        table.append(["The original", original, "", "", f"{first['reference_perplexity']:.3f}"])
+        tables.append((f"On {name.strip()}, {counted(first['tokens'], 'token')}", table))
+    return tables
+
+
+def difference_lines(result: Result) -> list[str]:
+    """Between neighbours in the ranking, and wherever one dataset really orders two of them the other way."""
+    names = [candidate["model"] for candidate in result["candidates"]]
+    neighbours = list(pairwise(names))
+    lines = []
+    for pair in result["differences"]:
+        better, worse = pair["better"], pair["worse"]
+        chance = "p < 0.001" if pair["p_value"] < 0.001 else f"p = {pair['p_value']:.2g}"
+        if pair["dataset"] is None and (better, worse) in neighbours:
+            finding = f"{better} is really closer than {worse}" if pair["is_real"] else f"{better} and {worse} are tied"
+            lines.append(f"{finding} ({chance}).")
+        elif pair["dataset"] and pair["is_real"] and names.index(better) > names.index(worse):
+            lines.append(f"But on {dataset_title(pair['dataset'])}, {better} is really closer than {worse} ({chance}).")
+    return lines
 
 
 def runtime_warnings(obstacles: Mapping[str, str | None]) -> list[str]:
@@ -86,21 +194,25 @@ def fallback_lines(result: Result) -> list[str]:
 
 
 def mean_kl(scores: Result) -> str:
-    if scores["kl_standard_error"] is None:
+    if scores.get("kl_standard_error") is None:
         return f"{scores['kl']:.4f}"
     return f"{scores['kl']:.4f} ± {scores['kl_standard_error']:.4f}"
 
 
-def figures(result: Result) -> list[tuple[str, str]]:
-    """A run's figures, as labels and values."""
-    rows = [
+def size_figures(result: Result) -> list[tuple[str, str]]:
+    return [
         ("Size", f"{format_size(result['bytes'])}, from {format_size(result['original_bytes'])}"),
         ("Bits per quantized weight", f"{result['bits_per_weight']:.2f}"),
         ("Bits per weight, whole model", f"{result['model_bits_per_weight']:.2f}"),
         ("Calibration tokens", f"{result['calibration_tokens']:,}"),
     ]
+
+
+def figures(result: Result) -> list[tuple[str, str]]:
+    """A run's figures, as labels and values."""
+    rows = size_figures(result)
     if scores := result["validation"]:
-        text = "its own samples" if scores["dataset"] == "self" else scores["dataset"].rpartition("/")[2]
+        text = " and ".join(dataset_title(each["dataset"]) for each in scores["datasets"])
         rows += [
             ("Perplexity", f"{scores['perplexity']:.3f}, from {scores['reference_perplexity']:.3f}"),
             ("KL, nats per token", mean_kl(scores)),

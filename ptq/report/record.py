@@ -11,6 +11,8 @@ import transformers
 from ptq.export.exporter import MODEL_CARD, RECORD, REPORT, REPORT_FILES
 from ptq.export.output_folder import result_files
 from ptq.export.shards import duplicate_tied_keys
+from ptq.model.heads import language_model_class, other_head_class
+from ptq.pipeline.validation import Validation
 from ptq.planning.plan import Plan
 from ptq.planning.resolved import resolved_recipe
 from ptq.recipe import RECORD_VERSION, request_behind
@@ -22,7 +24,12 @@ from ptq.version import __version__
 
 
 def write_reports(
-    folder: Path, plan: Plan, result: dict[str, Any], errors: Mapping[str, float], tokens_digest: str
+    folder: Path,
+    plan: Plan,
+    result: dict[str, Any],
+    errors: Mapping[str, float],
+    tokens_digest: str,
+    validation: Validation | None,
 ) -> None:
     skeleton = plan.skeleton
     source = skeleton.source
@@ -48,7 +55,10 @@ def write_reports(
         },
         "files": checksums(folder, model_files, cached_checksum),
     }
+    evidence = validation.evidence if validation else None
+    config = skeleton.model.config
+    auto_class = other_head_class(source, config) or language_model_class(config)
     keeps_channels = not (plan.is_rotated or plan.method.scaling)
-    write_text(folder / MODEL_CARD, render_model_card(source, result, plan.exporter.name, keeps_channels))
-    write_text(folder / REPORT, render_report(source.origin.title, record, skeleton.blocks_name))
+    write_text(folder / MODEL_CARD, render_model_card(source, record, keeps_channels, auto_class.__name__))
+    write_text(folder / REPORT, render_report(source.origin.title, record, skeleton.blocks_name, evidence))
     write_json(folder / RECORD, record)

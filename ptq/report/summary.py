@@ -5,21 +5,17 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from ptq.model.linears import weight_count
+from ptq.formats.shapes import weight_count
 from ptq.pipeline.solution import Findings
+from ptq.pipeline.validation import Validation
 from ptq.planning.forecast import Forecast, forecast_serving
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import bits_per_weight, model_weight_count
 from ptq.report.phrases import runtime_warnings
+from ptq.report.verdict import caveats, remedy, verdict
 from ptq.util.dtypes import dtype_name
 
 WORST_LAYERS = 5
-# By the highest KL. Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
-VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
-
-
-def verdict(kl: float) -> str:
-    return next((words for highest, words in VERDICTS.items() if kl <= highest), "ruined")
 
 
 def _describe_method(plan: Plan) -> str:
@@ -65,7 +61,7 @@ def summarize_run(
     plan: Plan,
     forecast: Forecast,
     findings: Findings,
-    validation: dict[str, Any] | None,
+    validated: Validation | None,
     calibration_tokens: int,
     tensor_bytes: int,
 ) -> dict[str, Any]:
@@ -76,6 +72,7 @@ def summarize_run(
     worst = sorted(quantized, key=lambda name: -findings.errors[name])[:WORST_LAYERS]
     serving = forecast_serving(plan)  # a target has chosen by now
     max_kl = plan.recipe.max_kl
+    validation = validated.figures if validated else None
     return {
         "format": plan.exporter.name,
         "file": plan.exporter.model_file,
@@ -90,6 +87,11 @@ def summarize_run(
         "calibration_tokens": calibration_tokens,
         "validation": validation,
         "verdict": verdict(validation["kl"]) if validation else None,
+        "caveats": caveats(validation, plan.skeleton.text_config.vocab_size) if validation else [],
+        "remedy": remedy(plan, validation["kl"], calibration_tokens) if validation else None,
+        "answers": validated.evidence.answers if validated else [],
+        "writes_text": plan.skeleton.is_language_model,
+        "kv_cache": plan.recipe.kv_cache,
         "passed": max_kl is None or (validation is not None and validation["kl"] <= max_kl),
         "worst_layers": {name: findings.errors[name] for name in worst},
         "fallbacks": findings.fallbacks,

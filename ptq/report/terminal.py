@@ -5,18 +5,26 @@ from typing import Any
 
 from ptq.report.phrases import (
     Result,
+    difference_lines,
     fallback_lines,
     mean_kl,
     other_notes,
+    ranking_tables,
+    remedy_lines,
     run_commands,
     runtime_lines,
     runtime_warnings,
+    score_rows,
+    score_table,
     size_warnings,
+    task_table,
+    upload_command,
     verdict_line,
 )
 from ptq.util.text import counted, format_duration, format_memory, format_size
 
 SHOWN_WORST_LAYERS = 3
+SHOWN_PROMPT_CHARACTERS = 100
 SHOWN_FAULTS = 20
 
 
@@ -32,12 +40,18 @@ def _table(rows: list[list[str]], text_columns: int = 1) -> str:
     return "\n".join(lines)
 
 
+def _backend(scores: Result) -> str:
+    return f"Backend: {scores['backend']}, on {scores['device']} in {scores['dtype']}"
+
+
 def _protocol(scores: Result) -> list[str]:
     dataset = "the original's own samples" if scores["dataset"] == "self" else scores["dataset"]
     windows = counted(scores["windows"], "window")
+    details = ["", _table(score_table(scores)), ""] if len(score_rows(scores)) > 1 else []
     return [
+        *details,
         f"{counted(scores['tokens'], 'token')} scored in {windows} of {scores['seq_len']}, from {dataset}",
-        f"Backend: {scores['backend']}, on {scores['device']} in {scores['dtype']}",
+        _backend(scores),
     ]
 
 
@@ -56,7 +70,38 @@ def perplexity_text(scores: Result) -> str:
     return "\n".join([headline, _divergence(scores), *_protocol(scores)])
 
 
-def quantize_text(result: Result) -> str:
+def tasks_text(result: Result) -> str:
+    return "\n".join([_table(task_table(result["tasks"]), text_columns=2), _backend(result)])
+
+
+def compare_text(result: Result) -> str:
+    sections = [f"{heading}:\n{_table(table)}" for heading, table in ranking_tables(result)]
+    for candidate in result["candidates"]:
+        if candidate["tasks"]:
+            sections.append(f"Tasks, {candidate['model']}:\n{_table(task_table(candidate['tasks']), text_columns=2)}")
+    report = [f"See {result['report']}"] if result["report"] else []
+    return "\n\n".join([*sections, "\n".join([*difference_lines(result), *result["notes"], *report])]).rstrip()
+
+
+def recipes_text(files: dict[str, str]) -> str:
+    """Each recipe's file opens with a line of comment."""
+    return _table([[name, text.splitlines()[0].removeprefix("# ")] for name, text in files.items()], text_columns=2)
+
+
+def _sample_lines(result: Result) -> list[str]:
+    """Quoted, so that no character of the model's can reach the terminal as a command."""
+    if not result["answers"]:
+        return []
+    sample = result["answers"][0]
+    return [
+        "",
+        f"Prompt     {sample['prompt'][-SHOWN_PROMPT_CHARACTERS:]!r}",
+        f"Original   {''.join(sample['original'])!r}",
+        f"Quantized  {''.join(sample['answer'])!r}",
+    ]
+
+
+def quantize_text(model: str, result: Result) -> str:
     scores = result["validation"]
     rows = [
         ["", "original", "quantized"],
@@ -78,10 +123,19 @@ def quantize_text(result: Result) -> str:
     lines.append("Largest RMS output errors: " + ", ".join(f"{name} {error**0.5:.1%}" for name, error in worst))
     if expert_tokens := [count for counts in result["expert_tokens"].values() for count in counts]:
         lines.append(f"Tokens per expert: from {min(expert_tokens):,} to {max(expert_tokens):,}")
-    lines += [*fallback_lines(result), "", *runtime_warnings(result["runtimes"]), *result["conditions"]]
+    lines += [
+        *fallback_lines(result),
+        *_sample_lines(result),
+        "",
+        *runtime_warnings(result["runtimes"]),
+        *result["conditions"],
+    ]
     lines.append(f"{verdict_line(result)} See {result['output']}/report.html")
-    if commands := run_commands(result, result["output"]):
-        lines += ["", "Run it with either of:", *(f"  {command}" for command in commands)]
+    lines += result["caveats"]
+    if remedy := remedy_lines(result, model, result["output"]):
+        lines += [remedy[0], f"  {remedy[1]}"]
+    commands = [*run_commands(result, result["output"]), upload_command(result["output"])]
+    lines += ["", _table([[f"{purpose}:", command] for purpose, command in commands], text_columns=2)]
     return "\n".join([*lines, *size_warnings(result)])
 
 

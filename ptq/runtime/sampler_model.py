@@ -12,12 +12,13 @@ from torch import nn
 from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
 from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.formats.shapes import weight_count
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.linear import ReferenceLinear
 from ptq.model.architecture import parameter_count
 from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.kv_cache import cache_bytes_per_sequence
-from ptq.model.linears import block_linears, names_under, weight_count
+from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.fusion import move_to_kernels
@@ -43,10 +44,10 @@ class SamplerModel:
         self.dtype = fastest_dtype(skeleton.stored_dtype, device)
         self.memory = min(total_memory(device), memory_limit or total_memory(device))
         self.shapes = {name: shape for name, shape in block_linears(skeleton).items() if shape[1] % GROUP_SIZE == 0}
-        fitting = (bits for bits in (None, *ROUNDED_BITS) if self._size(bits) <= MAX_MODEL_SHARE * self.memory)
+        fitting = (bits for bits in (None, *ROUNDED_BITS) if self.size(bits) <= MAX_MODEL_SHARE * self.memory)
         self.bits = next(fitting, ROUNDED_BITS[-1])
 
-    def _size(self, bits: int | None) -> int:
+    def size(self, bits: int | None) -> int:
         size = parameter_count(self.skeleton.model) * self.dtype.itemsize
         if bits is None:
             return size
@@ -55,10 +56,10 @@ class SamplerModel:
 
     @property
     def obstacle(self) -> str | None:
-        if self._size(self.bits) <= MAX_MODEL_SHARE * self.memory:
+        if self.size(self.bits) <= MAX_MODEL_SHARE * self.memory:
             return None
         return (
-            f"Even in {self.bits} bits the model takes {format_memory(self._size(self.bits))}, too much of "
+            f"Even in {self.bits} bits the model takes {format_memory(self.size(self.bits))}, too much of "
             f"{format_memory(self.memory)} on {self.device} to sample its own text. {OTHER_TEXT}"
         )
 
@@ -89,7 +90,7 @@ class SamplerModel:
     def load(self) -> Any:
         if self.obstacle:
             raise PtqError(self.obstacle)
-        self._check_free(self._size(self.bits))
+        self._check_free(self.size(self.bits))
         skeleton = build_skeleton(self.skeleton.source, self.dtype, as_language_model=True)
         skeleton = replace(skeleton, kept=self.skeleton.kept)
         layers = block_linears(skeleton)  # a classifier's own skeleton may name them otherwise
@@ -107,7 +108,7 @@ class SamplerModel:
 
     def batch_size(self, model: Any, count: int, seq_len: int) -> int:
         """The most of `count` sequences that the loaded model can write at once."""
-        model_bytes = self._size(self.bits)
+        model_bytes = self.size(self.bits)
         sequence_bytes = cache_bytes_per_sequence(model, seq_len)
         sequence_bytes += BYTES_PER_LOGIT * self.skeleton.text_config.vocab_size
         room = int(CACHE_SHARE[self.device.type] * (self.memory - model_bytes))

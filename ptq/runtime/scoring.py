@@ -1,6 +1,5 @@
-"""Perplexity and KL divergence, with one block of one model in memory at a time."""
+"""Each token's loss and KL divergence, with one block of one model in memory at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from ptq.calibrate.data.encoding import check_token_ids
 from ptq.model.loader import load_block, load_outside_blocks
+from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.model.stream_check import check_streamable
 from ptq.runtime.runnable import Runnable, make_runnable
@@ -21,7 +21,7 @@ from ptq.util.progress import progress
 HIDDEN_STATE_BYTES = GIB  # of a model at a time; more windows mean another pass over the weights
 HEAD_STEPS = 8  # for the progress bar: the head costs about as much as this many blocks
 LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
-# The rows of what `_score_window` gives. The last three need a reference.
+# The rows of a window's scores, which has a column for each token but the first. The last three need a reference.
 LOSS, REFERENCE_LOSS, KL, TOP_TOKEN_AGREES = range(4)
 
 
@@ -30,8 +30,11 @@ def make_reference(source: Source, model: Runnable) -> Runnable:
     return make_runnable(source, model.device, model.skeleton.dtype)
 
 
-def _stream_logits(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    skeleton = model.skeleton
+def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
+    """On a skeleton of its own, so that dropping the stream frees the model's head and embeddings."""
+    skeleton = build_skeleton(model.skeleton.source, model.skeleton.dtype)
+    load_outside_blocks(skeleton, model.device, model.backend)
+    check_streamable(skeleton, model.device, model.backend)
     stream = Stream(skeleton, batches, model.device)
     for index in range(skeleton.depth):
         stream.advance(load_block(skeleton, index, model.device, model.backend))
@@ -41,7 +44,7 @@ def _stream_logits(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Iter
                 f"{dtype_name(skeleton.dtype)}. Check its weights, or try --dtype bfloat16."
             )
         bar.update(sum(map(len, batches)))
-    return stream.logits()
+    return stream
 
 
 def _score_tokens(targets: Tensor, logits: Tensor, reference_logits: Tensor | None = None) -> Tensor:
@@ -57,73 +60,54 @@ def _score_tokens(targets: Tensor, logits: Tensor, reference_logits: Tensor | No
 
 
 def _score_window(tokens: Tensor, logits_by_model: Sequence[Tensor]) -> Tensor:
-    """[figures, scored tokens]"""
-    if len({logits.shape for logits in logits_by_model}) > 1:
-        raise PtqError("The two models have different vocabularies, so they cannot be compared.")
     targets = tokens[1:]
     step = max(1, LOGITS_AT_ONCE[tokens.device.type] // logits_by_model[0].shape[-1])
     parts = []
     for start in range(0, len(targets), step):
         end = min(start + step, len(targets))
         parts.append(_score_tokens(targets[start:end], *(logits[start:end] for logits in logits_by_model)))
-    return torch.cat(parts, 1).double().cpu()
+    return torch.cat(parts, 1).cpu()
 
 
-def _score_windows(models: Sequence[Runnable], batches: Sequence[Tensor], batch_tokens: int) -> list[Tensor]:
-    skeleton = models[0].skeleton
-    batch_bytes = batch_tokens * skeleton.text_config.hidden_size * skeleton.dtype.itemsize
-    batches_per_pass = max(1, HIDDEN_STATE_BYTES // batch_bytes)
-    steps_per_window = sum(model.skeleton.depth + HEAD_STEPS for model in models)
-    scores = []
-    with progress(None, "Scoring", steps_per_window * sum(map(len, batches))) as bar:
-        for start in range(0, len(batches), batches_per_pass):
-            streams = [_stream_logits(model, batches[start : start + batches_per_pass], bar) for model in models]
-            for outputs in zip(*streams, strict=True):
-                tokens = outputs[0][0]
-                scores.append(_score_window(tokens, [logits for _, logits in outputs]))
-                bar.update(HEAD_STEPS * len(models))
-    return scores
+def _score_model(model: Runnable, reference: Stream | None, batches: Sequence[Tensor], bar: Any) -> Iterator[Tensor]:
+    """The reference's logits are made anew from its last hidden states, as they are far too large to keep."""
+    streams = [stream.logits() for stream in (_run_blocks(model, batches, bar), reference) if stream]
+    for outputs in zip(*streams, strict=True):
+        scores = _score_window(outputs[0][0], [logits for _, logits in outputs])
+        if not scores.isfinite().all():
+            dtype = dtype_name(model.skeleton.dtype)
+            raise PtqError(f"The logits are not finite in {dtype}. Check the weights, or try --dtype bfloat16.")
+        bar.update(HEAD_STEPS)
+        yield scores
 
 
-def _divergence(by_token: Tensor, by_window: Sequence[Tensor]) -> dict[str, Any]:
-    # Tokens of one window are not independent, so the error is taken over windows.
-    standard_error = None
-    if len(by_window) > 1:
-        window_means = torch.stack([window[KL].mean() for window in by_window])
-        standard_error = window_means.std().item() / math.sqrt(len(by_window))
-    return {
-        "reference_perplexity": math.exp(by_token[REFERENCE_LOSS].mean()),
-        "kl": by_token[KL].mean().item(),
-        "kl_standard_error": standard_error,
-        "kl_99th_percentile": by_token[KL].kthvalue(math.ceil(0.99 * by_token.shape[1])).values.item(),
-        "top1_agreement": by_token[TOP_TOKEN_AGREES].mean().item(),
-    }
+def _check_comparable(models: Sequence[Runnable], reference: Runnable | None, windows: Sequence[Tensor]) -> None:
+    for model in models:
+        size = model.skeleton.text_config.vocab_size
+        check_token_ids(windows, size)
+        if reference and reference.skeleton.text_config.vocab_size != size:
+            names = f"{model.skeleton.source.name} and {reference.skeleton.source.name}"
+            raise PtqError(f"{names} have different vocabularies, so they cannot be compared.")
 
 
 @torch.no_grad()
-def score(model: Runnable, reference: Runnable | None, windows: Sequence[Tensor], batch_tokens: int) -> dict[str, Any]:
-    models = [model, reference] if reference else [model]
-    for each in models:
-        check_token_ids(windows, each.skeleton.text_config.vocab_size)
-        load_outside_blocks(each.skeleton, each.device, each.backend)
-        check_streamable(each.skeleton, each.device, each.backend)
-    batches = make_batches([window for window in windows if len(window) > 1], batch_tokens)
-    if not batches:
-        raise PtqError("No held-out sequence has two tokens, so there is nothing to score.")
-    by_window = _score_windows(models, batches, batch_tokens)
-    by_token = torch.cat(by_window, 1)
-    dtype = dtype_name(model.skeleton.dtype)
-    if not by_token.isfinite().all():
-        raise PtqError(f"The logits are not finite in {dtype}. Check the weights, or try --dtype bfloat16.")
-    result = {
-        "perplexity": math.exp(by_token[LOSS].mean()),
-        "tokens": by_token.shape[1],
-        "windows": len(by_window),
-        "seq_len": max(map(len, windows)),
-        "backend": model.backend,
-        "device": str(model.device),
-        "dtype": dtype,
-    }
-    if reference:
-        result |= _divergence(by_token, by_window)
-    return result
+def score_windows(
+    models: Sequence[Runnable], reference: Runnable | None, windows: Sequence[Tensor], batch_tokens: int
+) -> list[list[Tensor]]:
+    """For each model, the scores of each window. The reference's blocks run once for all models."""
+    _check_comparable(models, reference, windows)
+    order = sorted(range(len(windows)), key=lambda index: len(windows[index]))  # that of the batches
+    batches = make_batches(windows, batch_tokens)
+    skeleton = models[0].skeleton
+    batch_bytes = batch_tokens * skeleton.text_config.hidden_size * skeleton.dtype.itemsize
+    batches_per_pass = max(1, HIDDEN_STATE_BYTES // batch_bytes)
+    steps = sum(model.skeleton.depth + HEAD_STEPS for model in models) + (reference.skeleton.depth if reference else 0)
+    found: list[list[Tensor]] = [[] for _ in models]
+    with progress(None, "Scoring", steps * len(windows)) as bar:
+        for start in range(0, len(batches), batches_per_pass):
+            some = batches[start : start + batches_per_pass]
+            reference_stream = _run_blocks(reference, some, bar) if reference else None
+            for model, scores in zip(models, found, strict=True):
+                scores += _score_model(model, reference_stream, some, bar)
+    positions = torch.tensor(order).argsort().tolist()
+    return [[scores[position] for position in positions] for scores in found]

@@ -9,17 +9,18 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from ptq.util.errors import PtqError
 
+if TYPE_CHECKING:  # the command line checks folders before it imports torch
+    from torch import Tensor
+
 WORK_FOLDER = ".partial"  # inside an output folder, until its run is finished
 
-WriteTensors = Callable[[Path, Mapping[str, Tensor]], None]
+WriteTensors = Callable[[Path, Mapping[str, "Tensor"]], None]
 
 
 def visible_files(folder: Path) -> list[str]:
@@ -81,9 +82,11 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None) -> None:
     """safetensors' `save_file`, with a full disk raised as the OSError that it is."""
     contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    from safetensors.torch import save_file
+
     try:
         save_file(contiguous, path, metadata or {"format": "pt"})
     except SafetensorError as error:
@@ -94,7 +97,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
         raise OSError(number, os.strerror(number), str(path)) from error
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None) -> None:
     with atomic_write(path) as temporary:
         save_tensors(temporary, tensors, metadata)
 
@@ -136,11 +139,11 @@ def background_writer(threads: int) -> Iterator[WriteTensors]:
             pending.remove(finished)
             finished.result()
 
-    def write_now(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    def write_now(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
         write_tensors(path, tensors)
         cached_checksum(path)
 
-    def write_later(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    def write_later(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
         wait_until(threads - 1)
         pending.add(pool.submit(write_now, path, tensors))
 

@@ -26,6 +26,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that two texts, or two lists of tokens, have in common."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 def format_size(size: float) -> str:
     """For files, in decimal units."""
     if size >= 1e9:

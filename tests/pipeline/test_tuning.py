@@ -37,7 +37,7 @@ def test_only_scales_and_norms_change_and_unseen_text_gains(family, settings, tm
     changed = {(key.rpartition(".")[2], x.dim()) for key, x in plain.items() if not x.equal(tuned[key])}
     assert changed == {("weight_scale", 2), ("weight", 1)}
     rows = draw_sequences(quick["dataset"], Encoder(tiny_tokenizer()), 48, 16, 32, seed=0)[1]
-    rows = [row for row in rows if len(row) == 32]
+    rows = [row.tokens for row in rows if len(row.tokens) == 32]
     before, after = (divergence(source, ptq.load(tmp_path / name, device="cpu"), rows) for name in ("plain", "tuned"))
     assert after < before
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.cli import main
-from ptq.report.summary import verdict
+from ptq.report.verdict import verdict
 from tests.tiny import contents, save_tiny, tiny_model
 
 NAME = '<img src=x onerror="alert(1)">&\''
@@ -60,7 +60,7 @@ def test_the_report_plots_every_layer_fetches_nothing_and_keeps_names_as_text(ma
     parser.handle_starttag = lambda tag, pairs: (tags.append(tag), attributes.update(name for name, _ in pairs))
     parser.handle_data = texts.append
     parser.feed((made[1] / "report.html").read_text("utf-8"))
-    assert (tags.count("svg"), tags.count("circle")) == (7, 14)
+    assert (tags.count("svg"), tags.count("circle")) == (7 + 1, 14 + 2)  # and the KL by position
     assert not {"img", "script", "link"} & set(tags)
     assert not {"src", "href", "onerror"} & attributes
     assert NAME in texts

@@ -19,6 +19,7 @@ from ptq.calibrate.data.encoding import MAX_PIECE_CHARACTERS, Encoder, split_tex
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.data.reading import read_records
 from ptq.calibrate.data.records import Record
+from ptq.calibrate.data.turns import Window, chat_tokens, to_window
 from ptq.util.errors import PtqError
 from ptq.util.progress import note
 from ptq.util.text import counted
@@ -76,7 +77,7 @@ def _rank(records: Iterable[Record], seed: int) -> Iterator[Ranked]:
 
 def _chat_sequences(chat: Chat, encoder: Encoder, seq_len: int) -> Iterator[list[int]]:
     """The template opens the first. The later ones of a long conversation open as any text does."""
-    tokens = encoder.chat_tokens(chat)
+    tokens = chat_tokens(chat, encoder)
     opening: list[int] = []
     while part := list(islice(tokens, seq_len - len(opening))):
         yield opening + part
@@ -120,7 +121,7 @@ def _take(entries: Iterable[Ranked], count: int, encoder: Encoder, seq_len: int)
 
 def draw_sequences(
     dataset: str, encoder: Encoder, samples: int, held_out: int, seq_len: int, seed: int
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[list[Tensor], list[Window]]:
     """Up to `samples` sequences to calibrate on, and up to `held_out` others."""
     location = locate(dataset)
     sequence_characters = seq_len * CHARACTERS_PER_TOKEN
@@ -159,4 +160,4 @@ def draw_sequences(
         note(f"Drew {counted(samples, 'sequence')} at random from {counted(record_count, 'record')} of {dataset}.")
     if len(validation) < held_out:
         note(f"{dataset} is small, so only {counted(len(validation), 'sequence')} can be held out for validation.")
-    return list(map(torch.tensor, calibration)), list(map(torch.tensor, validation))
+    return list(map(torch.tensor, calibration)), list(map(to_window, validation))

@@ -83,7 +83,7 @@ class Encoder:
     def _needs_parts(self) -> bool:
         return self._takes_parts and not self._renders(MARKER)
 
-    def _texts_in(self, content: Any) -> list[str]:
+    def texts_in(self, content: Any) -> list[str]:
         if not isinstance(content, list):
             content = [content if isinstance(content, dict) else str(content)]
         texts = []
@@ -99,7 +99,7 @@ class Encoder:
 
     def _for_template(self, message: Message) -> Message:
         content = message["content"]
-        texts = self._texts_in(content)
+        texts = self.texts_in(content)
         keeps_parts = isinstance(content, list) and self._takes_parts and message["role"] != "tool"
         if keeps_parts or self._needs_parts:
             message = message | {"content": [{"type": "text", "text": text} for text in texts]}

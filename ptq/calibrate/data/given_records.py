@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch.utils._pytree import tree_map
-
 from ptq.util.errors import PtqError
 
 PREFIX = "records-sha256-"
@@ -18,7 +16,11 @@ DIGEST_LENGTH = 16
 
 def _plain(value: Any) -> Any:
     """Tensors and arrays become lists."""
-    return tree_map(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class GivenRecords:
@@ -32,8 +34,7 @@ class GivenRecords:
         self.name = PREFIX + digest.hexdigest()[:DIGEST_LENGTH]
 
     def __iter__(self) -> Iterator[Any]:
-        for record in self.records:
-            yield _plain(dict(record) if isinstance(record, Mapping) else record)
+        return map(_plain, self.records)
 
 
 _alive: WeakValueDictionary[str, GivenRecords] = WeakValueDictionary()
@@ -60,6 +61,22 @@ def give_records(dataset: Any) -> GivenRecords | None:
         raise PtqError("A list under dataset= holds the records themselves. Several sources go in datasets=[...].")
     given = GivenRecords(dataset)
     return _alive.setdefault(given.name, given)
+
+
+def name_records(settings: dict[str, Any]) -> list[GivenRecords]:
+    """Replace any records among a recipe's settings by their names. The caller keeps the result."""
+    given = []
+
+    def named(dataset: Any) -> Any:
+        records = give_records(dataset)
+        given.append(records)
+        return records.name if records else dataset
+
+    for key in settings.keys() & {"dataset", "eval_dataset"}:
+        settings[key] = named(settings[key])
+    if isinstance(settings.get("datasets"), list | tuple):
+        settings["datasets"] = list(map(named, settings["datasets"]))
+    return list(filter(None, given))
 
 
 def find_given(name: str) -> GivenRecords | None:

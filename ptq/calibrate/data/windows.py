@@ -3,9 +3,6 @@
 from itertools import islice
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.describe import announced
 from ptq.calibrate.data.draw import CHARACTERS_PER_TOKEN, SEPARATOR
@@ -13,6 +10,7 @@ from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.location import Location, locate
 from ptq.calibrate.data.reading import read_records
 from ptq.calibrate.data.records import Record
+from ptq.calibrate.data.turns import Window, chat_tokens, to_window
 from ptq.util.errors import PtqError
 from ptq.util.progress import note
 from ptq.util.text import counted
@@ -40,7 +38,7 @@ def _tokenize(records: list[Any], encoder: Encoder, most: int | None) -> list[in
     tokens: list[int] = []
     for record in records:
         if isinstance(record, Chat):
-            tokens += islice(encoder.chat_tokens(record), most)
+            tokens += islice(chat_tokens(record, encoder), most)
         else:
             tokens += encoder.encode(record) if isinstance(record, str) else record
     return tokens
@@ -59,7 +57,7 @@ def _first_tokens(location: Location, encoder: Encoder, wanted: int | None) -> l
 
 def evaluation_windows(
     dataset: str, encoder: Encoder, seq_len: int, most: int | None, opening: list[int] | None = None
-) -> list[Tensor]:
+) -> list[Window]:
     """Windows do not overlap, and a partial one is dropped. Each starts with `opening`, if that is given."""
     # One window more is read, since the last tokens before a cut may differ from those of the whole text.
     tokens = _first_tokens(locate(dataset), encoder, None if most is None else (most + 1) * seq_len)
@@ -78,4 +76,4 @@ def evaluation_windows(
     if most is not None and count < most:
         note(f"{dataset} fills {counted(count, 'window')}, not {most}.")
     starts = range(0, min(count, most or count) * length, length)
-    return [torch.tensor(opening + tokens[start : start + length]) for start in starts]
+    return [to_window(opening + tokens[start : start + length]) for start in starts]

@@ -25,7 +25,7 @@ from ptq.formats.gguf_types import GGUF_MIXES, GGUF_TYPES, SUPER_BLOCK, gguf_fil
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import Scheme
-from ptq.model.linears import Shapes
+from ptq.formats.shapes import Shapes
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import Source
 from ptq.sources.weight_files import read_tensors

@@ -24,8 +24,10 @@ def write_lines(path, rows, **how):
 
 
 def rows_of(source, tokenizer=None, samples=99, held_out=0, seed=0):
-    parts = draw_sequences(source, Encoder(tokenizer or tiny_tokenizer()), samples, held_out, 16, seed)
-    return [[row.tolist() for row in part] for part in parts]
+    calibration, validation = draw_sequences(
+        source, Encoder(tokenizer or tiny_tokenizer()), samples, held_out, 16, seed
+    )
+    return [[row.tolist() for row in calibration], [window.tokens.tolist() for window in validation]]
 
 
 def test_every_token_is_used_in_any_order_with_one_bos_a_row(tmp_path, capsys):
@@ -83,7 +85,7 @@ def test_windows_are_cut_from_the_text_tokenized_whole(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(DOCUMENTS))
     for source in (str(tmp_path / "a.txt"), write_lines(tmp_path / "a.jsonl", DOCUMENTS)):
         windows = evaluation_windows(source, Encoder(tiny_tokenizer()), 100, None)
-        assert torch.cat(windows).tolist() == [1, *range(5, 204)]
+        assert torch.cat([window.tokens for window in windows]).tolist() == [1, *range(5, 204)]
 
 
 def test_a_hub_dataset_is_streamed_by_config_split_and_column(tmp_path, monkeypatch):

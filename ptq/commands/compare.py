@@ -1,0 +1,163 @@
+"""`ptq compare`"""
+
+import os
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptq.calibrate.data.encoding import Encoder
+from ptq.commands.evaluation import PAPERS_SEQ_LEN, WIKITEXT, Datasets, check_template_is_used, open_candidate
+from ptq.kernels.gpu import has_kernels
+from ptq.model.architecture import choose_seq_len, stored_dtype
+from ptq.model.opening import open_runnable
+from ptq.report.html import render_comparison
+from ptq.report.verdict import text_caveats, verdict
+from ptq.runtime.answers import Tokens, answer, choose_prompts, encode_prompt, side_by_side, whole_model_bytes
+from ptq.runtime.diagnosis import Evidence, kl_by_position, worst_passages
+from ptq.runtime.figures import Scores, all_windows, paired_p_value, score_texts, summarize_scores
+from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
+from ptq.runtime.sampler_model import MAX_MODEL_SHARE
+from ptq.runtime.tasks import TaskRequest, TaskRunner, task_rows
+from ptq.sources.source import Source
+from ptq.util.arithmetic import ceil_div
+from ptq.util.devices import choose_device, free_memory, tokens_per_batch
+from ptq.util.dtypes import inference_dtype, requested_dtype
+from ptq.util.errors import PtqError
+from ptq.util.files import write_text
+from ptq.util.progress import note
+from ptq.util.torch_settings import without_cudnn_attention
+
+DEFAULT_TOKENS = {"cpu": 2**14, "cuda": 2**17}  # of each dataset
+SIGNIFICANCE = 0.05
+FEWEST_TELLING_WINDOWS = 6  # with fewer, even one that wins them all could have done so by chance
+
+
+def _check_report_path(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise PtqError(f"--report writes an HTML page, so {path} should end in .html.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise PtqError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+
+
+def _on_backend(source: Source, device: torch.device, dtype: torch.dtype, backend: str) -> Runnable:
+    """A backend is for those of the candidates that have quantized layers to run."""
+    is_quantized = getattr(source.load_config(), "quantization_config", None)
+    return make_runnable(source, device, dtype, backend if is_quantized else "auto")
+
+
+def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[str, Any]]:
+    """For each pair, the better first: over all the text, and over each dataset if there are several."""
+    datasets: list[str | None] = [None, *scores[0]] if len(scores[0]) > 1 else [None]
+    found = []
+    for dataset in datasets:
+        windows = [all_windows(each) if dataset is None else each[dataset] for each in scores]
+        totals = [sum(each.kl_sum for each in own) for own in windows]
+        for better, worse in combinations(sorted(range(len(names)), key=totals.__getitem__), 2):
+            p_value = paired_p_value(windows[better], windows[worse])
+            pair = {"dataset": dataset, "better": names[better], "worse": names[worse]}
+            found.append(pair | {"p_value": p_value, "is_real": p_value < SIGNIFICANCE})
+    return found
+
+
+def _notes(figures: dict[str, Any], original: Runnable) -> list[str]:
+    notes = text_caveats(figures, original.skeleton.text_config.vocab_size)
+    if min(each["windows"] for each in figures["datasets"]) < FEWEST_TELLING_WINDOWS:
+        notes.append(
+            f"With under {FEWEST_TELLING_WINDOWS} windows of a dataset, no difference on it can be shown to be real. "
+            "Add text, raise --windows or lower --seq-len."
+        )
+    return notes
+
+
+def _evidence(
+    models: Sequence[Runnable], original: Runnable, scores: Sequence[Scores], prompts: Sequence[Tokens], tokenizer: Any
+) -> list[Evidence]:
+    if whole_model_bytes(original) > MAX_MODEL_SHARE * free_memory(original.device):
+        note(f"The report has no answers to prompts, since the original does not fit {original.device} whole.")
+        prompts = []
+    expected = answer(original, prompts) if prompts else []
+    evidence = []
+    for model, own_scores in zip(models, scores, strict=True):
+        triples = zip(prompts, expected, answer(model, prompts) if prompts else [], strict=True)
+        windows = all_windows(own_scores)
+        answers = [side_by_side(tokenizer, *triple) for triple in triples]
+        evidence.append(Evidence(kl_by_position(windows), worst_passages(windows, tokenizer), answers))
+    return evidence
+
+
+@without_cudnn_attention()
+def compare(
+    candidates: Sequence[Any],
+    reference: Any,
+    *,
+    dataset: Any = WIKITEXT,
+    datasets: Sequence[Any] | None = None,
+    seq_len: int | None = None,
+    windows: int | None = None,
+    bos: bool = False,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
+    fewshot: int | None = None,
+    chat: bool = False,
+    report: str | Path | None = None,
+    prompts: Sequence[str] = (),
+    backend: str = "auto",
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    gguf_template: str | Path | None = None,
+) -> dict[str, Any]:
+    """Score each candidate against the reference, on the same tokens. Returns what `ptq compare --json` prints."""
+    if not isinstance(candidates, list | tuple) or not candidates:
+        raise PtqError("The candidates must be a list of one or more models.")
+    if prompts and not report:
+        raise PtqError("--prompt is answered in the report. Add --report FILE.html.")
+    if not tasks and (limit or fewshot is not None or chat):
+        raise PtqError("--limit, --fewshot and --chat are about tasks. Add --tasks, or leave them out.")
+    if report:
+        _check_report_path(Path(report).expanduser())
+    to_score = Datasets(dataset, datasets, windows)
+    runner = TaskRunner(TaskRequest(tasks, limit, fewshot, chat)) if tasks else None
+    check_template_is_used(gguf_template, candidates)
+    where = choose_device(device)
+    source = open_runnable(reference, trust_remote_code)
+    common_dtype = requested_dtype(dtype) or inference_dtype(stored_dtype(source), where, has_kernels(where))
+    original = _on_backend(source, where, common_dtype, backend)
+    sources = [open_candidate(each, reference, gguf_template, where, trust_remote_code) for each in candidates]
+    models = [_on_backend(each, where, common_dtype, backend) for each in sources]
+    for runnable in (original, *models):
+        check_writes_text(runnable.skeleton.model)
+
+    encoder = Encoder(source.load_tokenizer())
+    seq_len = choose_seq_len(original.skeleton.model, seq_len, PAPERS_SEQ_LEN)
+    texts = to_score.windows(encoder, seq_len, windows or ceil_div(DEFAULT_TOKENS[where.type], seq_len), bos)
+    prompt_tokens = [encode_prompt(encoder, prompt) for prompt in prompts]
+    scores = score_texts(models, original, texts, tokens_per_batch(where))
+    ranked = sorted(zip(models, scores, strict=True), key=lambda pair: sum(w.kl_sum for w in all_windows(pair[1])))
+    models = [model for model, _ in ranked]
+    scores = [own_scores for _, own_scores in ranked]
+
+    reference_tasks = runner.run(original, encoder.tokenizer) if runner else None
+    rows: list[dict[str, Any]] = []
+    for model, own_scores in ranked:
+        figures = summarize_scores(model, own_scores)
+        row = {"model": model.skeleton.source.name, "bytes": model.skeleton.source.size, **figures}
+        own_tasks = task_rows(runner.run(model, encoder.tokenizer), reference_tasks) if runner else []
+        rows.append(row | {"verdict": verdict(figures["kl"]), "tasks": own_tasks})
+    result = {
+        "reference": source.name,
+        "reference_bytes": source.size,
+        "candidates": rows,
+        "differences": _differences([row["model"] for row in rows], scores),
+        "notes": _notes(rows[0], original),
+        "report": str(report) if report else None,
+    }
+    if report:
+        evidence = _evidence(
+            models, original, scores, prompt_tokens or choose_prompts(texts, encoder), encoder.tokenizer
+        )
+        write_text(Path(report).expanduser(), render_comparison(result, evidence))
+    return result

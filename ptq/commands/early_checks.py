@@ -1,0 +1,36 @@
+"""Mistakes that show without torch, whose import takes seconds. The commands make these checks again."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ptq.calibrate.data.location import locate
+from ptq.export.output_folder import check_output_folder
+from ptq.formats.gguf_types import GGUF_NAMES
+from ptq.planning.schemes import choose_scheme
+from ptq.recipe import Recipe, sources_of
+from ptq.util.errors import PtqError
+
+
+def check_models(models: Iterable[str | None]) -> None:
+    for model in filter(None, models):
+        is_no_hub_id = model.startswith((".", "/", "~")) or model.count("/") > 1 or model.lower().endswith(".gguf")
+        if is_no_hub_id and not Path(model).expanduser().exists():
+            raise PtqError(f"There is no file or folder {model}. Check the spelling.")
+
+
+def check_datasets(datasets: Iterable[str | None]) -> None:
+    for dataset in filter(None, datasets):
+        if dataset != "self":
+            locate(dataset)
+
+
+def check_run(recipe: Recipe, output: str | None, overwrite: bool) -> None:
+    check_datasets([*sources_of(recipe), recipe.eval_dataset])
+    for file in filter(None, (recipe.calibration, recipe.gguf_template)):
+        if not Path(file).expanduser().is_file():
+            raise PtqError(f"There is no file {file}.")
+    is_gguf = recipe.format == "gguf" or recipe.weights in GGUF_NAMES or recipe.gguf_template
+    if not is_gguf and not recipe.layers:
+        choose_scheme(recipe, {})
+    if output:
+        check_output_folder(Path(output).expanduser(), overwrite)

@@ -1,0 +1,32 @@
+"""Score the exported files against the original."""
+
+from typing import Any, NamedTuple
+
+from ptq.calibrate.data.encoding import Encoder
+from ptq.planning.plan import Plan
+from ptq.runtime.answers import answer, choose_prompts, side_by_side
+from ptq.runtime.diagnosis import Evidence, kl_by_position, worst_passages
+from ptq.runtime.figures import Texts, all_windows, score_texts, summarize_scores
+from ptq.runtime.runnable import make_runnable
+from ptq.runtime.scoring import make_reference
+from ptq.sources.source import Source
+
+
+class Validation(NamedTuple):
+    figures: dict[str, Any]
+    evidence: Evidence
+
+
+def validate(plan: Plan, written: Source, texts: Texts) -> Validation:
+    model = make_runnable(written, plan.device, plan.recipe.dtype)
+    reference = make_reference(plan.original.source, model)
+    (scores,) = score_texts([model], reference, texts, plan.memory.batch_tokens)
+    encoder = Encoder(plan.original.source.load_tokenizer(), plan.recipe.chat_options)
+    answers = []
+    if plan.holds_whole_model:
+        prompts = choose_prompts(texts, encoder)
+        triples = zip(prompts, answer(reference, prompts), answer(model, prompts), strict=True)
+        answers = [side_by_side(encoder.tokenizer, *triple) for triple in triples]
+    windows = all_windows(scores)
+    evidence = Evidence(kl_by_position(windows), worst_passages(windows, encoder.tokenizer), answers)
+    return Validation(summarize_scores(model, scores), evidence)
