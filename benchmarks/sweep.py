@@ -33,6 +33,7 @@ SEQ_LEN = 32
 WINDOWS = 4
 FIRST_PLAIN_TOKEN = 8
 NEARLY_ALL = 0.9  # of the blocks' weights
+THINNEST = 32  # a thinner matrix, such as a router, is a large share only of a tiny model
 TOLERANCE = 1e-3
 MAX_8_BIT_KL = 0.01  # a flipped routing makes far more than rounding does
 
@@ -96,13 +97,15 @@ def check_result(model_type: str, result: dict[str, Any], tokens: Tensor, origin
 
 
 def quantized_share_of_blocks(folder: Path) -> float:
-    """By what the written files still hold in floats."""
+    """Of the weight matrices, by what the written files still hold in floats."""
     counts = []
     for name in ("in", "default"):
         skeleton = build_skeleton(open_source(folder / name))
-        headers = skeleton.source.headers
-        keys = [key for key in skeleton.keys_under(f"{skeleton.blocks_name}.") if key in headers]
-        counts.append(sum(headers[key].numel() for key in set(keys) if headers[key].dim() > 1))
+        parameters = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
+        keys = {key for name, key in skeleton.keys.items() if name in parameters}
+        keys |= {key for key, name in skeleton.converted.items() if name in parameters}
+        headers = [skeleton.source.headers[key] for key in keys & skeleton.source.headers.keys()]
+        counts.append(sum(each.numel() for each in headers if each.dim() > 1 and min(each.shape[-2:]) >= THINNEST))
     return 1 - counts[1] / counts[0]
 
 

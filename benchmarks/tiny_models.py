@@ -13,7 +13,10 @@ VOCABULARY = 256
 MAX_SIZE = 1024  # any other size above this is shrunk too
 MAX_PARAMETERS = 30_000_000
 NAMES_BY_SIZE = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len context_length",
+    VOCABULARY: (
+        "vocab_size unpadded_vocab_size vocab_size_per_layer_input "
+        "max_position_embeddings n_positions max_seq_len context_length"
+    ),
     128: (
         "hidden_size n_embd d_model n_embed emb_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size "
         "out_hidden_size text_hidden_size projection_dim embedding_dim embed_dim "
@@ -49,6 +52,7 @@ NEEDED = ("head_dim", "num_key_value_heads")  # which some defaults leave out
 DEPTH_NAMES = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # What some types need besides, for their text config.
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 32}
+INKLING = {"n_routed_experts": 24}  # so that its stacked shared experts stay a small share, as they are of 256
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}}
 EXTRA_SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": MAMBA2 | {"attn_layer_indices": [1, 3]},
@@ -65,6 +69,9 @@ EXTRA_SETTINGS: dict[str, dict[str, Any]] = {
     "qwen2_5_vl_text": MROPE,
     "glm4v_text": MROPE,
     "zamba2": {"attention_hidden_size": 256, "attention_head_dim": 64, "n_mamba_heads": 8, "mamba_headdim": 32},
+    "inkling_text": INKLING,
+    "inkling2_text": INKLING,
+    "inkling2_loop_text": INKLING,
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
 }

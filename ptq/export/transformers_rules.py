@@ -67,6 +67,8 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
 def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
     if skeleton.embedding_matrix in schemes:
         return "its initializer fails on quantized embeddings"
+    if key := next((key for key in skeleton.converted if key.endswith(".weight")), None):
+        return f"its newer releases fail on unquantized weights that they convert as they load, such as {key}"
     if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):

@@ -59,7 +59,8 @@ def empty_model(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_c
 
 def find_blocks(model: Any) -> str:
     """The name of the list of decoder blocks: the largest list that has one module for each layer."""
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    # Where a block holds two layers, the second name counts the blocks.
+    depths = [getattr(model.config.get_text_config(), name, None) for name in ("num_hidden_layers", "num_layers")]
     own_configs = (type(model.config), type(model.config.get_text_config()))
     other_parts = tuple(  # such as a vision tower, which may be as deep
         f"{name}."
@@ -69,7 +70,7 @@ def find_blocks(model: Any) -> str:
     sizes = {
         name: parameter_count(module)
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == depth and not name.startswith(other_parts)
+        if isinstance(module, nn.ModuleList) and len(module) in depths and not name.startswith(other_parts)
     }
     if not sizes:
         raise PtqError(f"{type(model).__name__} has no list of decoder blocks, so ptq cannot stream it.")
@@ -86,7 +87,8 @@ def replace_conv1d(model: Any) -> frozenset[str]:
 
 
 def position_limit(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None  # some write -1 for none
 
 
 def choose_seq_len(model: Any, request: int | None, default: int) -> int:

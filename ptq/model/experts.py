@@ -1,12 +1,13 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+POST_NORM = "post_expert_norm"
 Activate = Callable[[Tensor], Tensor]
 
 
@@ -44,14 +45,17 @@ def fused_form(module: Any) -> FusedForm | None:
     """None unless it is fused experts that `Experts` computes the same as."""
     if _is_llama4(module):
         return FusedForm(is_transposed=True, has_gate=True, has_bias=False, is_interleaved=False)
-    if not is_fused_experts(module) or getattr(module, "has_post_expert_norm", False):
+    if not is_fused_experts(module):
         return None
     is_interleaved = not getattr(module, "is_concatenated", True)
     form = FusedForm(module.is_transposed, module.has_gate, module.has_bias, is_interleaved)
+    if getattr(module, "has_post_expert_norm", False) != hasattr(module, POST_NORM):
+        return None
     expected = {form.up_name, "down_proj"}
     if form.has_bias:
         expected |= {f"{name}_bias" for name in expected}
-    return form if {name for name, _ in module.named_parameters()} == expected else None
+    found = {name for name, _ in module.named_parameters() if not name.startswith(f"{POST_NORM}.")}
+    return form if found == expected else None
 
 
 def sort_by_expert(hidden_states: Tensor, top_k_index: Tensor, input_weights: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -67,6 +71,7 @@ class Experts(nn.ModuleList):
     """One module per expert. Its projections keep the checkpoint's names, in the order gate, up, down."""
 
     activate: Activate
+    post_expert_norm: Callable[[Tensor, Tensor], Tensor] | None  # of the outputs, and of each one's expert
 
     def __init__(self, fused: Any, form: FusedForm, projections: Sequence[str]) -> None:
         super().__init__()
@@ -78,6 +83,7 @@ class Experts(nn.ModuleList):
             expert = nn.ModuleDict({name: make_linear(hidden_size, up_rows) for name in projections[:-1]})
             expert[projections[-1]] = make_linear(intermediate_size, hidden_size)
             self.append(expert)
+        self.register_module(POST_NORM, getattr(fused, POST_NORM, None))
         self.weighs_inputs = _is_llama4(fused)  # by the router's scores, where others weigh the outputs
         # The fused module stays on only for its activation, out of sight of the state dict.
         for name, _ in list(fused.named_parameters(recurse=False)):
@@ -86,6 +92,12 @@ class Experts(nn.ModuleList):
             vars(self)["activate"] = partial(_gate, fused.act_fn)
         else:
             vars(self)["activate"] = fused._apply_gate if form.has_gate else fused.act_fn
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (module for name, module in self.named_children() if name != POST_NORM)
+
+    def __len__(self) -> int:
+        return len(self._modules) - (POST_NORM in self._modules)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         counts = torch.bincount(top_k_index.flatten(), minlength=len(self)).tolist()
@@ -97,7 +109,10 @@ class Experts(nn.ModuleList):
                 outputs.append(down(self.activate(torch.cat([up(inputs) for up in ups], -1))))
         del sorted_inputs, inputs  # as large as the copies below
         # Gathering and summing, unlike index_add_, gives the same bits every time.
-        routed = torch.cat(outputs)[order.argsort()].unflatten(0, top_k_index.shape)
+        routed = torch.cat(outputs)[order.argsort()]
+        if self.post_expert_norm:
+            routed = self.post_expert_norm(routed, top_k_index.flatten())
+        routed = routed.unflatten(0, top_k_index.shape)
         if not self.weighs_inputs:
             routed = routed * top_k_weights[..., None]
         return routed.sum(1).to(hidden_states.dtype)

@@ -21,7 +21,8 @@ def check_is_decoder(config: Any) -> None:
 
 def language_model_class(config: Any) -> Any:
     has_other_parts = config.get_text_config() is not config
-    if has_other_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    needs_it = has_other_parts or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if needs_it and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -31,7 +32,7 @@ def _is_pooling_model(source: Source, config: Any, architecture: str) -> bool:
     is_bare_decoder = architecture.endswith("Model") and not architecture.endswith("HeadModel")
     if is_bare_decoder and not auto_map.get("AutoModelForCausalLM", "").endswith(f".{architecture}"):
         return True
-    if getattr(config.get_text_config(), "use_bidirectional_attention", None) is True:
+    if getattr(config, "use_bidirectional_attention", None) is True:  # in a text config, it is only for a prompt
         return True
     return SENTENCE_TRANSFORMERS_FILE in source.assets().copied
 

@@ -73,10 +73,15 @@ def block_linears(skeleton: Skeleton) -> dict[str, tuple[int, int]]:
     """The layers that are quantized by default. The head, embeddings, routers and any vision tower are not."""
     tied = {name.removesuffix(".weight") for name in (*skeleton.tied, *skeleton.tied.values())}
     kept = routers(skeleton) | tied | skeleton.kept.keys()
+
+    def is_stored_plainly(name: str) -> bool:
+        """Under any other key, loaders would not find its quantized tensors."""
+        return skeleton.keys.get(f"{name}.weight", "").endswith(".weight")
+
     return {
         name: (module.out_features, module.in_features)
         for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
-        if isinstance(module, nn.Linear) and name not in kept and f"{name}.weight" in skeleton.keys
+        if isinstance(module, nn.Linear) and name not in kept and is_stored_plainly(name)
     }
 
 

@@ -1,9 +1,10 @@
 """Find each expert's matrices within a checkpoint's 3-D tensors, and give them keys of their own."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Transpose, WeightConverter
+from transformers.core_model_loading import Interleave, Transpose, WeightConverter
 
 from ptq.model.experts import FusedForm, fused_form
 from ptq.model.keys import is_converted
@@ -13,30 +14,46 @@ from ptq.sources.split_experts import SplitExpertsSource, TensorRef
 MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
-def _stack_of(skeleton: Skeleton, parameter: str) -> tuple[str, bool] | None:
-    """Its one key, and whether that is transposed as it loads. None if more than that is done to it."""
+class _Stack(NamedTuple):
+    """A parameter's one key, and what transformers does to that as it loads."""
+
+    key: str
+    is_flipped: bool = False
+    is_deinterleaved: bool = False
+
+
+def _stack_of(skeleton: Skeleton, parameter: str) -> _Stack | None:
+    """None if it is converted in any other way."""
     if parameter in skeleton.keys:
-        return skeleton.keys[parameter], False
+        return _Stack(skeleton.keys[parameter])
     keys = [key for key, name in skeleton.converted.items() if name == parameter]
     operations = [
         operation
         for entry in get_model_conversion_mapping(skeleton.model)
         if isinstance(entry, WeightConverter) and parameter.endswith(tuple(entry.target_patterns))
         for operation in entry.operations
+        if "Dequantize" not in type(operation).__name__  # which leaves a tensor without scales alone
     ]
-    if len(keys) != 1 or len(operations) != 1 or not isinstance(operations[0], Transpose):
+    if len(keys) != 1 or len(operations) != 1:
         return None
-    has_other_shape = skeleton.source.headers[keys[0]].shape != skeleton.model.get_parameter(parameter).shape
-    return keys[0], has_other_shape or not operations[0].check_dims
+    (key,), (operation,) = keys, operations
+    has_other_shape = skeleton.source.headers[key].shape != skeleton.model.get_parameter(parameter).shape
+    if isinstance(operation, Transpose) and {operation.dim0, operation.dim1} == {1, 2}:
+        return _Stack(key, is_flipped=has_other_shape or not operation.check_dims)
+    if isinstance(operation, Interleave) and operation.dim == 1 and not (operation.inverse or has_other_shape):
+        return _Stack(key, is_deinterleaved=True)
+    return None
 
 
 def _stored_owner(owner: str, down_key: str) -> str:
-    """Granite's `block_sparse_moe.output_linear.weight` becomes `block_sparse_moe.experts`, as vLLM wants."""
-    if down_key.endswith(".down_proj"):
-        return down_key.removesuffix(".down_proj")
+    """In the checkpoint's own style, if that has such a module.
+
+    Granite's `block_sparse_moe.output_linear.weight` gives `block_sparse_moe.experts`, as vLLM wants.
+    """
     *_, parent, leaf = owner.split(".")
     before, found, _ = down_key.rpartition(f".{parent}.")
-    return f"{before}{found}{leaf}" if found else owner
+    stored = f"{before}{found}{leaf}" if found else down_key.rpartition(".")[0]
+    return stored if stored.endswith(f".{leaf}") else owner
 
 
 def _projections(skeleton: Skeleton, stored_owner: str, form: FusedForm) -> tuple[str, ...]:
@@ -48,21 +65,22 @@ def _projections(skeleton: Skeleton, stored_owner: str, form: FusedForm) -> tupl
 def _refs(skeleton: Skeleton, owner: str, form: FusedForm) -> dict[str, TensorRef]:
     """Empty if the checkpoint holds these experts in a form that ptq cannot take apart."""
     fused = skeleton.model.get_submodule(owner)
-    found = {name: _stack_of(skeleton, f"{owner}.{name}") for name, _ in fused.named_parameters()}
+    found = {name: _stack_of(skeleton, f"{owner}.{name}") for name, _ in fused.named_parameters(recurse=False)}
     stacks = {name: stack for name, stack in found.items() if stack}
     if len(stacks) < len(found):
         return {}
-    stored_owner = _stored_owner(owner, stacks["down_proj"][0])
+    stored_owner = _stored_owner(owner, stacks["down_proj"].key)
     *ups, down = _projections(skeleton, stored_owner, form)
     places = {name: (form.up_name, part, len(ups)) for part, name in enumerate(ups)} | {down: ("down_proj", 0, 1)}
     refs = {}
     for expert in range(len(fused.get_parameter("down_proj"))):
         for projection, (name, part, parts) in places.items():
             layer = f"{stored_owner}.{expert}.{projection}"
-            key, is_flipped = stacks[name]
-            refs[f"{layer}.weight"] = TensorRef(key, expert, form.is_transposed != is_flipped, part, parts)
+            key, is_flipped, is_deinterleaved = stacks[name]
+            is_transposed = form.is_transposed != is_flipped
+            refs[f"{layer}.weight"] = TensorRef(key, expert, is_transposed, part, parts, is_deinterleaved)
             if form.has_bias:
-                refs[f"{layer}.bias"] = TensorRef(stacks[f"{name}_bias"][0], expert, False, part, parts)
+                refs[f"{layer}.bias"] = TensorRef(stacks[f"{name}_bias"].key, expert, False, part, parts)
     return refs
 
 

@@ -54,7 +54,8 @@ def by_sequence(hidden_states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
 
 
 def batch_axis(hidden_states: Tensor, tokens: Tensor) -> int:
-    return 0 if hidden_states.shape[:2] == tokens.shape else 1
+    has_leading_axis = hidden_states.dim() == 4 and hidden_states.shape[:2] != tokens.shape
+    return 1 if has_leading_axis else 0
 
 
 class Stream:

@@ -1,6 +1,7 @@
 """What a user should know of a run before it starts."""
 
 import torch
+from torch import nn
 
 from ptq.formats.shapes import weight_count
 from ptq.kernels.support import is_emulated
@@ -41,7 +42,13 @@ def skipped_weight_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
     large = max(weight_count(layers.shapes, [name]) for name in layers.shapes if name in linears) / 2
     sizes = {name: value.numel() for name, value in skeleton.blocks.named_parameters(prefix=skeleton.blocks_name)}
     explained = {f"{name}.weight" for name in (*linears, *skeleton.kept)}
-    if skipped := [name for name, size in sizes.items() if size >= large and name not in explained]:
+    modules = skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+    in_linears = {
+        f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear) and name not in router_names
+    }
+    if skipped := [
+        name for name, size in sizes.items() if (size >= large or name in in_linears) and name not in explained
+    ]:
         share = sum(sizes[name] for name in skipped) / sum(sizes.values())
         what = "are not stored as plain Linears of their own, and stay as they are"
         notes.append(f"{share:.0%} of the blocks' weights {what}: {examples(skipped)}.")

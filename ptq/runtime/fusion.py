@@ -60,6 +60,7 @@ class PackedExperts(nn.Module):
         self.up = _fuse(ups, with_bias=False)
         self.down = _fuse(downs, with_bias=False)
         self.count = len(experts)
+        self.post_expert_norm = experts.post_expert_norm
         self.weighs_inputs = experts.weighs_inputs
         vars(self)["activate"] = experts.activate
         for name, stacks in (("up_bias", ups), ("down_bias", downs)):
@@ -78,6 +79,8 @@ class PackedExperts(nn.Module):
             return layers(x, ends) if biases is None else layers(x, ends) + biases[choices]
 
         outputs = project(self.down, self.down_bias, self.activate(project(self.up, self.up_bias, inputs)))
+        if self.post_expert_norm:
+            outputs = self.post_expert_norm(outputs, choices)
         routed = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, top_k_index.shape)
         if not self.weighs_inputs:
             routed = routed * top_k_weights[..., None]

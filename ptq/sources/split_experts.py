@@ -16,10 +16,12 @@ class TensorRef(NamedTuple):
     is_transposed: bool  # stored as [in, out]
     part: int  # of the output rows, where a gate and an up projection are concatenated
     parts: int
+    is_interleaved: bool = False  # the parts' rows take turns instead
 
     def take(self, stack: Tensor) -> Tensor:
         own = stack[self.expert]
-        return (own.T if self.is_transposed else own).chunk(self.parts)[self.part]
+        rows = own.T if self.is_transposed else own
+        return rows[self.part :: self.parts] if self.is_interleaved else rows.chunk(self.parts)[self.part]
 
 
 class SplitExpertsSource(WrappedSource):

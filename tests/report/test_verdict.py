@@ -34,7 +34,7 @@ def test_a_verdict_knows_its_limits(change, expected):
         (["--method", "awq", "--samples", 1], "little text"),
         (["--method", "rtn"], "a weaker method"),
         (["--effort", "low"], "low effort"),
-        ([], "too few bits"),
+        (["--granularity", "channel", "--calibrator", "minmax"], "too few bits"),
     ],
     ids=str,
 )
