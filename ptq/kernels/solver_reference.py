@@ -59,19 +59,24 @@ def sweep(
     flat_errors = errors.flatten(2)
     lower = upper.mT.contiguous()
     scales, zeros = QParams(*qparams[:2]).map(lambda table: table.contiguous().expand(shape))[:2]
-    for column in range(columns):
+    # A column's arithmetic is so little that indexing would take longer, so each tensor is taken apart at once.
+    by_column = zip(*(table.unbind(1) for table in (values, weight, scales, codes, errors)), strict=True)
+    flat_columns = flat_values.split(1, 1)
+    lower_rows = lower.split(1, 1)
+    zero_columns = None if zeros is None else zeros.unbind(1)
+    for column, (value, exact, scale, code, error) in enumerate(by_column):
         first = column - column % PANEL
-        if column > first:
-            flat_values[:, column, None].baddbmm_(lower[:, column, None, first:column], flat_errors[:, first:column])
+        if earlier := column - first:
+            coefficients = lower_rows[column].narrow(2, first, earlier)
+            flat_columns[column].baddbmm_(coefficients, flat_errors.narrow(1, first, earlier))
         elif column > 0:
             panel = slice(first, first + PANEL)
             flat_values[:, panel].baddbmm_(lower[:, panel, :first], flat_errors[:, :first])
-        scale = scales[:, column]
-        code = torch.div(values[:, column], scale, out=codes[:, column])
-        if zeros is None:
+        torch.div(value, scale, out=code)
+        if zero_columns is None:
             level = round_to_element_(code, element)
         else:
-            level = round_to_element_(code.add_(zeros[:, column]), element) - zeros[:, column]
-        torch.addcmul(weight[:, column], level, scale, value=-1, out=errors[:, column])
-        values[:, column].addcmul_(level, scale, value=-1)
+            level = round_to_element_(code.add_(zero_columns[column]), element) - zero_columns[column]
+        torch.addcmul(exact, level, scale, value=-1, out=error)
+        value.addcmul_(level, scale, value=-1)
     return codes, errors, values
