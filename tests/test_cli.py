@@ -149,8 +149,8 @@ def test_a_mistake_gets_a_short_message(flags, message, llama, tmp_path):
     assert message in result.stderr.splitlines()[-1]
 
 
-def test_a_second_dataset_is_not_dropped(llama, text):
-    result = run("quantize", llama, "--dataset", text, "--dataset", text)
+def test_a_second_validation_dataset_is_not_dropped(llama, text):
+    result = run("quantize", llama, "--eval-dataset", text, "--eval-dataset", text)
     assert (result.exit_code, "takes one dataset" in result.stderr) == (2, True)
 
 

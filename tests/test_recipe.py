@@ -92,5 +92,5 @@ def test_a_recipe_is_read_as_it_was_meant(tmp_path):
 def test_arguments_of_the_wrong_kind_are_named(llama, tmp_path):
     with pytest.raises(ptq.PtqError, match="recipe must be"):
         ptq.quantize(llama, tmp_path, recipe=4)
-    with pytest.raises(ptq.PtqError, match="dataset must name"):
+    with pytest.raises(ptq.PtqError, match="A dataset must be a name"):
         ptq.perplexity(llama, dataset=4)

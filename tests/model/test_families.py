@@ -20,7 +20,7 @@ from ptq.sources.opening import open_source
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
-OWN_ATTENTION = ("bloom", "falcon", "gptj")  # ptq cannot intercept it
+OWN_ATTENTION = ("bloom",)  # ptq cannot intercept it
 # compressed-tensors skips Conv1D; two read `.weight` of a packed layer as they load; two need stacked experts.
 PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon", "gpt_oss", "granitemoe"}
 

@@ -83,7 +83,7 @@ def test_the_planned_time_follows_the_work(llama, tmp_path, monkeypatch):
 
 
 def test_large_matrices_that_stay_are_flagged_before_the_run(tmp_path):
-    plan = ptq.quantize(save_tiny(tmp_path / "in", "gpt_oss"), tmp_path / "out", dry_run=True)
+    plan = ptq.quantize(save_tiny(tmp_path / "in", "gpt_oss"), tmp_path / "out", dry_run=True, ignore="experts")
     assert any("stay as they are: model.layers.0.mlp.experts.gate_up_proj" in note for note in plan["notes"])
 
 

@@ -56,7 +56,7 @@ def give_records(dataset: Any) -> GivenRecords | None:
     if isinstance(dataset, Mapping):
         raise PtqError(f"The dataset has several parts: {', '.join(map(str, dataset))[:200]}. Pass one of them.")
     if not hasattr(dataset, "__len__"):
-        raise PtqError(f"A {type(dataset).__name__} is no dataset that ptq can read twice. Pass a list or a name.")
+        raise PtqError(f"A dataset must be a name, or records with a length, not {type(dataset).__name__!r}.")
     if isinstance(dataset, list | tuple) and dataset and all(map(_names_a_source, dataset)):
         raise PtqError("A list under dataset= holds the records themselves. Several sources go in datasets=[...].")
     given = GivenRecords(dataset)
