@@ -120,9 +120,9 @@ template_option = option(
 )
 backend_option = option(
     "--backend",
-    type=click.Choice(["auto", "cuda", "reference"]),
-    help="Run quantized layers on ptq's CUDA kernels, or in plain torch.",
-    default_text="cuda on a GPU",
+    type=click.Choice(["auto", "cuda", "cpu", "reference"]),
+    help="Run quantized layers on ptq's CUDA kernels, on PyTorch's CPU kernels, or in plain torch.",
+    default_text="that of the device",
 )
 text_options = together(
     datasets_option(help=f"Calibration text. {DATASET_HELP}", default_text="self, the model's own text"),

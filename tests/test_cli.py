@@ -82,7 +82,7 @@ def test_bench_sets_two_models_side_by_side(device, llama):
     flags = ["bench", "out", "--reference", llama, "--prompt-tokens", 8, "--tokens", 3, "--device", device]
     packed, dense = json.loads(run(*flags, "--json", *["--compile"] * (device == "cuda")).stdout)["models"]
     assert packed["weight_bytes"] < 0.6 * dense["weight_bytes"]
-    assert (packed["backend"], dense["backend"]) == ("cuda" if device == "cuda" else "reference", "dense")
+    assert (packed["backend"], dense["backend"]) == (device, "dense")
     assert "Decoding, tokens/s" in run(*flags).stdout
 
 

@@ -3,7 +3,16 @@
 import pytest
 from sweep import sweep_one
 
-SAMPLE = ("deepseek_v4", "gemma3n_text", "granitemoehybrid", "llama4_text", "mamba", "mistral4", "qwen3_vl_moe", "zamba2")
+SAMPLE = (
+    "deepseek_v4",
+    "gemma3n_text",
+    "granitemoehybrid",
+    "llama4_text",
+    "mamba",
+    "mistral4",
+    "qwen3_vl_moe",
+    "zamba2",
+)
 
 
 @pytest.mark.slow

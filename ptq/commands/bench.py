@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
-from ptq.commands.load import load
+from ptq.commands.load import load_model
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
 from ptq.util.devices import measure_seconds
 
@@ -71,7 +71,7 @@ def bench(
     """With `compiled`, each decoding step is one graph: on a GPU, one CUDA graph."""
     results = []
     for name in [model, reference] if reference else [model]:
-        loaded = load(name, **load_options)
+        loaded = load_model(name, for_speed=True, **load_options)
         if loaded.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(loaded.device)
         results.append({"model": str(name), **_measure(loaded, prompt_tokens, tokens, compiled)})

@@ -9,7 +9,7 @@ import torch
 from transformers import TextStreamer
 
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
-from ptq.commands.load import load
+from ptq.commands.load import load_model
 from ptq.model.opening import open_runnable
 from ptq.runtime.answers import encode_prompt, greedy
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
@@ -49,7 +49,7 @@ def generate(
     """Decodes greedily. Unless `raw`, the prompt is a user's turn in the model's chat template, if it has one."""
     tokenizer = open_runnable(model, trust_remote_code, revision).load_tokenizer()
     ids = encode_prompt(Encoder(tokenizer), prompt, raw)
-    loaded = load(model, trust_remote_code=trust_remote_code, revision=revision, **load_options)
+    loaded = load_model(model, trust_remote_code=trust_remote_code, revision=revision, for_speed=True, **load_options)
     check_writes_text(loaded)
     check_total_length(loaded, len(ids) + tokens)
     input_ids = torch.tensor([ids], device=loaded.device)

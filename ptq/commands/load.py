@@ -12,6 +12,25 @@ from ptq.util.dtypes import dtype_name
 from ptq.util.progress import note
 
 
+def load_model(
+    model: str | Path,
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    backend: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    attention: str | None = None,
+    for_speed: bool = False,
+) -> Any:
+    source = open_runnable(model, trust_remote_code, revision)
+    runnable = make_runnable(source, choose_device(device), dtype, backend, for_speed=for_speed)
+    loaded = load_for_inference(runnable, attention)
+    place = f"on {runnable.device} in {dtype_name(loaded.config.dtype)}"
+    note(f"Loaded {model} {place}, with the {runnable.backend} backend.")
+    return loaded
+
+
 def load(
     model: str | Path,
     *,
@@ -20,12 +39,15 @@ def load(
     backend: str = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    attn_implementation: str | None = None,
 ) -> Any:
-    """A transformers model whose quantized layers run on ptq's kernels, or on their reference without a GPU."""
-    chosen_device = choose_device(device)
-    runnable = make_runnable(open_runnable(model, trust_remote_code, revision), chosen_device, dtype, backend)
-    loaded = load_for_inference(runnable)
-    note(
-        f"Loaded {model} on {chosen_device} in {dtype_name(loaded.config.dtype)}, with the {runnable.backend} backend."
+    """A transformers model whose quantized layers stay packed. PEFT can train and serve a LoRA on it."""
+    return load_model(
+        model,
+        device=device,
+        dtype=dtype,
+        backend=backend,
+        trust_remote_code=trust_remote_code,
+        revision=revision,
+        attention=attn_implementation,
     )
-    return loaded

@@ -38,11 +38,19 @@ def _constants(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
     return constants | {"BF16": dtype == torch.bfloat16}
 
 
+def dequantize_tiles(
+    tiles: Tensor, row_scales: Tensor | None, layout: Layout, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    """Of a layout for 16-bit inputs. The dense weight's columns must be a multiple of 8."""
+    dense = tiles.new_empty(shape, dtype=dtype)
+    panels, steps, _ = tiles.shape
+    arguments = (tiles, row_scales, dense, *shape)
+    launch("dequantize", _constants(layout, dtype), tiles.device, (steps, panels), CONSUMER_THREADS, arguments)
+    return dense
+
+
 def _dequantize_then_cublas(x: Tensor, operands: Operands, layout: Layout, rows: int, gated: bool) -> Tensor:
-    dense = x.new_empty(rows, x.shape[1])
-    panels, steps, _ = operands.tiles.shape
-    arguments = (operands.tiles, operands.row_scales, dense, *dense.shape)
-    launch("dequantize", _constants(layout, x.dtype), x.device, (steps, panels), CONSUMER_THREADS, arguments)
+    dense = dequantize_tiles(operands.tiles, operands.row_scales, layout, (rows, x.shape[1]), x.dtype)
     out = linear(x, dense, operands.bias)
     if gated:
         return silu(out[:, ::2]).mul_(out[:, 1::2])

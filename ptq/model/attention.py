@@ -68,6 +68,10 @@ def _implementation(model: Any) -> str:
     return str(model.config.get_text_config()._attn_implementation).removeprefix(PREFIX)
 
 
+def is_intercepted(model: Any) -> bool:
+    return str(model.config.get_text_config()._attn_implementation).startswith(PREFIX)
+
+
 def can_intercept(model: Any) -> bool:
     """Whether the decoder's code looks its attention function up by name."""
     config = model.config.get_text_config()

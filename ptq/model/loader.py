@@ -17,7 +17,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from ptq.formats.compressed_config import EMBEDDING_CLASS, check_config, find_scheme
 from ptq.formats.compressed_layer import decode_layer, layer_keys
 from ptq.formats.grid import QuantizedLayer
-from ptq.kernels.linear import KernelLinear, ReferenceLinear
+from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
 from ptq.model.linears import is_plain_linear
 from ptq.model.norms import fuse_norms
@@ -84,6 +84,8 @@ def _quantized_module(module: Any, layer: QuantizedLayer, backend: str) -> nn.Mo
         return PackedEmbedding(module, layer)
     if backend == "cuda":
         return KernelLinear([[layer]], module.bias, module.weight.dtype)
+    if backend == "cpu":  # a streamed block reads thousands of tokens
+        return DenseLinear(layer, module.bias, module.weight.dtype)
     return ReferenceLinear(layer, module.bias, module.weight.dtype)
 
 
@@ -216,9 +218,9 @@ def prefetch_blocks(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Mod
             yield fuse_norms(block.to(device, non_blocking=True))
 
 
-def load_whole_model(skeleton: Skeleton, device: torch.device) -> Any:
+def load_whole_model(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> Any:
     """The skeleton's model with all of its weights. The skeleton cannot stream afterwards."""
-    load_outside_blocks(skeleton, device)
+    load_outside_blocks(skeleton, device, backend)
     for index in range(skeleton.depth):
-        skeleton.blocks[index] = load_block(skeleton, index, device)
+        skeleton.blocks[index] = load_block(skeleton, index, device, backend)
     return skeleton.model

@@ -50,7 +50,7 @@ class PackedEmbedding(QuantizedLinear):
         super().__init__([layer], tensors, None, embedding.weight.dtype)
         self.embedding = _without_table(embedding).to(layer.weight.codes.device)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
         tensors = {name: tensor[input_ids.flatten()] for name, tensor in self._tensors().items()}
         rows = decode_layer("", tensors, self.scheme, input_ids.numel(), self.in_features).weight.dequantize(self.dtype)
         return _look_up(self.embedding, rows, input_ids.shape)

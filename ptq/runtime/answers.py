@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import GenerationConfig
 
 from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
 from ptq.calibrate.data.turns import Window
-from ptq.kernels.linear import ReferenceLinear
-from ptq.kernels.reference import cast
 from ptq.model.architecture import parameter_count, position_limit
-from ptq.model.loader import load_block, load_outside_blocks
+from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import build_skeleton
 from ptq.runtime.diagnosis import token_texts
 from ptq.runtime.figures import Texts
@@ -65,37 +62,11 @@ def whole_model_bytes(model: Runnable) -> int:
     return parameter_count(model.skeleton.model) * model.skeleton.dtype.itemsize
 
 
-def _as_dense(layer: ReferenceLinear) -> nn.Module:
-    quantized = layer.layer()
-    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    dense.weight = nn.Parameter(quantized.weight.dequantize(layer.dtype), requires_grad=False)
-    dense.register_parameter("bias", layer.bias)
-    if grid := layer.scheme.activations:
-        static = quantized.input_scale, quantized.input_zero
-
-        def round_input(_: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-            (x,) = args
-            return cast(x.flatten(0, -2), grid, *static).dequantize().to(x.dtype).view_as(x)
-
-        dense.register_forward_pre_hook(round_input)
-    return dense
-
-
-def _dequantize_once(root: nn.Module) -> nn.Module:
-    for name, module in list(root.named_modules()):
-        if isinstance(module, ReferenceLinear):
-            root.set_submodule(name, _as_dense(module))
-    return root
-
-
 @torch.no_grad()
 def answer(runnable: Runnable, prompts: Sequence[Tokens]) -> list[Tokens]:
-    """Takes `whole_model_bytes`. For so few tokens, dequantizing once is quicker than readying the kernels."""
+    """Takes `whole_model_bytes`. For so few tokens, dequantizing once is quicker than readying any kernel."""
     skeleton = build_skeleton(runnable.skeleton.source, runnable.skeleton.dtype)
-    load_outside_blocks(skeleton, runnable.device)
-    model: Any = _dequantize_once(skeleton.model)
-    for index in range(skeleton.depth):
-        skeleton.blocks[index] = _dequantize_once(load_block(skeleton, index, runnable.device))
+    model = load_whole_model(skeleton, runnable.device, backend="cpu")  # which dequantizes, on any device
     model.generation_config = greedy(skeleton.source.load_generation_config() or model.generation_config)
     answers: list[Tokens] = []
     for prompt in prompts:

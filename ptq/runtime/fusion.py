@@ -1,51 +1,20 @@
 """Put a whole model's quantized layers on the kernels, in as few launches as its code allows."""
 
 import operator
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from ptq.kernels.layout import stack_rows
-from ptq.kernels.linear import KernelLinear, ReferenceLinear
+from ptq.kernels.linear import KernelLinear, ReferenceLinear, needs_gradient
 from ptq.model.experts import Experts, sort_by_expert
 from ptq.model.hooks import on_inputs
+from ptq.runtime.packed_linear import LatestCall, PackedLinear, reference_layers
 
 Stacks = Sequence[Sequence[Any]]  # of ReferenceLinears; see KernelLinear
-
-
-@dataclass
-class _LatestCall:
-    input_and_output: tuple[Tensor, Tensor] | None = None
-
-
-class FusedSlice(nn.Module):
-    """One of several layers that read the same input, such as q, k and v. The first computes for all."""
-
-    def __init__(self, fused: KernelLinear, latest: _LatestCall, start: int, layer: ReferenceLinear) -> None:
-        super().__init__()
-        self.fused = fused
-        self.latest = latest
-        self.start = start
-        self.bias = layer.bias
-        self.in_features = layer.in_features
-        self.out_features = layer.out_features
-
-    @property
-    def weight(self) -> Tensor:
-        return self.fused.weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        call = self.latest.input_and_output
-        if self.start == 0 or call is None or call[0] is not x:
-            call = (x, self.fused(x))
-        end = self.start + self.out_features
-        is_last = end == self.fused.out_features
-        self.latest.input_and_output = None if is_last else call
-        return call[1][..., self.start : end].contiguous()
 
 
 class PackedExperts(nn.Module):
@@ -95,6 +64,25 @@ class GatedMlp(NamedTuple):
     down: str
 
 
+class FusedMlp(nn.Module):
+    """The gate, the up projection and their product in one launch, unless an adapter or a gradient needs them apart."""
+
+    def __init__(self, names: GatedMlp, gate_and_up: KernelLinear, down: nn.Module) -> None:
+        super().__init__()
+        self.names = names
+        latest = LatestCall()
+        for start, name in enumerate((names.gate, names.up)):
+            self.add_module(name, PackedLinear(gate_and_up, range(start, gate_and_up.out_features, 2), latest))
+        self.add_module(names.down, down)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, down = (getattr(self, name) for name in self.names)
+        if isinstance(gate, PackedLinear) and isinstance(up, PackedLinear) and not needs_gradient(x, gate.packed.bias):
+            packed: Any = gate.packed
+            return down(packed.gated(x))
+        return down(nn.functional.silu(gate(x)) * up(x))
+
+
 def _launch_key(module: nn.Module) -> Any:
     """Equal for layers that one launch can serve."""
     if not isinstance(module, ReferenceLinear):
@@ -103,13 +91,13 @@ def _launch_key(module: nn.Module) -> Any:
     return module.scheme, module.in_features, module.bias is None, input_qparams
 
 
-def _fuse(stacks: Stacks, gated: bool = False, with_bias: bool = True) -> KernelLinear:
+def _fuse(stacks: Stacks, interleave: bool = False, with_bias: bool = True) -> KernelLinear:
     first = stacks[0][0]
     bias = None
     if with_bias and first.bias is not None:
-        bias = nn.Parameter(stack_rows([module.bias for module in stacks[0]], gated), requires_grad=False)
+        bias = nn.Parameter(stack_rows([module.bias for module in stacks[0]], interleave), requires_grad=False)
     layers = [[module.layer() for module in stack] for stack in stacks]
-    return KernelLinear(layers, bias, first.dtype, gated)
+    return KernelLinear(layers, bias, first.dtype, interleave)
 
 
 def _pack_experts(experts: Experts) -> nn.Module:
@@ -148,14 +136,10 @@ def _as_gated_mlp(module: nn.Module) -> GatedMlp | None:
     return GatedMlp(gate.target, up.target, down.target)
 
 
-def _names_of(model: nn.Module, kind: type) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, kind)]
-
-
 def _layers_sharing_an_input(model: Any) -> list[list[str]]:
     """Layers of one module that are seen to read one tensor, in running order."""
     calls: list[tuple[str, Tensor, int]] = []  # the tensors are held, so that no id is used twice
-    with on_inputs(model, _names_of(model, ReferenceLinear), lambda name, x: calls.append((name, x, x._version))):
+    with on_inputs(model, reference_layers(model), lambda name, x: calls.append((name, x, x._version))):
         model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
     readers = defaultdict(list)
     for name, x, version in calls:
@@ -172,15 +156,14 @@ def _fuse_siblings(model: Any, names: list[str]) -> None:
     if isinstance(parent, nn.ModuleDict):  # an expert that could not be packed
         return
     if not layers[0].scheme.is_w8a8 and (mlp := _as_gated_mlp(parent)):
-        gated = _fuse([[parent.get_submodule(mlp.gate), parent.get_submodule(mlp.up)]], gated=True)
-        steps: dict[str, nn.Module] = {"gated": gated, mlp.down: parent.get_submodule(mlp.down)}
-        model.set_submodule(parent_name, nn.Sequential(OrderedDict(steps)))
+        gate_and_up = _fuse([[parent.get_submodule(mlp.gate), parent.get_submodule(mlp.up)]], interleave=True)
+        model.set_submodule(parent_name, FusedMlp(mlp, gate_and_up, parent.get_submodule(mlp.down)))
         return
     fused = _fuse([layers])
-    latest = _LatestCall()
+    latest = LatestCall()
     start = 0
     for name, layer in zip(names, layers, strict=True):
-        model.set_submodule(name, FusedSlice(fused, latest, start, layer))
+        model.set_submodule(name, PackedLinear(fused, range(start, start + layer.out_features), latest))
         start += layer.out_features
 
 
@@ -188,9 +171,9 @@ def _fuse_siblings(model: Any, names: list[str]) -> None:
 @torch.no_grad()
 def move_to_kernels(model: Any) -> None:
     """`model` is on the reference backend. Each layer is freed as soon as it is repacked."""
-    for name in _names_of(model, Experts):
+    for name in [name for name, module in model.named_modules() if isinstance(module, Experts)]:
         model.set_submodule(name, _pack_experts(model.get_submodule(name)))
     for names in _layers_sharing_an_input(model):
         _fuse_siblings(model, names)
-    for name in _names_of(model, ReferenceLinear):
-        model.set_submodule(name, _fuse([[model.get_submodule(name)]]))
+    for name in reference_layers(model):
+        model.set_submodule(name, PackedLinear(_fuse([[model.get_submodule(name)]])))

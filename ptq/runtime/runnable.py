@@ -6,29 +6,34 @@ from typing import Any, NoReturn
 import torch
 
 from ptq.kernels.gpu import kernel_obstacle, slow_gpu_notes
-from ptq.kernels.linear import KernelLinear, ReferenceLinear
 from ptq.model.architecture import position_limit, stored_dtype
+from ptq.model.attention import WRAPPED, intercept_attention, is_intercepted
 from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.fusion import move_to_kernels
+from ptq.runtime.packed_linear import PackedLinear, move_to_cpu_kernels, reference_layers
 from ptq.sources.source import Source
-from ptq.util.dtypes import dtype_name, inference_dtype, requested_dtype
-from ptq.util.errors import PtqError
+from ptq.util.dtypes import dtype_name, fastest_dtype, inference_dtype, requested_dtype
+from ptq.util.errors import PtqError, first_line
 from ptq.util.progress import note
 
 
 @dataclass(frozen=True)
 class Runnable:
     skeleton: Skeleton
-    backend: str  # "cuda" or "reference"; "dense" for a model that is not quantized
+    backend: str  # "cuda", "cpu" or "reference"; "dense" for a model that is not quantized
     device: torch.device
 
 
 def _choose_backend(request: str, device: torch.device, dtype: torch.dtype | None) -> str:
-    if request not in ("auto", "cuda", "reference"):
-        raise PtqError(f"The backend must be auto, cuda or reference, not {request!r}.")
+    if request not in ("auto", "cuda", "cpu", "reference"):
+        raise PtqError(f"The backend must be auto, cuda, cpu or reference, not {request!r}.")
     if request == "reference":
         return "reference"
+    if device.type == "cpu" and request != "cuda":
+        return "cpu"
+    if request == "cpu":
+        raise PtqError(f"The cpu backend cannot run on {device}. Add --device cpu.")
     obstacle = kernel_obstacle(device)
     if not obstacle and dtype == torch.float32:
         obstacle = "The cuda backend needs float16 or bfloat16, and the dtype is float32."
@@ -41,16 +46,20 @@ def _choose_backend(request: str, device: torch.device, dtype: torch.dtype | Non
     return "reference"
 
 
-def make_runnable(source: Source, device: torch.device, dtype: str | torch.dtype, backend: str = "auto") -> Runnable:
-    """No weight is read yet."""
+def make_runnable(
+    source: Source, device: torch.device, dtype: str | torch.dtype, backend: str = "auto", *, for_speed: bool = False
+) -> Runnable:
+    """No weight is read yet. `for_speed` lets a CPU's default dtype be less exact than float32."""
     compute_dtype = requested_dtype(dtype)
     if getattr(source.load_config(), "quantization_config", None):
         backend = _choose_backend(backend, device, compute_dtype)
-    elif backend == "cuda":
+    elif backend in ("cuda", "cpu"):
         raise PtqError(f"{source.name} is not quantized, so no kernel of ptq would run. Leave --backend out.")
     else:
         backend = "dense"
-    if compute_dtype is None:
+    if compute_dtype is None and for_speed and device.type == "cpu":
+        compute_dtype = fastest_dtype(stored_dtype(source), device)
+    elif compute_dtype is None:
         compute_dtype = inference_dtype(stored_dtype(source), device, on_kernels=backend == "cuda")
     return Runnable(build_skeleton(source, compute_dtype), backend, device)
 
@@ -59,11 +68,32 @@ def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
     raise PtqError("A loaded model's weights are in the kernels' private layout. Copy its folder instead.")
 
 
-def load_for_inference(runnable: Runnable) -> Any:
+def _set_attention(model: Any, implementation: str) -> None:
+    if is_intercepted(model) and implementation not in WRAPPED:
+        raise PtqError(f"An FP8 KV cache runs only with {' or '.join(WRAPPED)} attention, not {implementation}.")
+    was_intercepted = is_intercepted(model)
+    try:
+        model.set_attn_implementation(implementation)
+    except (ValueError, ImportError) as error:
+        raise PtqError(f"{type(model).__name__} cannot use {implementation} attention: {first_line(error)}") from error
+    if model.config.get_text_config()._attn_implementation != implementation:
+        raise PtqError(f"{type(model).__name__} cannot change its attention. Leave attn_implementation out.")
+    if was_intercepted:
+        intercept_attention(model)
+
+
+def load_for_inference(runnable: Runnable, attention: str | None = None) -> Any:
     """The whole transformers model, with its weights still packed."""
     model = load_whole_model(runnable.skeleton, runnable.device)
+    if attention:
+        _set_attention(model, attention)
     if runnable.backend == "cuda":
         move_to_kernels(model)
+    elif runnable.backend == "cpu":
+        move_to_cpu_kernels(model)
+    else:
+        for name in reference_layers(model):
+            model.set_submodule(name, PackedLinear(model.get_submodule(name)))
     if generation_config := runnable.skeleton.source.load_generation_config():
         model.generation_config = generation_config
     model.save_pretrained = _refuse_to_save
@@ -73,7 +103,7 @@ def load_for_inference(runnable: Runnable) -> Any:
 
 
 def describe_placement(model: Any) -> dict[str, str]:
-    backends = (module.backend for module in model.modules() if isinstance(module, ReferenceLinear | KernelLinear))
+    backends = (module.packed.backend for module in model.modules() if isinstance(module, PackedLinear))
     return {"backend": next(backends, "dense"), "device": str(model.device), "dtype": dtype_name(model.config.dtype)}
 
 

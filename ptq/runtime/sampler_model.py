@@ -22,6 +22,7 @@ from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.fusion import move_to_kernels
+from ptq.runtime.packed_linear import move_to_cpu_kernels
 from ptq.util.devices import free_memory, total_memory
 from ptq.util.dtypes import fastest_dtype
 from ptq.util.errors import PtqError
@@ -102,6 +103,8 @@ class SamplerModel:
             skeleton.blocks[index] = block
         if self.bits and has_kernels(self.device) and self.dtype != torch.float32:
             move_to_kernels(skeleton.model)
+        elif self.bits and self.device.type == "cpu":
+            move_to_cpu_kernels(skeleton.model)
         if skeleton.text_config._attn_implementation == "sdpa" and can_intercept(skeleton.model):
             intercept_attention(skeleton.model)  # for its quicker decoding
         return skeleton.model

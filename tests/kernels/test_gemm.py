@@ -3,39 +3,15 @@
 import pytest
 import torch
 
-from ptq.formats.grid import QuantizedLayer, QuantizedTensor, code_dtype, round_to_element_
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from ptq.kernels import cast, gemm, reference
 from ptq.kernels.linear import KernelLinear
+from tests.kernels.layers import random_layer
 from tests.tiny import gap
 
 pytestmark = pytest.mark.gpu
 INT4, INT8, FP8, E5M2 = (ELEMENTS[name] for name in ("int4", "int8", "fp8", "fp8_e5m2"))
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4}  # about twice the rounding of the output
-
-
-def random_layer(scheme, rows, columns, dtype):
-    grid, element = scheme.weights, scheme.weights.element
-
-    def integers(shape):
-        return torch.randint(element.lowest, element.highest + 1, shape).float()
-
-    codes = torch.randn(rows, columns) * min(90, element.highest) if element.is_float else integers((rows, columns))
-    codes = round_to_element_(codes, element)
-    scales = (torch.rand(grid.scale_shape(rows, columns)) + 0.5) / codes.std() / columns**0.5
-    if not scheme.activations:
-        scales *= torch.randn_like(scales).sign()
-    zeros = None if grid.symmetric else integers(scales.shape).cuda()
-    scales, unit = scales.to(dtype).cuda(), None
-    if element.name == "nvfp4":  # with zeros and subnormal numbers among the stored scales
-        unit = 400 / scales.float().abs().max()
-        stored = scales * unit * torch.tensor([1, 1, 1, 1e-5, 0]).cuda()[torch.randint(5, scales.shape)]
-        scales = stored.to(torch.float8_e4m3fn).float() / unit
-    weight = QuantizedTensor(grid, codes.to(code_dtype(element)).cuda(), scales, zeros, unit)
-    if not scheme.static:
-        return QuantizedLayer(scheme, weight)
-    zero = None if scheme.activations.symmetric else torch.tensor([-9], dtype=torch.int8).cuda()
-    return QuantizedLayer(scheme, weight, torch.tensor([3 / scheme.activations.element.highest]).to(dtype).cuda(), zero)
 
 
 def dense_gemm(x, layer):
@@ -151,11 +127,28 @@ def test_experts(scheme, paths):
 def test_a_gate_in_the_epilogue(paths):
     gate, value = (random_layer(W4A16, 201, 1152, torch.half) for _ in range(2))
     bias = torch.nn.Parameter(torch.randn(402, device="cuda").half())
-    module = KernelLinear([[gate, value]], bias, torch.half, gated=True)
+    module = KernelLinear([[gate, value]], bias, torch.half, interleave=True)
     for tokens in (1, 100, 2000):
         x = torch.randn(tokens, 1152, device="cuda").half()
         opening = torch.nn.functional.silu(dense_gemm(x, gate) + bias[::2])
-        compare(module, [x], opening * (dense_gemm(x, value) + bias[1::2]), 2)
+        assert gap(module.gated(x), opening * (dense_gemm(x, value) + bias[1::2])) < 2 * TOLERANCE[torch.half]
+        compare(module, [x], torch.stack([dense_gemm(x, gate), dense_gemm(x, value)], 2).flatten(1) + bias, 2)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("scheme", [*SOME[:2], *EIGHT_BIT], ids=str)
+def test_input_gradients_are_a_dense_layers(scheme, dtype):
+    layers = [random_layer(scheme, 200, 384, dtype) for _ in range(3)]
+    weights = [layer.weight.dequantize() for layer in layers]
+    x = torch.randn(9, 384, device="cuda", dtype=dtype, requires_grad=True)
+    upstream = torch.randn(9, 200, device="cuda", dtype=dtype)
+    ends = torch.tensor([4, 4, 9], dtype=torch.int32, device="cuda")
+    with torch.enable_grad():
+        (plain,) = torch.autograd.grad(KernelLinear([layers[:1]], None, dtype)(x), x, upstream)
+        (routed,) = torch.autograd.grad(KernelLinear([[layer] for layer in layers], None, dtype)(x, ends), x, upstream)
+    assert gap(plain, upstream.float() @ weights[0]) < 4 * TOLERANCE[dtype]
+    expected = torch.cat([upstream[:4].float() @ weights[0], upstream[4:].float() @ weights[2]])
+    assert gap(routed, expected) < 4 * TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("emulated", [False, True])

@@ -7,32 +7,16 @@ import torch
 from transformers import StaticCache
 
 import ptq
-from ptq.kernels import reference
-from ptq.kernels.layout import stack_rows
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
 from ptq.model.norms import fuse_norms
 from ptq.runtime import fusion
+from tests.runtime.without_gpu import load_unfused, use_pretend_kernels
 from tests.tiny import gap, logits, save_tiny, some_tokens, tiny_model
-
-
-class WithoutGpu(KernelLinear):
-    """Keeps the kernel's contract in plain torch."""
-
-    def __init__(self, stacks, *rest):
-        super().__init__(stacks, *rest)
-        self.stacks = stacks
-
-    def forward(self, x, ends=None):
-        rows = x.flatten(0, -2)
-        parts = zip([rows] if ends is None else rows.tensor_split(ends[:-1].tolist()), self.stacks, strict=True)
-        out = torch.cat([stack_rows([reference.linear(p, e, None).T for e in s], self.gated).T for p, s in parts])
-        out = (out if self.bias is None else out + self.bias).unflatten(0, x.shape[:-1])
-        return torch.nn.functional.silu(out[..., ::2]) * out[..., 1::2] if self.gated else out
 
 
 def launches(model):
     found = [module for module in model.modules() if isinstance(module, KernelLinear)]
-    return len(found), sum(module.gated for module in found)
+    return len(found), sum(isinstance(module, fusion.FusedMlp) for module in model.modules())
 
 
 @pytest.mark.parametrize(
@@ -50,9 +34,9 @@ def launches(model):
     ],
 )
 def test_fusing_keeps_the_logits(family, overrides, settings, expected, tmp_path, quick, monkeypatch):
-    monkeypatch.setattr(fusion, "KernelLinear", WithoutGpu)
+    use_pretend_kernels(monkeypatch)
     ptq.quantize(save_tiny(tmp_path / "in", family, **overrides), tmp_path / "out", method="rtn", **settings, **quick)
-    model = ptq.load(tmp_path / "out", device="cpu")
+    model = load_unfused(tmp_path / "out")
     before, layers = logits(model), sum(isinstance(module, ReferenceLinear) for module in model.modules())
     with torch.inference_mode():
         fusion.move_to_kernels(model)
@@ -62,13 +46,22 @@ def test_fusing_keeps_the_logits(family, overrides, settings, expected, tmp_path
 
 
 def test_a_sibling_with_another_input_computes_for_itself(llama, tmp_path, quick, monkeypatch):
-    monkeypatch.setattr(fusion, "KernelLinear", WithoutGpu)
+    use_pretend_kernels(monkeypatch)
     ptq.quantize(llama, tmp_path, method="rtn", **quick)
-    plain, fused = (ptq.load(tmp_path, device="cpu") for _ in range(2))
+    plain, fused = (load_unfused(tmp_path) for _ in range(2))
     fusion.move_to_kernels(fused)
     for model in (plain, fused):
         model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _, args: (-args[0],))
     assert gap(logits(fused), logits(plain)) < 1e-5
+
+
+def test_fused_layers_compile_into_one_graph(llama, tmp_path, quick, monkeypatch):
+    use_pretend_kernels(monkeypatch)
+    ptq.quantize(llama, tmp_path, method="rtn", **quick)
+    model = load_unfused(tmp_path)
+    before = logits(model)
+    fusion.move_to_kernels(model)
+    assert gap(logits(torch.compile(model, fullgraph=True, backend="eager")), before) < 1e-5
 
 
 @pytest.mark.gpu
