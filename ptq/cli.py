@@ -14,7 +14,7 @@ from click.core import ParameterSource
 from ptq import cli_options as flags
 from ptq.cli_options import GroupedCommand, integer, option, under
 from ptq.commands.early_checks import check_datasets, check_models, check_run
-from ptq.recipe import CALIBRATORS, Recipe, bundled_recipes, with_overrides
+from ptq.recipe import CALIBRATORS, CHOICES, Recipe, bundled_recipes, with_overrides
 from ptq.report import terminal
 from ptq.util.errors import PtqError, first_line
 from ptq.util.progress import is_main_process
@@ -31,6 +31,7 @@ Examples:
   ptq quantize MODEL --dataset chats.jsonl   calibrated on your own text
   ptq quantize MODEL --method fp8            FP8, for throughput
   ptq quantize MODEL --weights q4_k_m        a GGUF file, for llama.cpp or Ollama
+  ptq quantize MODEL --format mlx --asym     for mlx-lm; --format onnx for onnxruntime-genai
   ptq quantize MODEL --target-size 5GB       as accurate as that size allows"""
 
 
@@ -115,6 +116,22 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     if not result.get("passed", True):
         kl = result["validation"]["kl"]
         raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits or smaller groups.")
+
+
+@main.command()
+@click.argument("checkpoint")
+@option("--format", required=True, type=click.Choice(CHOICES["format"][1:]), help="The files to write.")
+@option("-o", "--output", metavar="DIR", help="The folder to write.", default_text="CHECKPOINT-FORMAT, here")
+@option("--dtype", type=click.Choice(["float16", "float32"]), help="What an onnx-qdq graph computes in.")
+@option("--overwrite", is_flag=True, help="Replace a checkpoint in the output folder.")
+@flags.source_options
+@flags.json_option
+def export(checkpoint: str, as_json: bool, **options: Any) -> None:
+    """Repack a compressed-tensors CHECKPOINT for another runtime, with no change of any code."""
+    check_models([checkpoint])
+    from ptq.commands.export import export
+
+    show(export(checkpoint, **typed(options)), as_json, terminal.export_text)
 
 
 @main.command()

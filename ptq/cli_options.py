@@ -146,7 +146,12 @@ scheme_options = together(
         metavar="TYPE",
         help=f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF mix for llama.cpp: {', '.join(GGUF_MIXES)}.",
     ),
-    choice("--format", help="The files to write.", default_text="gguf for a GGUF mix, else compressed-tensors"),
+    choice(
+        "--format",
+        metavar="FORMAT",
+        help=f"The files to write: {', '.join(CHOICES['format'])}.",
+        default_text="the first, or gguf for a GGUF mix",
+    ),
     template_option,
     choice("--embeddings", help="Quantize the embeddings too, and with them a tied head.", default_text="no"),
     choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),

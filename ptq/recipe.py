@@ -27,7 +27,7 @@ CHOICES = {
     "method": ("auto", "gptq", "awq", "rtn", "fp8", "int8"),
     "effort": ("low", "default", "max"),
     "self_text": ("varied", "plain"),
-    "format": ("compressed-tensors", "gguf"),
+    "format": ("compressed-tensors", "gguf", "gptq", "awq", "mlx", "onnx", "onnx-qdq"),
     "weights": (*ELEMENTS, *GGUF_NAMES),
     "embeddings": ("int8", "int4"),
     "activations": ("none", "int8", "fp8", "nvfp4"),

@@ -11,7 +11,7 @@ from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.recipe import RECORD_VERSION
+from ptq.report.record import object_at, read_record, recorded_validation
 from ptq.sources.folder import FolderSource
 from ptq.sources.opening import find_gguf, open_source
 from ptq.sources.source import Source
@@ -21,7 +21,6 @@ from ptq.util.progress import progress
 
 VALUES_AT_ONCE = 2**24
 NO_CHECKSUMS = "There are no checksums, so a changed code would go unseen."
-SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
 
 @dataclass
@@ -41,7 +40,7 @@ def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | 
         state = f"in the {config.get('quant_method')!r} format" if config else "not quantized"
         raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints and GGUF files.")
     check_well_formed(config)
-    record = _read_record(source.folder)
+    record = read_record(source.folder)
 
     damage = list(_file_damage(source, record))
     unchecked = [] if record else [NO_CHECKSUMS]
@@ -61,7 +60,7 @@ def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | 
         "bytes": source.size,
         "schemes": layers.schemes,
         "kv_cache": bool(config.get("kv_cache_scheme")),
-        "validation": _recorded_validation(record),
+        "validation": recorded_validation(record),
         "damage": [*damage, *layers.damage, *_non_finite_tensors(source)],
         "unchecked": list(dict.fromkeys(unchecked + layers.unchecked)),
     }
@@ -71,46 +70,26 @@ def _inspect_gguf(path: Path) -> dict[str, Any]:
     from ptq.commands.gguf_inspection import inspect_gguf  # which needs an optional package
 
     found = inspect_gguf(path)
-    record = _read_record(path.parent)
-    if path.name in _object_at(record, "files"):
+    record = read_record(path.parent)
+    if path.name in object_at(record, "files"):
         found["damage"] += _changed_files(path.parent, record)
     else:
         record = {}  # it is another file's
         found["unchecked"].append(NO_CHECKSUMS)
-    return {"model": str(path), **found, "validation": _recorded_validation(record)}
-
-
-def _read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).exists():
-        return {}
-    record = read_json(folder / RECORD)
-    if record.get("version", 1) not in range(1, RECORD_VERSION + 1):
-        raise PtqError(f"A newer ptq wrote {folder}. Upgrade ptq.")
-    return record
-
-
-def _object_at(content: dict[str, Any], key: str) -> dict[str, Any]:
-    value = content.get(key)
-    return value if isinstance(value, dict) else {}
-
-
-def _recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
-    validation = _object_at(_object_at(record, "result"), "validation")
-    is_whole = all(isinstance(validation.get(key), float | int) for key in SHOWN_FIGURES)
-    return validation if is_whole and isinstance(validation.get("kl_standard_error", ""), float | None) else None
+    return {"model": str(path), **found, "validation": recorded_validation(record)}
 
 
 def _file_damage(source: FolderSource, record: dict[str, Any]) -> Iterator[str]:
     index = source.folder / "model.safetensors.index.json"
     if index.exists() and not (source.folder / "model.safetensors").exists():
-        for key, shard in _object_at(read_json(index), "weight_map").items():
+        for key, shard in object_at(read_json(index), "weight_map").items():
             if source.files.get(key) != source.folder / str(shard):
                 yield f"{key} is not in {shard}, where the index puts it."
     yield from _changed_files(source.folder, record)
 
 
 def _changed_files(folder: Path, record: dict[str, Any]) -> Iterator[str]:
-    recorded = _object_at(record, "files")
+    recorded = object_at(record, "files")
     present = [name for name in recorded if not escapes_folder(name) and (folder / name).is_file()]
     found = checksums(folder, present)
     for name, checksum in recorded.items():

@@ -11,7 +11,7 @@ from ptq.calibrate.data.given_records import name_records
 from ptq.calibrate.file import check_calibration
 from ptq.export.output_folder import check_output, staged_output
 from ptq.pipeline.resume import begin_or_resume, tokens_digest
-from ptq.pipeline.run import run_plan
+from ptq.pipeline.run import run_plan, solved_model
 from ptq.pipeline.sequences import Sequences
 from ptq.pipeline.validation import validate
 from ptq.pipeline.work import Work, read_findings
@@ -91,12 +91,13 @@ def _default_output(plan: Plan) -> Path:
     element = scheme.weights.element
     if plan.exporter.name == "gguf":
         return Path(f"{name}-{plan.layers.mix.upper() if plan.layers.mix else 'mixed'}-GGUF")
+    suffix = "" if plan.exporter.publishes_shards else f"-{plan.exporter.name.upper()}"
     if plan.recipe.has_target:
-        return Path(f"{name}-mixed")
+        return Path(f"{name}-mixed{suffix}")
     if not element.name.startswith("int"):
-        return Path(f"{name}-{element.name.upper()}")
+        return Path(f"{name}-{element.name.upper()}{suffix}")
     activation_bits = 8 if scheme.activations else 16
-    return Path(f"{name}-W{element.bits}A{activation_bits}")
+    return Path(f"{name}-W{element.bits}A{activation_bits}{suffix}")
 
 
 def _announce(expected: dict[str, Any]) -> None:
@@ -124,7 +125,7 @@ def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: boo
 
 
 def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) -> dict[str, Any]:
-    written = plan.exporter.read_back(work, plan.skeleton, plan.device)
+    written = plan.exporter.read_back(solved_model(plan, work), plan.device)
     validation = validate(plan, written, sequences.validation) if sequences.validation else None
     findings = read_findings(work, plan.skeleton)
     calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))

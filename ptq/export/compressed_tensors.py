@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,7 +26,12 @@ from ptq.util.files import write_json
 
 HEADER_ENTRY_BYTES = 120  # at most, for a tensor's entry in its shard, besides its name
 EXTRA_TENSORS = 3  # at most, that quantizing adds to a layer, and to a block
-OUTDATED_CONFIG_KEYS = ("torch_dtype", "transformers_weights")
+OUTDATED_CONFIG_KEYS = ("torch_dtype", "transformers_weights", "quantization_config")
+
+
+def config_to_write(skeleton: Skeleton) -> dict[str, Any]:
+    config = {key: value for key, value in skeleton.source.config.items() if key not in OUTDATED_CONFIG_KEYS}
+    return config | {"dtype": dtype_name(skeleton.stored_dtype)}
 
 
 class CompressedTensors(Exporter):
@@ -108,9 +113,8 @@ class CompressedTensors(Exporter):
         weight_map = {key: path.name for key, path in shards.files.items()}
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
         write_json(solved.folder / "model.safetensors.index.json", index)
-        config = {key: value for key, value in source.config.items() if key not in OUTDATED_CONFIG_KEYS}
-        config |= {"dtype": dtype_name(solved.skeleton.stored_dtype), "quantization_config": shards.quantization}
+        config = config_to_write(solved.skeleton) | {"quantization_config": shards.quantization}
         write_json(solved.folder / "config.json", config)
 
-    def read_back(self, folder: Path, skeleton: Skeleton, device: torch.device) -> Source:
-        return FolderSource(str(folder), folder, skeleton.source.trust_remote_code)
+    def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
+        return FolderSource(str(solved.folder), solved.folder, solved.skeleton.source.trust_remote_code)

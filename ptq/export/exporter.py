@@ -1,5 +1,6 @@
 """The interface of an output format."""
 
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ MODEL_CARD = "README.md"
 RECORD = "ptq.json"
 REPORT = "report.html"
 REPORT_FILES = (MODEL_CARD, RECORD, REPORT)
+# A source's files that every format keeps.
+TERMS = re.compile(rf"(original-)*{MODEL_CARD}|(licen[cs]e|notice|use_policy)[^/]*", re.IGNORECASE)
 
 
 class Exporter(ABC):
@@ -33,6 +36,9 @@ class Exporter(ABC):
     @abstractmethod
     def check_scheme(self, scheme: Scheme) -> None:
         """Raise PtqError if the format cannot hold the scheme."""
+
+    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:  # noqa: B027
+        """Raise PtqError if the format cannot hold these layers together."""
 
     @abstractmethod
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
@@ -79,8 +85,8 @@ class Exporter(ABC):
         """Make the format's files in `solved.folder`. An interrupted run calls this again."""
 
     @abstractmethod
-    def read_back(self, folder: Path, skeleton: Skeleton, device: torch.device) -> Source:
-        """What `write` wrote, for validation on `device`. `skeleton` is the original's."""
+    def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
+        """What `write` wrote, for validation on `device`."""
 
 
 def asset_name(source: Source, name: str) -> str:

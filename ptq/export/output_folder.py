@@ -25,8 +25,8 @@ SHARD_PATTERN = "model-*.safetensors"
 LOCK = ".lock"
 PUBLISHING = ".moving.json"  # lists the files that are on their way out of the work folder
 # What a runtime opens. It is published last, so that an unfinished folder does not load.
-ENTRY_FILES = ("config.json", *GGUF_FILE_NAMES)
-CHECKPOINT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+ENTRY_FILES = ("config.json", "genai_config.json", *GGUF_FILE_NAMES)
+CHECKPOINT_FILE = re.compile(r"(pytorch_)?model([-.]\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|\.data)?")
 
 
 def _weight_files(folder: Path) -> list[Path]:

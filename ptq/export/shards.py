@@ -3,23 +3,24 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ptq.formats.compressed_config import EMBEDDING_CLASS, encode_config
-from ptq.formats.compressed_layer import decode_layer, encode_layer, gpt_oss_codes_key, layer_keys
+from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, encode_layer, gpt_oss_codes_key, layer_keys
 from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
 from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.folds import is_matrix
-from ptq.model.linears import expert_owners
+from ptq.model.linears import expert_owners, weight_of
 from ptq.model.skeleton import Skeleton
-from ptq.sources.source import WrappedSource
+from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import index_files, read_headers, read_tensors
 from ptq.util.devices import synchronize
 
@@ -28,14 +29,53 @@ BLOCKS_SUFFIX = "weight_blocks"  # of a layer in one of GGUF's types, which comp
 Schemes = Mapping[str, Scheme]  # by layer
 
 
+class Part(NamedTuple):
+    """A block, or all that is outside the blocks."""
+
+    layers: list[str]  # that are quantized
+    other_keys: list[str]
+
+
 @dataclass(frozen=True)
 class SolvedModel:
-    """A model whose shards are all written."""
+    """A model whose shards are all written, or a finished checkpoint."""
 
-    folder: Path
-    skeleton: Skeleton  # of the original
+    folder: Path  # for the result, with any shards
+    skeleton: Skeleton  # of the original, or of the checkpoint
     schemes: Schemes  # of the layers that were quantized
     has_kv_scales: bool
+    checkpoint: Source | None = None
+
+    @cached_property
+    def tensors(self) -> Source:
+        """As a quantized checkpoint. Ask only once nothing will change the shards."""
+        return self.checkpoint or ShardSource(self)
+
+    def shape_of(self, layer: str) -> tuple[int, int]:
+        rows, columns = weight_of(self.skeleton.model, layer).shape
+        return rows, columns
+
+    def _keys_of(self, layer: str) -> list[str]:
+        return list(layer_keys(self.skeleton.stored_name(layer), self.tensors.headers).values())
+
+    def read_layer(self, layer: str) -> QuantizedLayer:
+        like = torch.empty(1).expand(self.shape_of(layer))
+        stored = self.tensors.read(self._keys_of(layer))
+        return read_layer(stored, self.skeleton.stored_name(layer), self.schemes[layer], like)
+
+    def parts(self) -> list[Part]:
+        skeleton = self.skeleton
+        left = dict.fromkeys(self.tensors.headers)
+        for layer in self.schemes:
+            for key in self._keys_of(layer):
+                del left[key]
+        parts = []
+        for prefix in map(skeleton.prefix, range(skeleton.depth)):
+            keys = [key for key in skeleton.keys_under(prefix) if key in left]
+            parts.append(Part([layer for layer in self.schemes if layer.startswith(prefix)], keys))
+            for key in keys:
+                del left[key]
+        return [*parts, Part([layer for layer in self.schemes if not skeleton.is_in_block(layer)], list(left))]
 
 
 def shard_paths(folder: Path, skeleton: Skeleton) -> list[Path]:
@@ -182,7 +222,7 @@ def _copied_matrices(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     names = []
     for key, header in skeleton.source.headers.items():
         owner, _, leaf = key.rpartition(".")
-        if key in loaded or not owner:
+        if key in loaded or not owner or leaf in QUANTIZED_SUFFIXES:
             continue
         if leaf == "weight" and header.dim() == 2:
             names.append(owner)
@@ -191,7 +231,7 @@ def _copied_matrices(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     return names
 
 
-def _config_ignore(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+def unquantized_matrices(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     """Every matrix left as it was, by the model's name and the checkpoint's: runtimes differ in which they match."""
     names = []
     for name, module in skeleton.model.named_modules():
@@ -213,7 +253,8 @@ class ShardSource(WrappedSource):
         super().__init__(skeleton.source)
         self.files, self.headers = index_shards(solved.folder, skeleton)
         targets = _config_targets(skeleton, solved.schemes)
-        self.quantization = encode_config(targets, _config_ignore(skeleton, solved.schemes), solved.has_kv_scales)
+        ignored = unquantized_matrices(skeleton, solved.schemes)
+        self.quantization = encode_config(targets, ignored, solved.has_kv_scales)
         self.config = skeleton.source.config | {"quantization_config": self.quantization}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:

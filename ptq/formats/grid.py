@@ -153,6 +153,9 @@ def compute_qparams(
         offsets = snap_offsets(low.abs(), codec, units)
         scales = _snap_scales((high + offsets) / steps, codec, units)
         zeros = zeros_for_offsets(offsets, scales, element)
+    elif not grid.symmetric and codec.keeps_a_level_below_zero:
+        scales = codec.snap(torch.maximum((high - low) / steps, high / (steps - 1)))
+        zeros = round_to_element_(element.lowest - low / scales, element).clamp_(min=element.lowest + 1)
     elif not grid.symmetric:
         scales = codec.snap((high - low).abs() / steps)
         zeros = round_to_element_(element.lowest - low / scales, element)

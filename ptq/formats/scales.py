@@ -28,6 +28,7 @@ class ScaleCodec:
     is_tunable = True  # whether the steps between scales are fine enough for gradient descent
     couples_a_row = False  # whether a row's scales limit one another, so that none can be chosen alone
     has_offsets = False  # whether an asymmetric grid stores how far its lowest level is below zero, and no zero point
+    keeps_a_level_below_zero = False  # whether a zero point must lie above the lowest code
 
     @property
     def multiples(self) -> Multiples | None:
@@ -67,6 +68,16 @@ class ScaleCodec:
     def bits(self, count: int) -> int:
         """The size of one matrix's `count` scales."""
         return 8 * self.dtype.itemsize * count
+
+
+@dataclass(frozen=True)
+class Float16Scales(ScaleCodec):
+    """Floats of the model's dtype that float16 holds too."""
+
+    keeps_a_level_below_zero: bool = False
+
+    def snap(self, scales: Tensor) -> Tensor:
+        return ScaleCodec(torch.float16).snap(super().snap(scales))
 
 
 @dataclass(frozen=True)

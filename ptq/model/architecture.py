@@ -98,3 +98,7 @@ def choose_seq_len(model: Any, request: int | None, default: int) -> int:
     if request < 2 or (limit and request > limit):
         raise PtqError(f"--seq-len must be from 2 to the model's limit of {limit} tokens, not {request}.")
     return request
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -17,6 +17,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from ptq.formats.compressed_config import EMBEDDING_CLASS, check_config, find_scheme
 from ptq.formats.compressed_layer import decode_layer, layer_keys
 from ptq.formats.grid import QuantizedLayer
+from ptq.formats.scheme import Scheme
 from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
 from ptq.model.linears import is_plain_linear
@@ -89,22 +90,36 @@ def _quantized_module(module: Any, layer: QuantizedLayer, backend: str) -> nn.Mo
     return ReferenceLinear(layer, module.bias, module.weight.dtype)
 
 
+def _stored_scheme(skeleton: Skeleton, name: str) -> Scheme | None:
+    """None if the module's weight is stored as it is."""
+    stored_name = skeleton.stored_name(name)
+    if layer_keys(stored_name, skeleton.source.headers).keys() <= {"weight"}:
+        return None
+    module = skeleton.model.get_submodule(name)
+    class_name = EMBEDDING_CLASS if isinstance(module, nn.Embedding) else "Linear"
+    scheme = find_scheme(skeleton.quantization or {}, [name, stored_name], class_name)
+    if scheme is None or not (isinstance(module, nn.Embedding) or is_plain_linear(module)):
+        raise PtqError(f"{stored_name} is stored quantized, but the config has no scheme for it as a Linear.")
+    return scheme
+
+
+def stored_schemes(skeleton: Skeleton, parameters: Iterable[str] | None = None) -> dict[str, Scheme]:
+    """Of a quantized checkpoint's layers, or of those that have one of `parameters`."""
+    parameters = skeleton.keys if parameters is None else parameters
+    names = [parameter.removesuffix(".weight") for parameter in parameters if parameter.endswith(".weight")]
+    return {name: scheme for name in names if (scheme := _stored_scheme(skeleton, name))}
+
+
 def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch.device, backend: str) -> set[str]:
     """Swap in the layers that are stored quantized. Returns the names of the weights that they replace."""
     if not skeleton.quantization:
         return set()
     check_config(skeleton.quantization)
     replaced = set()
-    for name in [parameter.removesuffix(".weight") for parameter in parameters if parameter.endswith(".weight")]:
+    for name, scheme in stored_schemes(skeleton, parameters).items():
         stored_name = skeleton.stored_name(name)
         keys = layer_keys(stored_name, skeleton.source.headers)
-        if keys.keys() <= {"weight"}:
-            continue
-        module = skeleton.model.get_submodule(name)
-        class_name = EMBEDDING_CLASS if isinstance(module, nn.Embedding) else "Linear"
-        scheme = find_scheme(skeleton.quantization, [name, stored_name], class_name)
-        if scheme is None or not (isinstance(module, nn.Embedding) or is_plain_linear(module)):
-            raise PtqError(f"{stored_name} is stored quantized, but the config has no scheme for it as a Linear.")
+        module: Any = skeleton.model.get_submodule(name)
         stored = skeleton.source.read(keys.values())
         tensors = {suffix: stored[key].to(device, copy=True) for suffix, key in keys.items()}
         layer = decode_layer(stored_name, tensors, scheme, *module.weight.shape)

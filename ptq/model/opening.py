@@ -6,6 +6,7 @@ from typing import Any
 from ptq.model.keys import parameter_names
 from ptq.model.skeleton import build_skeleton, with_untied_head
 from ptq.sources.adapter import MERGE_IT, Adapter
+from ptq.sources.foreign import ForeignSource, foreign_layout
 from ptq.sources.fp8 import Fp8Source, is_fp8
 from ptq.sources.memory import MemorySource
 from ptq.sources.merged import MergedSource
@@ -20,7 +21,7 @@ def _dequantized(source: Source) -> Source:
         source = Fp8Source(source)
     elif is_mxfp4(source):
         source = Mxfp4Source(source)
-    if getattr(source.load_config(), "quantization_config", None):
+    if getattr(source.load_config(), "quantization_config", None) or foreign_layout(source):
         raise PtqError(f"{source.name} is already quantized, and not to FP8 or MXFP4. Start from the original model.")
     return source
 
@@ -67,6 +68,8 @@ def open_runnable(
     """A model to run, quantized or not, with its weights fetched."""
     source = _open(model, trust_remote_code, revision, tokenizer)
     source.fetch()
+    if foreign_layout(source):
+        return ForeignSource(source)
     is_deepseek_layout = (source.config.get("quantization_config") or {}).get("quant_method") == "fp8"
     has_no_kernel_of_ours = (is_deepseek_layout and is_fp8(source)) or is_mxfp4(source)
     return _dequantized(source) if has_no_kernel_of_ours else source

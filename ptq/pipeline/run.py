@@ -31,7 +31,7 @@ def _check_enough_text(plan: Plan, sequences: Sequence[Tensor]) -> None:
         raise PtqError(f"This run needs at least {fewest} sequences, and has {len(sequences)}. Raise --samples.")
 
 
-def _solved_model(plan: Plan, folder: Path) -> SolvedModel:
+def solved_model(plan: Plan, folder: Path) -> SolvedModel:
     quantized = read_findings(folder, plan.skeleton).errors
     schemes = {name: plan.layers.schemes[name] for name in quantized}
     return SolvedModel(folder, plan.skeleton, schemes, has_kv_scales=bool(plan.recipe.kv_cache))
@@ -55,7 +55,7 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
         if not work.is_tuned():
             quantize_layers(plan, sequences, store, work)
         if work.folder:
-            solved = _solved_model(plan, work.folder)
+            solved = solved_model(plan, work.folder)
             if plan.method.tune:
                 outcome = tune(solved, drawn, plan.text, store, plan.device)
                 note(outcome)

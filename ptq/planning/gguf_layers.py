@@ -64,12 +64,6 @@ def _pattern_type(pattern: str, settings: Mapping[str, Any], claimed: Shapes) ->
     return kind
 
 
-def _check_stacks(exporter: Gguf, types: Mapping[str, GgufType]) -> None:
-    for placement in exporter.layout.placements:
-        if len({types.get(layer) for layer in placement.layers}) > 1:
-            raise PtqError(f"GGUF stacks {examples(placement.layers)} in one tensor, so they must be treated alike.")
-
-
 def _plan_layers(skeleton: Skeleton, recipe: Recipe, exporter: Gguf) -> tuple[LayerPlan, list[str]]:
     mix = exporter.mix or DEFAULT_MIX
     wanted = wanted_types(mix, exporter.layout)
@@ -91,7 +85,6 @@ def _plan_layers(skeleton: Skeleton, recipe: Recipe, exporter: Gguf) -> tuple[La
         kind = _pattern_type(pattern, settings, claimed)
         pattern_schemes[pattern] = kind.scheme
         types |= dict.fromkeys(claimed, kind)
-    _check_stacks(exporter, types)
     if exporter.mix and (fallen_back := [name for name in unclaimed if types[name] != wanted[name]]):
         names = ", ".join(sorted({types[name].name.upper() for name in fallen_back}))
         layers = counted(len(fallen_back), "layer")

@@ -115,13 +115,13 @@ def _pattern_recipe(recipe: Recipe, settings: dict[str, Any], is_head: bool) -> 
     return recipe_for_layers(recipe, settings)
 
 
-def _with_embeddings(skeleton: Skeleton, layers: LayerPlan, element: str) -> LayerPlan:
+def _with_embeddings(skeleton: Skeleton, layers: LayerPlan, recipe: Recipe) -> LayerPlan:
     name = str(skeleton.embedding_matrix)
     embeddings = skeleton.model.get_input_embeddings()
     if skeleton.model.get_submodule(name) is not embeddings or not can_pack(embeddings):
         raise PtqError(f"{skeleton.source.name}'s embeddings are not a plain table of its own. Leave --embeddings out.")
     rows, columns = weight_of(skeleton.model, name).shape
-    schemes = layers.schemes | {name: embedding_scheme(element, columns)}
+    schemes = layers.schemes | {name: embedding_scheme(recipe, columns)}
     return replace(layers, shapes=layers.shapes | {name: (rows, columns)}, schemes=schemes)
 
 
@@ -153,4 +153,4 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
     schemes = {name: claimed_schemes.get(name, default_scheme) for name in shapes}
     _check_fused(skeleton, schemes)
     layers = LayerPlan(shapes, schemes, default_scheme, pattern_schemes, list(unclaimed))
-    return _with_embeddings(skeleton, layers, recipe.embeddings) if recipe.embeddings else layers, notes
+    return _with_embeddings(skeleton, layers, recipe) if recipe.embeddings else layers, notes

@@ -7,7 +7,7 @@ import torch
 
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.file import Calibration, read_calibration
-from ptq.export.compressed_tensors import CompressedTensors
+from ptq.export.choice import choose_exporter
 from ptq.export.exporter import Exporter
 from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.kernels.gpu import slow_gpu_notes
@@ -134,7 +134,7 @@ def _plan_format(skeleton: Skeleton, recipe: Recipe) -> tuple[Exporter, LayerPla
         return plan_gguf(skeleton, recipe)
     if recipe.gguf_template:
         raise PtqError("--gguf-template needs --format gguf.")
-    return CompressedTensors(), *plan_layers(skeleton, recipe)
+    return choose_exporter(recipe.format, skeleton, recipe.dtype), *plan_layers(skeleton, recipe)
 
 
 def _plan_work(
@@ -182,6 +182,7 @@ def make_plan(
         exporter, layers, layer_notes = _plan_format(skeleton, recipe)
     for scheme in dict.fromkeys(layers.schemes.values()):
         exporter.check_scheme(scheme)
+    exporter.check_model(layers.schemes, layers.shapes, bool(recipe.kv_cache))
     method, text, method_notes = _plan_work(skeleton, recipe, exporter, layers, calibration, device)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)

@@ -13,6 +13,7 @@ PRESETS = ("fp8", "int8")
 SUGGESTED_GROUP_SIZES = (128, 64, 32, 16, 8)
 MAX_MISFIT_SHARE = 0.05  # of the weights
 EMBEDDING_GROUP_SIZES = {"int8": (128, 64, 32), "int4": (32,)}
+MLX_EMBEDDING_GROUP_SIZES = (64, 32)  # each of its groups has an offset too
 WEIGHTS_FOR_ACTIVATIONS = {"int8": ("int8", "int4"), "fp8": ("fp8", "int4", "fp8_e5m2"), "nvfp4": ("nvfp4",)}
 
 Notes = list[str]
@@ -32,11 +33,13 @@ def tiny_misfits(recipe: Recipe, shapes: Shapes) -> set[str]:
     return misfits if weight_count(shapes, misfits) <= MAX_MISFIT_SHARE * weight_count(shapes) else set()
 
 
-def embedding_scheme(element: str, columns: int) -> Scheme:
+def embedding_scheme(recipe: Recipe, columns: int) -> Scheme:
     """Small groups at 4 bits, since no later column can make up for an error in a row that is looked up."""
     if columns % 32:
         raise PtqError(f"Groups of 32 do not divide the embeddings' size of {columns}. Leave --embeddings out.")
-    size = next(size for size in EMBEDDING_GROUP_SIZES[element] if columns % size == 0)
+    element = str(recipe.embeddings)
+    sizes = MLX_EMBEDDING_GROUP_SIZES if recipe.format == "mlx" else EMBEDDING_GROUP_SIZES[element]
+    size = next(size for size in sizes if columns % size == 0)
     return Scheme(Grid(ELEMENTS[element], "group", size))
 
 

@@ -13,7 +13,7 @@ from ptq.report import phrases
 from ptq.sources.source import Source
 from ptq.util.progress import note
 
-TEMPLATE = Path(__file__).parent / "templates" / "model_card.md.jinja"
+TEMPLATES = Path(__file__).parent / "templates"
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
 PATH_SETTINGS = ("dataset", "datasets", "eval_dataset", "calibration", "gguf_template")
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -51,30 +51,42 @@ def _without_folders(value: str | list[str]) -> str | list[str]:
     return value if value == "self" else _escape(phrases.dataset_title(value))
 
 
-def render_model_card(source: Source, record: phrases.Result, keeps_channels: bool, auto_class: str) -> str:
-    result = record["result"]
-    settings = {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value in phrases.used_settings(record).items()
-    }
-    settings |= {name: _without_folders(settings[name]) for name in PATH_SETTINGS if name in settings}
+def _render(template: str, source: Source, result: phrases.Result, **values: Any) -> str:
     original_card = source.assets().copied.get(MODEL_CARD)
     metadata = _inherited_metadata(original_card)
     if source.origin.revision:
         metadata |= {"base_model": source.name, "base_model_relation": "quantized"}
     card = ModelCard.from_template(
         ModelCardData(**metadata, tags=["ptq", result["format"]]),
-        template_str=TEMPLATE.read_text("utf-8"),
+        template_str=(TEMPLATES / template).read_text("utf-8"),
         title=source.origin.title,
         result=result,
+        escape=_escape,
+        phrases=phrases,
+        original_card=asset_name(source, MODEL_CARD) if original_card else None,
+        **values,
+    )
+    return str(card)
+
+
+def render_export_card(source: Source, result: phrases.Result) -> str:
+    return _render("export_card.md.jinja", source, result)
+
+
+def render_model_card(source: Source, record: phrases.Result, keeps_channels: bool, auto_class: str) -> str:
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in phrases.used_settings(record).items()
+    }
+    settings |= {name: _without_folders(settings[name]) for name in PATH_SETTINGS if name in settings}
+    return _render(
+        "model_card.md.jinja",
+        source,
+        record["result"],
         revision=source.origin.revision,
         recipe=yaml.safe_dump(settings, sort_keys=False, width=120).strip(),
         auto_class=auto_class,
         keeps_channels=keeps_channels,
-        escape=_escape,
-        phrases=phrases,
         report=REPORT,
         record=RECORD,
-        original_card=asset_name(source, MODEL_CARD) if original_card else None,
     )
-    return str(card)

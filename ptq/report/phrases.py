@@ -20,6 +20,10 @@ RUNTIMES = {
     "transformers": Runtime("Stock transformers", "loads it with compressed-tensors installed, but dequantizes it"),
     "vllm": Runtime("vLLM", "takes this scheme, if it knows the architecture"),
     "llama.cpp": Runtime("llama.cpp", "runs it, and Ollama imports it through the Modelfile"),
+    "mlx-lm": Runtime("mlx-lm", "runs it"),
+    "onnxruntime-genai": Runtime("onnxruntime-genai", "runs it on a CPU"),
+    "onnxruntime": Runtime("ONNX Runtime", "runs it, with the KV cache as inputs and outputs"),
+    "tensorrt": Runtime("TensorRT", "documents this form of graph, but has not been run on ptq's"),
     "ptq": Runtime("ptq.load", "runs it packed"),
 }
 VERDICT_ADVICE = {"noticeable loss": "Check it on your own task.", "ruined": "Do not serve this model."}
@@ -70,7 +74,7 @@ def runtime_lines(result: Result) -> list[str]:
         name, when_it_works = RUNTIMES[key]
         lines.append(f"{name} cannot serve it: {obstacle}." if obstacle else f"{name} {when_it_works}.")
     lines += result["conditions"]
-    if result["tensor_parallel"]:
+    if result.get("tensor_parallel"):
         lines.append(f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel']))}.")
     return lines
 
@@ -84,13 +88,17 @@ def run_commands(result: Result, folder: str) -> list[tuple[str, str]]:
             ("Serve it", f"llama-server -m {model}"),
             ("In Ollama", f"ollama create my-model -f {modelfile}"),
         ]
+    runs = {runtime for runtime, obstacle in result["runtimes"].items() if not obstacle}
     commands = []
-    if result["writes_text"]:
+    if "mlx-lm" in runs:
+        commands.append(("Try it", shlex.join(["mlx_lm.generate", "--model", folder, "--prompt", SAMPLE_PROMPT])))
+        commands.append(("Serve it", shlex.join(["mlx_lm.server", "--model", folder])))
+    if "ptq" in runs and result["writes_text"]:
         commands.append(("Try it", shlex.join(["ptq", "generate", folder, "--prompt", SAMPLE_PROMPT])))
-    if not result["runtimes"]["vllm"]:
-        cache = ["--kv-cache-dtype", "fp8"] if result["kv_cache"] else []
+    if "vllm" in runs:
+        cache = ["--kv-cache-dtype", "fp8"] if result.get("kv_cache") else []
         commands.append(("Serve it", shlex.join(["vllm", "serve", folder, *cache])))
-    elif not result["runtimes"]["transformers"] and result["writes_text"]:
+    elif "transformers" in runs and result["writes_text"]:
         commands.append(("Serve it", shlex.join(["transformers", "serve", folder])))
     return commands
 

@@ -17,10 +17,49 @@ from ptq.planning.plan import Plan
 from ptq.planning.resolved import resolved_recipe
 from ptq.recipe import RECORD_VERSION, request_behind
 from ptq.report.html import render_report
-from ptq.report.model_card import render_model_card
+from ptq.report.model_card import render_export_card, render_model_card
+from ptq.sources.source import Source
 from ptq.util.dtypes import dtype_name
-from ptq.util.files import cached_checksum, checksums, write_json, write_text
+from ptq.util.errors import PtqError
+from ptq.util.files import cached_checksum, checksums, read_json, write_json, write_text
 from ptq.version import __version__
+
+SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).exists():
+        return {}
+    record = read_json(folder / RECORD)
+    if record.get("version", 1) not in range(1, RECORD_VERSION + 1):
+        raise PtqError(f"A newer ptq wrote {folder}. Upgrade ptq.")
+    return record
+
+
+def object_at(content: dict[str, Any], key: str) -> dict[str, Any]:
+    value = content.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
+    validation = object_at(object_at(record, "result"), "validation")
+    is_whole = all(isinstance(validation.get(key), float | int) for key in SHOWN_FIGURES)
+    return validation if is_whole and isinstance(validation.get("kl_standard_error", ""), float | None) else None
+
+
+def _heading(source: Source) -> dict[str, Any]:
+    return {
+        "version": RECORD_VERSION,
+        "software": {"ptq": __version__, "torch": torch.__version__, "transformers": transformers.__version__},
+        "model": source.name,
+        "revision": source.origin.revision,
+    }
+
+
+def write_export_reports(folder: Path, source: Source, result: dict[str, Any]) -> None:
+    files = checksums(folder, result_files(folder, with_shards=True))
+    write_text(folder / MODEL_CARD, render_export_card(source, result))
+    write_json(folder / RECORD, _heading(source) | {"result": result, "files": files})
 
 
 def write_reports(
@@ -38,10 +77,7 @@ def write_reports(
     }
     model_files = [name for name in result_files(folder, plan.exporter.publishes_shards) if name not in REPORT_FILES]
     record = {
-        "version": RECORD_VERSION,
-        "software": {"ptq": __version__, "torch": torch.__version__, "transformers": transformers.__version__},
-        "model": source.name,
-        "revision": source.origin.revision,
+        **_heading(source),
         "device": plan.device.type,
         "dtype": dtype_name(skeleton.dtype),
         "recipe": asdict(resolved_recipe(plan)),

@@ -101,6 +101,11 @@ def _sample_lines(result: Result) -> list[str]:
     ]
 
 
+def _next_commands(result: Result) -> str:
+    commands = [*run_commands(result, result["output"]), upload_command(result["output"])]
+    return _table([[f"{purpose}:", command] for purpose, command in commands], text_columns=2)
+
+
 def quantize_text(model: str, result: Result) -> str:
     scores = result["validation"]
     rows = [
@@ -134,9 +139,15 @@ def quantize_text(model: str, result: Result) -> str:
     lines += result["caveats"]
     if remedy := remedy_lines(result, model, result["output"]):
         lines += [remedy[0], f"  {remedy[1]}"]
-    commands = [*run_commands(result, result["output"]), upload_command(result["output"])]
-    lines += ["", _table([[f"{purpose}:", command] for purpose, command in commands], text_columns=2)]
-    return "\n".join([*lines, *size_warnings(result)])
+    return "\n".join([*lines, "", _next_commands(result), *size_warnings(result)])
+
+
+def export_text(result: Result) -> str:
+    headline = (
+        f"Wrote {result['output']}: {counted(result['layers'], 'layer')} with {result['scheme']}, "
+        f"in {format_size(result['bytes'])}. No code changed."
+    )
+    return "\n".join([headline, *runtime_lines(result), "", _next_commands(result)])
 
 
 def dry_run_text(result: Result) -> str:

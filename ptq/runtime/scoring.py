@@ -47,6 +47,13 @@ def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
     return stream
 
 
+def streamed_logits(model: Runnable, tokens: Tensor) -> Tensor:
+    """Of one sequence."""
+    with progress(None, "Running", model.skeleton.depth) as bar:
+        ((_, logits),) = _run_blocks(model, [tokens[None]], bar).logits()
+    return logits
+
+
 def _score_tokens(targets: Tensor, logits: Tensor, reference_logits: Tensor | None = None) -> Tensor:
     log_q = logits.float().log_softmax(-1)
     loss = -log_q.gather(1, targets[:, None])[:, 0]

@@ -32,6 +32,8 @@ def _find_folder(model: str | Path, revision: str | None) -> tuple[Path, str | N
             f"{model} is in GGUF, which ptq only scores and inspects. Run it with llama.cpp, or pass the original."
         )
     folder = Path(model).expanduser()
+    if (folder / "model.onnx").exists() and not any(folder.glob("*.safetensors")):
+        raise PtqError(f"{model} is in ONNX, which ptq only writes. Run it with ONNX Runtime, or pass the original.")
     if folder.is_file():
         raise PtqError(f"{model} is a file. Pass the folder that holds config.json and the weights.")
     if not folder.is_dir():

@@ -21,10 +21,6 @@ class Architecture(NamedTuple):
     renames: tuple[tuple[str, str], ...] = ()  # parts of parameters' names, to those that the gguf package knows
 
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 def _llama_assumes(_: Any) -> dict[str, Any]:
     return {"hidden_act": "silu"}
 

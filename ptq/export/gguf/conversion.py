@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ptq.export.gguf.architectures import ARCHITECTURES, Architecture, head_size
+from ptq.export.gguf.architectures import ARCHITECTURES, Architecture
 from ptq.export.gguf.layout import EMBEDDING, HEAD, Layout, Placement, stored_shapes, to_metadata
+from ptq.model.architecture import head_size
 from ptq.model.skeleton import Skeleton
 from ptq.util.errors import PtqError
 

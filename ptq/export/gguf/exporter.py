@@ -1,25 +1,26 @@
 """One GGUF file, with a Modelfile for Ollama."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import gguf
 import torch
 from torch import Tensor
 
-from ptq.export.exporter import MODEL_CARD, Exporter, copy_assets
+from ptq.export.exporter import TERMS, Exporter, copy_assets
 from ptq.export.fused_layers import Readers, join_overlapping
 from ptq.export.gguf.conversion import listed_layout
 from ptq.export.gguf.file import GgufFile
 from ptq.export.gguf.layout import EMBEDDING, Layout, stored_shapes, to_metadata
+from ptq.export.gguf.repacking import as_blocks, gguf_scheme
 from ptq.export.gguf.source import GgufSource
 from ptq.export.gguf.template import template_layout
 from ptq.export.gguf.tokenizer import describe_tokenizer
 from ptq.export.gguf.writing import bytes_besides_parameters, write_gguf
+from ptq.export.repacking import MisfitError
 from ptq.export.shards import BLOCKS_SUFFIX, Schemes, SolvedModel, index_shards
 from ptq.formats.gguf_types import GGUF_MIXES, GGUF_TYPES, SUPER_BLOCK, gguf_file_name, gguf_type_of
 from ptq.formats.grid import QuantSpec
@@ -33,7 +34,6 @@ from ptq.util.files import write_text
 from ptq.util.text import examples
 
 MODELFILE = "Modelfile"
-TERMS = re.compile(rf"{MODEL_CARD}|(licen[cs]e|notice|use_policy)[^/]*", re.IGNORECASE)
 # What a target chooses among: at each size, the most accurate type.
 TARGET_TYPES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 TARGET_TYPES_WITHOUT_SUPER_BLOCKS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
@@ -52,7 +52,7 @@ class Gguf(Exporter):
     publishes_shards = False
 
     def __init__(self, skeleton: Skeleton, mix: str | None, template: str | None) -> None:
-        """`mix` is None under a target."""
+        """`mix` is None under a target, and for a finished checkpoint."""
         self.layout = template_layout(skeleton, template) if template else _layout_with_tokenizer(skeleton)
         self.mix = mix
         self.model_file: str = gguf_file_name(mix)
@@ -62,7 +62,18 @@ class Gguf(Exporter):
             self.scaling_obstacle = f"the template's form of {examples(unplaced)} could not follow it"
 
     def check_scheme(self, scheme: Scheme) -> None:
-        assert scheme.weights.element.is_gguf  # the plan offers no other
+        """A plan offers only GGUF's own. Those of a checkpoint are checked with their layers."""
+
+    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
+        types = {name: gguf_scheme(scheme, shapes[name][1]) for name, scheme in schemes.items()}
+        if has_kv_scales:
+            raise MisfitError("GGUF has no place for the scales of --kv-cache", "")
+        for placement in self.layout.placements:
+            if len({types.get(layer) for layer in placement.layers}) > 1:
+                raise MisfitError(f"GGUF stacks {examples(placement.layers)}, so they must be treated alike", "")
+        names = {scheme.weights.element.name for scheme in types.values()}
+        if not any(scheme.weights.element.is_gguf for scheme in schemes.values()) and len(names) == 1:
+            self.model_file = gguf_file_name(names.pop())
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
         grid = scheme.weights
@@ -110,23 +121,29 @@ class Gguf(Exporter):
 
     def write(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
-        files, _ = index_shards(solved.folder, skeleton)
+        schemes = {name: gguf_scheme(scheme, solved.shape_of(name)[1]) for name, scheme in solved.schemes.items()}
+        if solved.checkpoint:
+            read_stored = solved.checkpoint.read
+        else:  # GGUF's types have no config under which the shards could be a checkpoint
+            read_stored = partial(read_tensors, index_shards(solved.folder, skeleton)[0])
 
         def read(parameter: str) -> Tensor:
             layer = parameter.removesuffix(".weight")
-            if layer in solved.schemes:
-                (blocks,) = read_tensors(files, [f"{skeleton.stored_name(layer)}.{BLOCKS_SUFFIX}"]).values()
+            if layer in schemes and solved.checkpoint:
+                return as_blocks(layer, solved.read_layer(layer))
+            if layer in schemes:
+                (blocks,) = read_stored([f"{skeleton.stored_name(layer)}.{BLOCKS_SUFFIX}"]).values()
                 return blocks
-            (values,) = read_tensors(files, [skeleton.keys[parameter]]).values()
+            (values,) = read_stored([skeleton.keys[parameter]]).values()
             return skeleton.oriented(parameter, values)
 
         extra = {
-            "general.file_type": self._file_type(solved.schemes),
+            "general.file_type": self._file_type(schemes),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
-        write_gguf(solved.folder / self.model_file, self.layout, to_metadata(extra), solved.schemes, read)
+        write_gguf(solved.folder / self.model_file, self.layout, to_metadata(extra), schemes, read)
         write_text(solved.folder / MODELFILE, f"FROM ./{self.model_file}\n")
         copy_assets(skeleton.source, solved.folder, filter(TERMS.fullmatch, skeleton.source.assets().copied))
 
-    def read_back(self, folder: Path, skeleton: Skeleton, device: torch.device) -> Source:
-        return GgufSource(GgufFile(folder / self.model_file), skeleton, self.layout, device)
+    def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
+        return GgufSource(GgufFile(solved.folder / self.model_file), solved.skeleton, self.layout, device)

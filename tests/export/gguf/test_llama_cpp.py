@@ -25,7 +25,7 @@ from tests.export.gguf.models import (
     tokenizer_of,
     write_unquantized,
 )
-from tests.tiny import stock
+from tests.tiny import gap, logits, stock
 
 pytestmark = pytest.mark.llama_cpp
 CPU = torch.device("cpu")
@@ -64,6 +64,31 @@ def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(famil
     chat = tokenizer.apply_chat_template(CHAT, tokenize=False)
     assert llama_cpp_tokens(path, chat, "--no-bos") == tokenizer.apply_chat_template(CHAT)["input_ids"]
     assert gguf.GGUFReader(path).get_field("tokenizer.chat_template").contents() == tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "name"),
+    [
+        ("llama", {}, "Q4_0"),
+        ("qwen3", {"bits": 5, "symmetric": False, "group_size": 32}, "Q5_1"),
+        ("gpt2", {"bits": 8, "granularity": "channel"}, "Q8_0"),
+        ("qwen3_moe", {"symmetric": False, "embeddings": "int8"}, "mixed"),
+    ],
+    ids=str,
+)
+def test_an_exported_checkpoint_keeps_its_weights(family, settings, name, export, tmp_path):
+    source = save_model(tmp_path / "in", family)
+    ptq.quantize(source, tmp_path / "out", **RTN | settings)
+    path = export(tmp_path / "out", "gguf") / f"model-{name}.gguf"
+    checkpoint = ptq.load(tmp_path / "out", device="cpu")
+    assert gap(logits(as_ptq_reads_it(path, source)), logits(checkpoint)) < 0.01
+    assert largest_difference(path, checkpoint) < QUANTIZED_TOLERANCE
+
+
+def test_a_scheme_that_no_type_holds_is_not_exported(export, tmp_path):
+    ptq.quantize(save_model(tmp_path / "in"), tmp_path / "out", bits=3, **RTN)
+    with pytest.raises(ptq.PtqError, match="--format gguf --weights q3_k_m"):
+        export(tmp_path / "out", "gguf")
 
 
 @pytest.mark.parametrize(

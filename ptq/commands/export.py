@@ -1,0 +1,108 @@
+"""`ptq export`"""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptq.export.choice import choose_exporter
+from ptq.export.exporter import Exporter
+from ptq.export.output_folder import check_output, clear_work, staged_output
+from ptq.export.repacking import MisfitError
+from ptq.export.shards import SolvedModel
+from ptq.formats.compressed_config import READABLE_METHODS, check_config
+from ptq.model.loader import stored_schemes
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.report.phrases import runtime_warnings
+from ptq.report.record import read_record, recorded_validation, write_export_reports
+from ptq.sources.folder import FolderSource
+from ptq.sources.opening import open_source
+from ptq.util.devices import CPU
+from ptq.util.errors import PtqError
+
+# Room for the result, which may be in float32, and for the two copies on the way to an ONNX decoder.
+DISK_PER_BYTE = {"onnx": 5, "onnx-qdq": 2}
+
+
+def _open_checkpoint(model: str, trust_remote_code: bool, revision: str | None) -> FolderSource:
+    source = open_source(model, trust_remote_code, revision)
+    config = source.config.get("quantization_config") or {}
+    if config.get("quant_method") not in READABLE_METHODS:
+        raise PtqError(f"{model} is no compressed-tensors checkpoint. For an original, run `ptq quantize --format`.")
+    check_config(config)
+    return source
+
+
+def _choose_exporter(name: str, skeleton: Skeleton, dtype: str) -> Exporter:
+    if name != "gguf":
+        return choose_exporter(name, skeleton, dtype)
+    from ptq.export.gguf.exporter import Gguf  # which needs an optional package
+
+    return Gguf(skeleton, None, template=None)
+
+
+def _export(solved: SolvedModel, exporter: Exporter, overwrite: bool, record: dict[str, Any]) -> dict[str, Any]:
+    skeleton = solved.skeleton
+    source = solved.tensors
+    shapes = {name: solved.shape_of(name) for name in solved.schemes}
+    for scheme in dict.fromkeys(solved.schemes.values()):
+        exporter.check_scheme(scheme)
+    exporter.check_model(solved.schemes, shapes, solved.has_kv_scales)
+    check_output(solved.folder, source, overwrite, DISK_PER_BYTE.get(exporter.name, 1) * source.size)
+    source.fetch()
+    obstacles = exporter.obstacles(skeleton, solved.schemes, shapes, solved.has_kv_scales)
+    conditions = exporter.conditions(skeleton, solved.schemes)
+    with staged_output(solved.folder) as work:
+        clear_work(work)
+        try:
+            staged = replace(solved, folder=work)
+            exporter.write(staged)
+            result = {
+                "model": source.name,
+                "format": exporter.name,
+                "file": exporter.model_file,
+                "scheme": "; ".join(map(str, dict.fromkeys(solved.schemes.values()))),
+                "layers": len(shapes),
+                "bytes": exporter.read_back(staged, CPU).size,
+                "validation": recorded_validation(record),
+                "runtimes": obstacles,
+                "conditions": [line for key, lines in conditions.items() if not obstacles[key] for line in lines],
+                "notes": runtime_warnings(obstacles),
+            }
+            write_export_reports(work, source, result)
+        except BaseException:
+            clear_work(work)  # there is nothing to resume
+            raise
+    return result
+
+
+@torch.no_grad()
+def export(
+    model: str,
+    format: str,
+    output: str | None = None,
+    *,
+    overwrite: bool = False,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Repack a compressed-tensors checkpoint with no change of any code, or refuse."""
+    if dtype != "auto" and format != "onnx-qdq":
+        raise PtqError("--dtype is the dtype of an onnx-qdq graph. Leave it out.")
+    source = _open_checkpoint(model, trust_remote_code, revision)
+    record = read_record(source.folder)
+    skeleton = build_skeleton(source)
+    folder = Path(output).expanduser() if output else Path(f"{Path(model).resolve().name}-{format.upper()}")
+    has_kv_scales = bool(source.config["quantization_config"].get("kv_cache_scheme"))
+    solved = SolvedModel(folder, skeleton, stored_schemes(skeleton), has_kv_scales, checkpoint=source)
+    if not solved.schemes:
+        raise PtqError(f"{model} has no quantized layer to export.")
+    try:
+        result = _export(solved, _choose_exporter(format, skeleton, dtype), overwrite, record)
+    except MisfitError as error:
+        command = shlex.join(["ptq", "quantize", str(record.get("model", "ORIGINAL")), "--format", format])
+        raise PtqError(f"{error.reason}. Quantize the original instead:\n  {command} {error.flags}".rstrip()) from error
+    return {"output": str(folder), **result}

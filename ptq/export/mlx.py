@@ -1,0 +1,126 @@
+"""A checkpoint for Apple's mlx-lm. Writing one needs no MLX."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.export.repacking import MisfitError, Repacker, alternatives, with_scales_in, write_checkpoint
+from ptq.export.shards import Schemes, SolvedModel
+from ptq.formats.foreign_layers import encode_mlx, to_unsigned
+from ptq.formats.scheme import Scheme
+from ptq.formats.shapes import Shapes
+from ptq.model.linears import expert_owners
+from ptq.model.skeleton import Skeleton
+from ptq.util.dtypes import dtype_name
+from ptq.util.errors import PtqError
+
+GROUP_SIZES = (32, 64, 128)  # MLX computes wrongly with 16
+MAX_OFFSET_ERROR = 1 / 8  # in steps of the grid
+# mlx-lm has code of its own for each architecture. With these, it gives ptq's logits in the tests.
+TESTED = (
+    *("cohere", "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2"),
+    *("qwen2_moe", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
+)
+
+
+def _group_size(scheme: Scheme, columns: int) -> int:
+    """A larger group goes as several with one scale."""
+    return math.gcd(scheme.weights.columns_per_scale(columns), GROUP_SIZES[-1])
+
+
+def _aliases(skeleton: Skeleton) -> dict[str, Any]:
+    """transformers saves some settings under other names than mlx-lm reads."""
+    stored = skeleton.source.config
+    return {alias: stored[name] for alias, name in skeleton.model.config.attribute_map.items() if name in stored}
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """mlx-lm looks for them under their older names, and would silently take its defaults."""
+    rope = dict(config.get("rope_parameters") or {})
+    settings = {}
+    if "sliding_attention" in rope:
+        settings["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    rope = dict(rope.get("full_attention", rope))
+    settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        settings["rope_scaling"] = rope | {"type": rope["rope_type"]}
+    return settings
+
+
+class Mlx(Repacker):
+    name = "mlx"
+    title = "MLX"
+    bit_widths = (2, 3, 4, 5, 6, 8)
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        super().__init__(skeleton)
+        if skeleton.transposed or skeleton.foreign_experts:
+            raise PtqError(f"mlx-lm cannot load {skeleton.text_config.model_type}'s layers as ptq quantizes them.")
+
+    def _holds_offsets(self, scheme: Scheme) -> bool:
+        """An offset is a zero point times a scale, rounded to the model's dtype."""
+        error = 2**scheme.weights.element.bits * torch.finfo(self.skeleton.stored_dtype).eps / 2
+        return scheme.weights.symmetric or error <= MAX_OFFSET_ERROR
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        super().check_scheme(scheme)
+        bits = scheme.weights.element.bits
+        if not self._holds_offsets(scheme):
+            dtype = dtype_name(self.skeleton.stored_dtype)
+            raise MisfitError(
+                f"MLX's {dtype} offsets are too coarse for {bits}-bit zero points", f"--bits {bits} --sym"
+            )
+
+    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
+        super().check_model(schemes, shapes, has_kv_scales)
+        for name, (_, columns) in shapes.items():
+            if _group_size(schemes[name], columns) not in GROUP_SIZES:
+                reason = f"MLX takes groups of {alternatives(GROUP_SIZES)}, which {name} does not have"
+                raise MisfitError(reason, f"--ignore {name}" if columns % GROUP_SIZES[0] else "--group-size 32")
+        if len({schemes.get(name) for name in expert_owners(self.skeleton)}) > 1:
+            raise MisfitError("mlx-lm renames experts as it stacks them, so they must all have one scheme", "--bits 4")
+
+    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
+        if expert_owners(self.skeleton):
+            raise PtqError("In MLX all experts must have one scheme, and a target mixes them. Give --bits instead.")
+        return list(filter(self._holds_offsets, super().target_options(default, columns)))
+
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        groups = math.prod(shape) // _group_size(scheme, shape[1])
+        return math.prod(shape) * scheme.weights.element.bits + groups * 2 * 8 * dtype.itemsize
+
+    def obstacles(
+        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
+    ) -> dict[str, str | None]:
+        return {"mlx-lm": None}
+
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        model_type = skeleton.model.config.model_type
+        untested = (
+            f"mlx-lm has not been run on ptq's files of a {model_type} model. Try the result before you rely on it."
+        )
+        return {"mlx-lm": [] if model_type in TESTED else [untested]}
+
+    def write(self, solved: SolvedModel) -> None:
+        skeleton = solved.skeleton
+        layouts = {
+            name: (_group_size(scheme, solved.shape_of(name)[1]), scheme.weights.element.bits)
+            for name, scheme in solved.schemes.items()
+        }
+
+        def encode(name: str) -> dict[str, Tensor]:
+            layer = with_scales_in(skeleton.stored_dtype, name, solved.read_layer(name))
+            return encode_mlx(to_unsigned(layer.weight, layouts[name][0]))
+
+        def settings(layout: tuple[int, int]) -> dict[str, Any]:
+            return {"group_size": layout[0], "bits": layout[1], "mode": "affine"}
+
+        experts = expert_owners(skeleton).keys() & layouts.keys()
+        ((usual, _),) = Counter(layouts[name] for name in experts or layouts).most_common(1)
+        own = {skeleton.stored_name(name): settings(layout) for name, layout in layouts.items() if layout != usual}
+        quantization = settings(usual) | own
+        config = _aliases(skeleton) | _rope_settings(skeleton.source.config) | {"quantization": quantization}
+        write_checkpoint(solved, solved.folder, encode, config)

@@ -1,0 +1,247 @@
+"""A whole decoder for onnxruntime-genai. Its builder makes the graph, from a copy of the model in the GPTQ layout."""
+
+import math
+import shutil
+import subprocess
+import sys
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ptq.export.exporter import TERMS, copy_assets
+from ptq.export.gptq import Gptq, gptq_config, gptq_tensors
+from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, check_logits, checked_weights, save_graph
+from ptq.export.repacking import MisfitError, Repacker, with_scales_in, write_checkpoint
+from ptq.export.shards import Schemes, SolvedModel
+from ptq.formats.foreign_layers import Unsigned, to_unsigned
+from ptq.formats.packing import pack
+from ptq.formats.scheme import Scheme
+from ptq.formats.shapes import Shapes
+from ptq.model.architecture import head_size
+from ptq.model.linears import block_linears
+from ptq.model.skeleton import Skeleton
+from ptq.sources.source import Source
+from ptq.util.arithmetic import ceil_div
+from ptq.util.errors import PtqError
+from ptq.util.files import visible_files
+from ptq.util.progress import note
+
+# The builder has code of its own for each architecture. With these, it gives ptq's logits in the tests.
+ARCHITECTURES = ("gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
+GROUP_SIZES = (16, 32, 64, 128, 256)
+HEAD_NODE = "/lm_head/MatMul"
+EMBEDDING_NODE = "/model/embed_tokens/Gather"
+CONTRIB = "com.microsoft"
+ACCURACY_LEVEL = 4  # rounds the activations to 8 bits
+ACTIVATIONS = "ONNX Runtime also rounds the activations to 8 bits, which loses a little more than ptq measures."
+
+
+def _with_own_head(solved: SolvedModel) -> dict[str, str]:
+    """The layers for the builder's MatMulNBits nodes, and whose weights each takes."""
+    skeleton = solved.skeleton
+    layers = {name: name for name in solved.schemes if skeleton.is_in_block(name)}
+    if skeleton.head_matrix in solved.schemes:
+        layers[str(skeleton.head_name)] = str(skeleton.head_matrix)
+    return layers
+
+
+def _write_for_builder(solved: SolvedModel, folder: Path) -> None:
+    """It reads no quantized embeddings, so it gets them dequantized, and a tied head as a layer of its own."""
+    skeleton = solved.skeleton
+    layers = _with_own_head(solved)
+    schemes = {name: solved.schemes[stored] for name, stored in layers.items()}
+
+    def encode(name: str) -> dict[str, Tensor]:
+        if name in layers:
+            return gptq_tensors(solved, layers[name])
+        return {"weight": solved.read_layer(name).weight.dequantize(skeleton.stored_dtype)}
+
+    config = {"quantization_config": gptq_config(replace(solved, schemes=schemes))}
+    if skeleton.embedding_matrix in solved.schemes:
+        config["tie_word_embeddings"] = False  # type: ignore[assignment]
+    write_checkpoint(solved, folder, encode, config, more_layers=layers.keys() - solved.schemes.keys())
+
+
+def _run_builder(source: Path, output: Path, trust_remote_code: bool) -> None:
+    options = {
+        "nodes_to_exclude": f"{HEAD_NODE},{EMBEDDING_NODE}",  # or it would round them to 4 bits
+        "accuracy_level": ACCURACY_LEVEL,
+        "windowed_kv_cache": "false",  # which would limit a prompt's length
+        "hf_token": "false",
+        "hf_remote": str(trust_remote_code).lower(),
+    }
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    command += ["-i", str(source), "-o", str(output), "-c", str(output / "cache")]
+    command += ["--extra_options", *(f"{name}={value}" for name, value in options.items())]
+    note("Running onnxruntime-genai's builder.")
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        cause = (result.stderr.strip().splitlines() or [f"exit code {result.returncode}"])[-1]
+        raise PtqError(f"onnxruntime-genai's builder failed: {cause[:300]}")
+
+
+def _values(value: ir.Value | None) -> Tensor:
+    assert value is not None
+    assert value.const_value is not None
+    return torch.from_numpy(value.const_value.numpy().copy())
+
+
+def _row_checksums(codes: Tensor, scales: Tensor, zeros: Tensor) -> list[int]:
+    """Of packed codes and zero points. The builder joins and splits layers, but keeps each row whole."""
+    parts = (codes.view(torch.uint8), scales.float().view(torch.uint8), zeros.view(torch.uint8))
+    return [zlib.crc32(row) for row in torch.cat(parts, 1).numpy()]
+
+
+def _packed_bytes(fields: Tensor, bits: int) -> Tensor:
+    return pack(fields, bits).view(torch.uint8)[:, : ceil_div(fields.shape[1] * bits, 8)].contiguous()
+
+
+def _solved_weight(solved: SolvedModel, name: str) -> Unsigned:
+    return to_unsigned(with_scales_in(torch.float16, name, solved.read_layer(name)).weight)
+
+
+def _check_codes(solved: SolvedModel, nodes: Iterable[ir.Node]) -> None:
+    """The builder dequantizes each layer and rounds it again."""
+    expected = []
+    for name in _with_own_head(solved).values():
+        codes, zeros, scales, bits = _solved_weight(solved, name)
+        expected += _row_checksums(_packed_bytes(codes, bits), scales, _packed_bytes(zeros, bits))
+    found = []
+    for node in nodes:
+        rows = node.attributes["N"].as_int()
+        found += _row_checksums(*(_values(value).view(rows, -1) for value in node.inputs[1:4]))
+    if sorted(found) != sorted(expected):
+        raise PtqError("onnxruntime-genai's builder changed some weights. Choose another --format.")
+
+
+def _drop_default_zero_points(node: ir.Node) -> None:
+    bits = node.attributes["bits"].as_int()
+    groups = ceil_div(node.attributes["K"].as_int(), node.attributes["block_size"].as_int())
+    default = _packed_bytes(torch.full((1, groups), 2 ** (bits - 1), dtype=torch.uint8), bits)
+    if (_values(node.inputs[3]).view(-1, default.shape[1]) == default).all():
+        node.resize_inputs(3)
+
+
+def _pack_embeddings(graph: ir.Graph, solved: SolvedModel) -> None:
+    """A tied head reads the same bytes."""
+    skeleton = solved.skeleton
+    name = str(skeleton.embedding_matrix)
+    codes, _, scales, bits = _solved_weight(solved, name)
+    rows, groups = scales.shape
+
+    def constant(label: str, values: Tensor) -> ir.Value:
+        value = ir.Value(name=f"{name}.{label}", const_value=ir.tensor(values.numpy()))
+        graph.register_initializer(value)
+        return value
+
+    blocks = constant("qweight", _packed_bytes(codes, bits).view(rows, groups, -1))
+    stored_scales = constant("scales", scales.float())
+    if skeleton.head_matrix == name:
+        head = graph.node(f"{HEAD_NODE}NBits")
+        head.replace_input_with(1, blocks)
+        head.replace_input_with(2, stored_scales)
+    table = ir.node("Reshape", [blocks, constant("shape", torch.tensor([rows, -1]))])
+    gather = graph.node(EMBEDDING_NODE)
+    attributes = {"bits": bits, "block_size": codes.shape[1] // groups, "gather_axis": 0, "quantize_axis": 1}
+    inputs = [table.outputs[0], gather.inputs[1], stored_scales]
+    lookup = ir.node("GatherBlockQuantized", inputs, attributes, domain=CONTRIB)
+    ir.convenience.replace_nodes_and_values(graph, gather, [gather], [table, lookup], gather.outputs, lookup.outputs)
+
+
+class OnnxGenai(Gptq):
+    name = "onnx"
+    title = "ONNX Runtime's MatMulNBits"
+    bit_widths = (2, 4, 8)
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        super().__init__(skeleton)
+        model_type = skeleton.model.config.model_type
+        if model_type not in ARCHITECTURES:
+            raise PtqError(
+                f"--format onnx is for {', '.join(ARCHITECTURES)}, and this is {model_type}. Try --format onnx-qdq."
+            )
+        skeleton.source.load_tokenizer()  # which the builder needs
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        super().check_scheme(scheme)
+        if scheme.weights.group_size not in GROUP_SIZES:
+            flags = f"--bits {scheme.weights.element.bits} --group-size 32"
+            raise MisfitError(f"{self.title} takes groups of 16 to 256 that are a power of two, not {scheme}", flags)
+
+    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
+        Repacker.check_model(self, schemes, shapes, has_kv_scales)
+        if left := sorted(block_linears(self.skeleton).keys() - schemes.keys()):
+            raise MisfitError(
+                f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}", ""
+            )
+
+    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
+        return Repacker.target_options(self, default, columns)
+
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        grid = scheme.weights
+        rows, groups = grid.scale_shape(*shape)
+        zero_bytes = 0 if grid.symmetric else ceil_div(groups * grid.element.bits, 8)
+        return math.prod(shape) * grid.element.bits + rows * (32 * groups + 8 * zero_bytes)
+
+    def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        return self.layer_bits(scheme, shape, dtype) // 8
+
+    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
+        return {key: 4 * skeleton.source.headers[key].numel() for key in super().unquantized_bytes(skeleton)}
+
+    def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
+        """With the tables of sines and cosines, of which a model may have two kinds."""
+        config = skeleton.text_config
+        kinds = len(set(getattr(config, "layer_types", None) or [None]))
+        rotary_bytes = kinds * 4 * config.max_position_embeddings * head_size(config)
+        return 4 * super().header_bytes(skeleton, shapes) + rotary_bytes
+
+    def obstacles(
+        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
+    ) -> dict[str, str | None]:
+        return {"onnxruntime-genai": None}
+
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        config = skeleton.text_config
+        window = getattr(config, "sliding_window", None)
+        conditions = [ACTIVATIONS]
+        if window and window < config.max_position_embeddings and not getattr(config, "layer_types", None):
+            conditions.append(f"The graph ignores this model's sliding window, so it differs beyond {window:,} tokens.")
+        return {"onnxruntime-genai": conditions}
+
+    def write(self, solved: SolvedModel) -> None:
+        source = solved.skeleton.source
+        scratch = solved.folder / ".builder"
+        shutil.rmtree(scratch, ignore_errors=True)
+        given = scratch / "given"
+        built = scratch / "built"
+        given.mkdir(parents=True)
+        try:
+            _write_for_builder(solved, given)
+            _run_builder(given, built, source.trust_remote_code)
+            model = ir.load(built / GRAPH)
+            nodes = [node for node in model.graph if node.op_type == "MatMulNBits"]
+            _check_codes(solved, nodes)
+            for node in nodes:
+                _drop_default_zero_points(node)
+            if solved.skeleton.embedding_matrix in solved.schemes:
+                _pack_embeddings(model.graph, solved)
+            for name in [name for name, value in model.graph.initializers.items() if not value.uses()]:
+                del model.graph.initializers[name]
+            save_graph(model, solved.folder)
+            check_logits(solved, head_size(solved.skeleton.text_config))
+            for name in set(visible_files(built)) - {GRAPH, WEIGHTS}:
+                (solved.folder / name).parent.mkdir(exist_ok=True)
+                (built / name).replace(solved.folder / name)
+        finally:
+            shutil.rmtree(scratch)
+        copy_assets(source, solved.folder, filter(TERMS.fullmatch, source.assets().copied))
+
+    def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
+        return checked_weights(solved)

@@ -1,0 +1,101 @@
+"""Save a graph, and check in ONNX Runtime that it computes what ptq does."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import torch
+from torch import Tensor
+
+from ptq.export.shards import SolvedModel
+from ptq.runtime.runnable import make_runnable
+from ptq.runtime.scoring import streamed_logits
+from ptq.sources.source import Source, WrappedSource
+from ptq.util.devices import CPU
+from ptq.util.errors import PtqError, first_line
+from ptq.util.progress import note
+
+GRAPH = "model.onnx"
+WEIGHTS = "model.onnx.data"
+PROMPT_TOKENS = 24
+DECODED_TOKENS = 2
+# Of the logits' spread. A value that two runtimes round differently moves them far more than their arithmetic does.
+MAX_GAP = 0.05
+MAX_GAP_WITH_ROUNDED_ACTIVATIONS = 0.3
+ERRORS_ONLY = 3
+
+
+def save_graph(model: ir.Model, folder: Path) -> None:
+    model.graph.sort()
+    ir.save(model, folder / GRAPH, external_data=WEIGHTS)
+
+
+def open_session(path: Path, for_speed: bool = False) -> onnxruntime.InferenceSession:
+    """Unless `for_speed`, the graph runs as it is written, and its weights stay mapped from the file."""
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = ERRORS_ONLY
+    options.intra_op_num_threads = torch.get_num_threads()
+    if not for_speed:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def decode(session: onnxruntime.InferenceSession, steps: list[Tensor], head_size: int) -> Tensor:
+    """The logits of one sequence, whose tokens come in several steps."""
+    inputs = {entry.name: entry for entry in session.get_inputs()}
+    cache = {
+        name: np.zeros((1, entry.shape[1], 0, head_size), np.float16 if "16" in entry.type else np.float32)
+        for name, entry in inputs.items()
+        if name.startswith("past_key_values.")
+    }
+    outputs = ["logits", *(name.replace("past_key_values", "present") for name in cache)]
+    all_logits = []
+    seen = 0
+    for tokens in steps:
+        feed = {
+            "input_ids": tokens[None].numpy(),
+            "attention_mask": np.ones((1, seen + len(tokens)), np.int64),
+            "position_ids": np.arange(seen, seen + len(tokens))[None],
+        }
+        logits, *present = session.run(outputs, {name: feed[name] for name in feed if name in inputs} | cache)
+        cache = dict(zip(cache, present, strict=True))
+        all_logits.append(torch.from_numpy(logits[0]).float())
+        seen += len(tokens)
+    return torch.cat(all_logits)
+
+
+def check_logits(solved: SolvedModel, head_size: int) -> None:
+    """On random tokens, through the KV cache."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(
+        solved.skeleton.text_config.vocab_size, (PROMPT_TOKENS + DECODED_TOKENS,), generator=generator
+    )
+    expected = streamed_logits(make_runnable(solved.tensors, CPU, torch.float32), tokens)
+    try:
+        steps = list(tokens.split([PROMPT_TOKENS] + [1] * DECODED_TOKENS))
+        found = decode(open_session(solved.folder / GRAPH), steps, head_size)
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise PtqError(f"ONNX Runtime cannot run the graph ({first_line(error)}). Choose another --format.") from error
+    difference = found - expected
+    gap = float(difference.std(-1).norm() / expected.std(-1).norm())
+    rounds_activations = any(scheme.activations for scheme in solved.schemes.values())
+    if not gap <= (MAX_GAP_WITH_ROUNDED_ACTIVATIONS if rounds_activations else MAX_GAP):
+        raise PtqError(f"In ONNX Runtime the logits differ from ptq's by {gap:.0%}. Choose another --format.")
+    note(f"In ONNX Runtime the logits are within {gap:.2%} of ptq's.")
+
+
+class _SizedAsGraph(WrappedSource):
+    def __init__(self, solved: SolvedModel) -> None:
+        super().__init__(solved.tensors)
+        self.weight_bytes = (solved.folder / WEIGHTS).stat().st_size
+
+    @property
+    def size(self) -> int:
+        return self.weight_bytes
+
+
+def checked_weights(solved: SolvedModel) -> Source:
+    """The solved tensors, for a graph that has passed its checks. A GPU scores those far faster than ONNX Runtime."""
+    return _SizedAsGraph(solved)

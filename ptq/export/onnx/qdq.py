@@ -1,0 +1,229 @@
+"""A graph of standard operators, quantized by QuantizeLinear and DequantizeLinear in the forms that TensorRT takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from onnxscript import optimizer
+from torch import Tensor
+
+from ptq.export.compressed_tensors import config_to_write
+from ptq.export.exporter import copy_assets
+from ptq.export.onnx.graph_file import check_logits, checked_weights, save_graph
+from ptq.export.onnx.tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
+from ptq.export.repacking import MisfitError, Repacker, with_scales_in
+from ptq.export.shards import Schemes, SolvedModel
+from ptq.formats.grid import QuantizedLayer, QuantSpec, code_dtype
+from ptq.formats.scales import Float16Scales, ScaleCodec
+from ptq.formats.scheme import Scheme
+from ptq.formats.shapes import Shapes
+from ptq.model.architecture import head_size
+from ptq.model.linears import expert_owners
+from ptq.model.skeleton import Skeleton
+from ptq.sources.source import Source
+from ptq.util.errors import PtqError
+from ptq.util.files import write_json
+from ptq.util.progress import note
+
+INT4_BLOCKS = (64, 128)
+TRIAL_BLOCKS = 2
+PLAIN_ATTENTION = {"full_attention", "sliding_attention"}
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+GRAPH_BYTES_PER_BLOCK = 60_000  # at most
+
+
+def _lazy(make: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: tuple[int, ...]) -> ir.LazyTensor:
+    """Read when the graph is saved, so that one tensor is in memory at a time."""
+    return ir.LazyTensor(make, dtype, ir.Shape(shape))
+
+
+def _int4(codes: Tensor) -> ir.TensorProtocol:
+    low, high = (codes.reshape(-1, 2).view(torch.uint8) & 15).unbind(1)
+    return ir.PackedTensor((low | high << 4).numpy(), ir.DataType.INT4, shape=ir.Shape(codes.shape))
+
+
+class _Filler:
+    """Gives a traced graph its weights."""
+
+    def __init__(self, graph: ir.Graph, solved: SolvedModel, dtype: torch.dtype) -> None:
+        self.graph = graph
+        self.solved = solved
+        self.dtype = dtype
+        self.nodes: list[ir.Node] = []
+
+    def parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> ir.LazyTensor:
+        skeleton = self.solved.skeleton
+        twins = [twin for pair in skeleton.tied.items() if name in pair for twin in pair]
+        key = next(key for each in (name, *twins) if (key := skeleton.keys.get(each)) in self.solved.tensors.headers)
+
+        def read() -> ir.TensorProtocol:
+            stored = self.solved.tensors.read([str(key)])[str(key)]
+            return TorchTensor(skeleton.oriented(name, stored).to(dtype).contiguous())
+
+        return _lazy(read, from_torch_dtype(dtype), shape)
+
+    def _constant(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+        if name not in self.graph.initializers:
+            value = ir.Value(name=name, shape=ir.Shape(tensor.shape.numpy()), type=ir.TensorType(tensor.dtype))
+            value.const_value = tensor
+            self.graph.register_initializer(value)
+        return self.graph.initializers[name]
+
+    def _apply(self, operator: str, inputs: list[Any], **attributes: Any) -> ir.Value:
+        self.nodes.append(ir.node(operator, inputs, attributes))
+        return self.nodes[-1].outputs[0]
+
+    def _float_weight(self, name: str) -> ir.Value:
+        skeleton = self.solved.skeleton
+        stored = skeleton.embedding_matrix if name == skeleton.head_name and skeleton.tied else name
+        shape = self.solved.shape_of(name)
+        weight = self._constant(f"{PREFIX}{stored}.weight", self.parameter(f"{name}.weight", shape, self.dtype))
+        return self._apply("Transpose", [weight], perm=[1, 0])
+
+    def _rounded_input(self, name: str, layer: QuantizedLayer, x: ir.Value | None) -> ir.Value | None:
+        if layer.scheme.activations is None or layer.input_scale is None:
+            return x
+        scale = self._constant(f"{name}.input_scale", TorchTensor(layer.input_scale.reshape(())))
+        zero = torch.zeros((), dtype=code_dtype(layer.scheme.activations.element))
+        zero_point = self._constant(f"{name}.input_zero_point", TorchTensor(zero))
+        codes = self._apply("QuantizeLinear", [x, scale, zero_point])
+        return self._apply("DequantizeLinear", [codes, scale, zero_point])
+
+    def _dequantized_weight(self, name: str, layer: QuantizedLayer) -> ir.Value:
+        """[in, out]"""
+        grid = layer.scheme.weights
+        scales = layer.weight.scales.T.contiguous()
+        if (scales <= 0).any():
+            raise MisfitError(
+                f"TensorRT takes only positive scales, and {name} has others", _fitting_flags(layer.scheme)
+            )
+        is_int4 = grid.element.bits == 4
+
+        def read_codes() -> ir.TensorProtocol:
+            codes = self.solved.read_layer(name).weight.codes.T.contiguous()
+            return _int4(codes) if is_int4 else TorchTensor(codes)
+
+        dtype = ir.DataType.INT4 if is_int4 else from_torch_dtype(layer.weight.codes.dtype)
+        codes = self._constant(f"{name}.codes", _lazy(read_codes, dtype, layer.weight.codes.T.shape))
+        attributes = {"axis": 0, "block_size": grid.group_size}
+        if not is_int4:
+            scales = scales.flatten() if grid.granularity == "channel" else scales.reshape(())
+            attributes = {"axis": 1}
+        return self._apply(
+            "DequantizeLinear", [codes, self._constant(f"{name}.scales", TorchTensor(scales))], **attributes
+        )
+
+    def replace_placeholder(self, node: ir.Node) -> None:
+        name = node.attributes["layer"].as_string()
+        (x,) = node.inputs
+        self.nodes = []
+        if name in self.solved.schemes:
+            layer = with_scales_in(self.dtype, name, self.solved.read_layer(name))
+            inputs = [self._rounded_input(name, layer, x), self._dequantized_weight(name, layer)]
+        else:
+            inputs = [x, self._float_weight(name)]
+        out = self._apply("MatMul", inputs)
+        ir.convenience.replace_nodes_and_values(self.graph, node, [node], self.nodes, node.outputs, [out])
+
+
+def _fitting_flags(scheme: Scheme) -> str:
+    element = scheme.weights.element
+    if element.bits < 8:
+        return "--bits 4"
+    return f"--method {'fp8' if element.is_float else 'int8'} --static"
+
+
+def _is_for_tensorrt(scheme: Scheme) -> bool:
+    weights = scheme.weights
+    inputs = scheme.activations
+    if inputs is None:
+        return weights.element.name == "int4" and weights.group_size in INT4_BLOCKS and weights.symmetric
+    is_8bit = weights.element == inputs.element and weights.element.name in ("int8", "fp8")
+    return is_8bit and scheme.static and inputs.symmetric and weights.symmetric and not weights.group_size
+
+
+class OnnxQdq(Repacker):
+    name = "onnx-qdq"
+    title = "TensorRT's form of ONNX"
+
+    def __init__(self, skeleton: Skeleton, dtype: torch.dtype | None) -> None:
+        """`dtype` was asked for. ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values."""
+        super().__init__(skeleton)
+        self.dtype = torch.float16 if (dtype or skeleton.stored_dtype) == torch.float16 else torch.float32
+        config = skeleton.text_config
+        obstacles = {
+            "experts": expert_owners(skeleton),
+            "a vision or audio tower": config is not skeleton.model.config,
+            "layers without plain attention": set(getattr(config, "layer_types", None) or ()) - PLAIN_ATTENTION,
+            "weights that transformers converts": skeleton.converted,
+            "rotary embeddings that depend on the text's length": any(
+                f"'{kind}'" in str(getattr(config, "rope_parameters", "")) for kind in LENGTH_DEPENDENT_ROPE
+            ),
+        }
+        for what, applies in obstacles.items():
+            if applies:
+                raise PtqError(f"--format onnx-qdq takes no model with {what}. Choose another --format.")
+
+    def check_scheme(self, scheme: Scheme) -> None:
+        if not _is_for_tensorrt(scheme):
+            takes = "symmetric int4 weights in groups of 64 or 128, or static symmetric INT8 or FP8"
+            raise MisfitError(f"TensorRT takes {takes}, not {scheme}", _fitting_flags(scheme))
+
+    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
+        super().check_model(schemes, shapes, has_kv_scales)
+        if self.skeleton.embedding_matrix in schemes:
+            raise MisfitError(f"{self.title} has no place for what --embeddings quantizes", "")
+        trace(self.skeleton.source, self.dtype, min(TRIAL_BLOCKS, self.skeleton.depth))
+
+    def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
+        return QuantSpec(scheme.weights, Float16Scales(dtype) if self.dtype == torch.float16 else ScaleCodec(dtype))
+
+    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
+        raise PtqError("TensorRT takes integer weights of one bit width, and a target mixes them. Give --bits 4.")
+
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+        scales = math.prod(scheme.weights.scale_shape(*shape))
+        return math.prod(shape) * scheme.weights.element.bits + scales * 8 * self.dtype.itemsize
+
+    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
+        headers = skeleton.source.headers
+        return {key: self.dtype.itemsize * headers[key].numel() for key in super().unquantized_bytes(skeleton)}
+
+    def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
+        return GRAPH_BYTES_PER_BLOCK * (skeleton.depth + 1)
+
+    def obstacles(
+        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
+    ) -> dict[str, str | None]:
+        return {"onnxruntime": None, "tensorrt": None}
+
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        if self.dtype == torch.float32:
+            return {"tensorrt": ["The graph computes in float32. --dtype float16 gives one that suits a GPU better."]}
+        return {}
+
+    def write(self, solved: SolvedModel) -> None:
+        skeleton = solved.skeleton
+        note("Tracing the model for ONNX.")
+        model, parameters = trace(skeleton.source, self.dtype)
+        filler = _Filler(model.graph, solved, self.dtype)
+        for name, value in model.graph.initializers.items():
+            if name.removeprefix(PREFIX) in parameters:
+                stand_in: Any = value.const_value
+                value.const_value = filler.parameter(name.removeprefix(PREFIX), stand_in.raw.shape, stand_in.raw.dtype)
+        optimizer.optimize(model, output_size_limit=skeleton.text_config.hidden_size)
+        for node in [node for node in model.graph if node.domain == PLACEHOLDER_DOMAIN]:
+            filler.replace_placeholder(node)
+        del model.opset_imports[PLACEHOLDER_DOMAIN]
+        ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
+        save_graph(model, solved.folder)
+        check_logits(solved, head_size(skeleton.text_config))
+        copy_assets(skeleton.source, solved.folder, skeleton.source.assets().copied)
+        write_json(solved.folder / "config.json", config_to_write(skeleton))
+
+    def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
+        return checked_weights(solved)

@@ -1,0 +1,173 @@
+"""Both kinds of ONNX graph, in onnxruntime-genai and ONNX Runtime themselves."""
+
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, numpy_helper
+
+import ptq
+from ptq.export.onnx import genai, graph_file
+from tests.export.runtimes import genai_logits, onnxruntime_logits, ptq_logits
+from tests.tiny import gap, save_tiny
+
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}
+OVERRIDES = {
+    "llama": ROPE,
+    "qwen3": ROPE,
+    "mistral": {"sliding_window": None},
+    "phi3": {"max_position_embeddings": 4096},
+}
+INT8 = {"bits": 8, "activations": "int8", "static": True}
+FP8 = {"weights": "fp8", "activations": "fp8", "static": True}
+
+
+@pytest.fixture
+def unrounded_activations(monkeypatch):
+    monkeypatch.setattr(genai, "ACCURACY_LEVEL", 1)
+
+
+@pytest.mark.usefixtures("unrounded_activations")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"group_size": 32}),
+        ("qwen3", {"embeddings": "int4"}),
+        pytest.param("qwen3", {"symmetric": False}, marks=pytest.mark.slow),
+        pytest.param(
+            "llama", {"bits": 2, "embeddings": "int8", "layers": {"mlp": {"bits": 8}}}, marks=pytest.mark.slow
+        ),
+        pytest.param("llama", {"layers": {"lm_head": {"bits": 8}}}, marks=pytest.mark.slow),
+        *(pytest.param(family, {}, marks=pytest.mark.slow) for family in genai.ARCHITECTURES if family != "llama"),
+    ],
+    ids=str,
+)
+def test_onnxruntime_genai_gives_ptqs_logits(family, settings, checkpoint, export):
+    source = checkpoint(family, OVERRIDES.get(family), **settings)
+    assert gap(genai_logits(export(source, "onnx")), ptq_logits(ptq.load(source, device="cpu"))) < 3e-3
+
+
+def test_a_run_validates_and_plans_the_size(tmp_path, quick):
+    source = save_tiny(tmp_path / "in", "qwen3", dtype=torch.bfloat16, max_position_embeddings=32)
+    settings = quick | {"format": "onnx", "symmetric": False, "validate": True}
+    plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
+    result = ptq.quantize(source, tmp_path / "out", **settings)
+    assert result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
+    assert 0 < result["validation"]["kl"] < 0.2
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+    assert genai_logits(tmp_path / "out").isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_sliding_window_that_the_builder_ignores_is_announced_and_caught(checkpoint, export, tmp_path):
+    source = checkpoint("mistral")
+    plan = ptq.quantize(tmp_path / "in", tmp_path / "out", format="onnx", dry_run=True)
+    assert any("differs beyond 8 tokens" in line for line in plan["conditions"])
+    with pytest.raises(ptq.PtqError, match="logits differ from ptq's"):
+        export(source, "onnx")
+
+
+@pytest.mark.slow
+def test_a_code_that_the_builder_changed_is_caught(checkpoint, export, monkeypatch, tmp_path):
+    honest = genai.gptq_tensors
+
+    def with_one_code_changed(*arguments):
+        tensors = honest(*arguments)
+        tensors["qweight"][0, 0] ^= 1
+        return tensors
+
+    monkeypatch.setattr(genai, "gptq_tensors", with_one_code_changed)
+    with pytest.raises(ptq.PtqError, match="changed some weights"):
+        export(checkpoint(), "onnx")
+    assert not (tmp_path / "onnx").exists()
+
+
+def check_tensorrt_rules(folder, quantized_layers):
+    """From TensorRT's pages on explicit quantization and on its Quantize and Dequantize operators."""
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    model = onnx.load(folder / "model.onnx")
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 21)]
+    assert {node.domain for node in model.graph.node} == {""}
+    assert not model.functions
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    producers = {name: node for node in model.graph.node for name in node.output}
+    weights = 0
+    for node in model.graph.node:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            continue
+        attributes = {entry.name: entry.i for entry in node.attribute}
+        scale = numpy_helper.to_array(constants[node.input[1]])
+        assert (scale > 0).all()
+        assert str(scale.dtype) in ("float16", "float32")
+        for zero_point in node.input[2:]:
+            assert not numpy_helper.to_array(constants[zero_point]).any()
+            assert constants[zero_point].data_type in (TensorProto.INT8, TensorProto.FLOAT8E4M3FN)
+        (consumer,) = (other for other in model.graph.node if node.output[0] in other.input)
+        assert consumer.op_type == ("MatMul" if node.op_type == "DequantizeLinear" else "DequantizeLinear")
+        codes = constants.get(node.input[0])
+        if codes is None:
+            assert scale.shape == ()  # activations are scaled per tensor
+            assert len(node.input) == 3  # or they would be unsigned
+            continue
+        weights += 1
+        rounds_input = producers[consumer.input[0]].op_type == "DequantizeLinear"
+        if codes.data_type == TensorProto.INT4:
+            assert (attributes["block_size"] in (64, 128), attributes["axis"], rounds_input) == (True, 0, False)
+            assert scale.shape == (codes.dims[0] // attributes["block_size"], codes.dims[1])
+        else:
+            assert codes.data_type == constants[producers[consumer.input[0]].input[2]].data_type
+            assert scale.shape == () or (attributes["axis"], scale.shape) == (1, (codes.dims[1],))
+    assert weights == quantized_layers
+    assert b"site-packages" not in (folder / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "tolerance"),
+    [
+        ("llama", INT8, 0.02),
+        ("qwen3", FP8, 0.02),
+        pytest.param("qwen3", INT8 | {"granularity": "tensor", "calibrator": "kl"}, 0.02, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_static_8_bits_as_qdq(family, settings, tolerance, checkpoint, export):
+    source = checkpoint(family, ROPE, **settings)
+    folder = export(source, "onnx-qdq")
+    check_tensorrt_rules(folder, 14)
+    expected = ptq_logits(ptq.load(source, device="cpu"))
+    assert gap(onnxruntime_logits(folder), expected) < tolerance
+    assert gap(onnxruntime_logits(folder, optimized=True, batch=3), expected) < 5 * tolerance
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "tolerance"),
+    [
+        ("qwen3", {}, 1e-4),
+        pytest.param(
+            "llama", {"dtype": "float16", "group_size": 64, "ignore": ["o_proj"]}, 0.01, marks=pytest.mark.slow
+        ),
+        *(
+            pytest.param(family, {}, 1e-4, marks=pytest.mark.slow)
+            for family in ("gemma3_text", "gpt2", "phi", "gpt_neox")
+        ),
+    ],
+    ids=str,
+)
+def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, monkeypatch):
+    source = save_tiny(tmp_path / "in", family)
+    expected = []
+    honest = graph_file.streamed_logits
+
+    def with_the_solved_model(runnable, tokens):
+        from ptq.runtime.runnable import load_for_inference
+
+        logits = honest(runnable, tokens)
+        expected.append(ptq_logits(load_for_inference(runnable)))
+        return logits
+
+    monkeypatch.setattr(graph_file, "streamed_logits", with_the_solved_model)
+    settings = quick | settings | {"format": "onnx-qdq", "validate": True}
+    plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings) if family == "qwen3" else None
+    result = ptq.quantize(source, tmp_path / "out", **settings)
+    check_tensorrt_rules(tmp_path / "out", result["layers"])
+    assert gap(onnxruntime_logits(tmp_path / "out"), expected[0]) < tolerance
+    assert plan is None or result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
