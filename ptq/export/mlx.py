@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ptq.export.repacking import MisfitError, Repacker, alternatives, with_scales_in, write_checkpoint
 from ptq.export.shards import Schemes, SolvedModel
-from ptq.formats.foreign_layers import encode_mlx, to_unsigned
+from ptq.formats.foreign_layers import encode_mlx, stack_experts, to_unsigned
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
 from ptq.model.linears import expert_owners
@@ -81,7 +81,7 @@ class Mlx(Repacker):
                 reason = f"MLX takes groups of {alternatives(GROUP_SIZES)}, which {name} does not have"
                 raise MisfitError(reason, f"--ignore {name}" if columns % GROUP_SIZES[0] else "--group-size 32")
         if len({schemes.get(name) for name in expert_owners(self.skeleton)}) > 1:
-            raise MisfitError("mlx-lm renames experts as it stacks them, so they must all have one scheme", "--bits 4")
+            raise MisfitError("In MLX all experts must have one scheme", "--bits 4")
 
     def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
         if expert_owners(self.skeleton):
@@ -123,4 +123,4 @@ class Mlx(Repacker):
         own = {skeleton.stored_name(name): settings(layout) for name, layout in layouts.items() if layout != usual}
         quantization = settings(usual) | own
         config = _aliases(skeleton) | _rope_settings(skeleton.source.config) | {"quantization": quantization}
-        write_checkpoint(solved, solved.folder, encode, config)
+        write_checkpoint(solved, solved.folder, encode, config, rearrange=stack_experts)

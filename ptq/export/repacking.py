@@ -64,8 +64,12 @@ def write_checkpoint(
     encode: Callable[[str], dict[str, Tensor]],
     config: dict[str, Any],
     more_layers: Iterable[str] = (),
+    rearrange: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> None:
-    """A block at a time. `encode` gives a quantized layer's tensors by suffix; `config` is added to the model's."""
+    """A block at a time. `encode` gives a quantized layer's tensors by suffix; `config` is added to the model's.
+
+    `more_layers` are encoded too, and `rearrange` may change each file's tensors.
+    """
     skeleton = solved.skeleton
     weight_map: dict[str, str] = {}
     total_size = 0
@@ -75,6 +79,7 @@ def write_checkpoint(
         tensors = solved.tensors.read(other_keys)
         for name in layers:
             tensors |= {f"{skeleton.stored_name(name)}.{suffix}": value for suffix, value in encode(name).items()}
+        tensors = rearrange(tensors)
         file = f"model.{number:05}-of-{len(parts):05}.safetensors"  # the dot sets it apart from a work shard
         write_tensors(folder / file, tensors)
         weight_map |= dict.fromkeys(tensors, file)

@@ -1,5 +1,7 @@
 """One layer's tensors in the layouts of GPTQ, AWQ and MLX. All three hold unsigned codes in 32-bit words."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +12,8 @@ from ptq.formats.grid import QuantizedTensor, expand_to_rows
 from ptq.formats.packing import pack, to_fields, unpack
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # which of eight neighbouring outputs each of a word's nibbles holds
+EXPERT_KEY = re.compile(r"(.*)\.experts\.(\d+)\.((?:gate|up|down)_proj\.\w+)")
+MLX_STACK = ".switch_mlp."
 
 
 class Unsigned(NamedTuple):
@@ -81,3 +85,15 @@ def dequantize_mlx(tensors: Mapping[str, Tensor], bits: int) -> Tensor:
     words = tensors["weight"].view(torch.int32)
     codes = unpack(words, bits, 32 * words.shape[1] // bits).unflatten(1, (tensors["scales"].shape[1], -1))
     return (codes * tensors["scales"].float()[..., None] + tensors["biases"].float()[..., None]).flatten(1)
+
+
+def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As mlx-lm has them. It stacks experts of other names itself."""
+    others = {}
+    stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if match := EXPERT_KEY.fullmatch(key):
+            stacks[match[1] + MLX_STACK + match[3]][int(match[2])] = tensor
+        else:
+            others[key] = tensor
+    return others | {key: torch.stack([stack[index] for index in sorted(stack)]) for key, stack in stacks.items()}

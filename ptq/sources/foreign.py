@@ -1,12 +1,13 @@
 """A checkpoint in the layout of GPTQ, AWQ or MLX, dequantized as it is read."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.formats.foreign_layers import dequantize_awq, dequantize_gptq, dequantize_mlx
+from ptq.formats.foreign_layers import MLX_STACK, dequantize_awq, dequantize_gptq, dequantize_mlx
 from ptq.sources.source import Source, WrappedSource
 from ptq.util.errors import PtqError, first_line
 
@@ -34,8 +35,29 @@ def _variant_obstacle(layout: str, settings: dict[str, Any]) -> str | None:
     return None if str(variant).lower() in known else f"it is of the {variant} variant"
 
 
+class _Unstacked(WrappedSource):
+    """MLX's stacks of experts, under a key for each."""
+
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner)
+        self.places = {
+            key.replace(MLX_STACK, f".experts.{index}."): (key, index)
+            for key, header in inner.headers.items()
+            if MLX_STACK in key
+            for index in range(len(header))
+        }
+        self.headers = {key: header for key, header in inner.headers.items() if MLX_STACK not in key}
+        self.headers |= {key: inner.headers[stack][index] for key, (stack, index) in self.places.items()}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        places = {key: self.places.get(key, (key, ...)) for key in keys}
+        stored = self.inner.read({key for key, _ in places.values()})
+        return {key: stored[stack][index] for key, (stack, index) in places.items()}
+
+
 class ForeignSource(WrappedSource):
     def __init__(self, inner: Source) -> None:
+        inner = _Unstacked(inner)
         super().__init__(inner)
         self.layout = str(foreign_layout(inner))
         self.settings = inner.config["quantization" if self.layout == "mlx" else "quantization_config"]
@@ -58,13 +80,13 @@ class ForeignSource(WrappedSource):
         return {suffix: f"{layer}.{suffix}" for suffix in SUFFIXES[self.layout]}
 
     def _mlx_bits(self, layer: str) -> int:
-        own = self.settings.get(layer)
+        own = self.settings.get(re.sub(r"\.experts\.\d+\.", MLX_STACK, layer))
         return (own if isinstance(own, dict) else self.settings)["bits"]
 
     def _shape(self, layer: str) -> tuple[int, int]:
         stored = {suffix: self.inner.headers[key] for suffix, key in self._keys(layer).items()}
         if stored["scales"].dim() != 2:
-            raise self._unreadable(f"{layer} is a stack of experts")
+            raise self._unreadable(f"{layer} has scales that are no matrix")
         if self.layout == "mlx":
             return len(stored["weight"]), 32 * stored["weight"].shape[1] // self._mlx_bits(layer)
         return stored["scales"].shape[1], len(stored["g_idx" if self.layout == "gptq" else "qweight"])
