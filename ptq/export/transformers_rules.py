@@ -8,6 +8,7 @@ from ptq.export.shards import Schemes
 from ptq.formats.compressed_config import format_name, is_packed
 from ptq.formats.scheme import NVFP4
 from ptq.model.attention import has_latent
+from ptq.model.keys import conversion_patterns
 from ptq.model.linears import expert_owners, names_under
 from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
@@ -67,7 +68,8 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
 def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: bool) -> str | None:
     if skeleton.embedding_matrix in schemes:
         return "its initializer fails on quantized embeddings"
-    if key := next((key for key in skeleton.converted if key.endswith(".weight")), None):
+    patterns = conversion_patterns(skeleton.model, skeleton.converted)
+    if key := next((key for key, pattern in patterns.items() if pattern.endswith(".weight")), None):
         return f"its newer releases fail on unquantized weights that they convert as they load, such as {key}"
     if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
         return "it would round each head's keys and values, where these scales are for the latent"

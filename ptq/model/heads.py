@@ -15,7 +15,8 @@ def check_is_decoder(config: Any) -> None:
     if getattr(config, "is_encoder_decoder", False):
         raise PtqError(f"{config.model_type} is not a decoder-only language model, which is what ptq works on.")
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_causal:
+    looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "attn_type", "") == "bi"
+    if looks_ahead and not is_causal:
         raise PtqError(f"{config.model_type} is an encoder, and ptq works on decoder-only models.")
 
 

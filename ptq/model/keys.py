@@ -20,6 +20,7 @@ class Conversion(NamedTuple):
 
     parameter: str
     position: int  # among the converter's inputs
+    pattern: str  # of the converter's, that matched the key
 
 
 class ExpertKey(NamedTuple):
@@ -48,7 +49,7 @@ def _match(model: Any, keys: Iterable[str]) -> tuple[dict[str, str], dict[str, C
     for key in dict.fromkeys(LAYER_SUFFIX.sub(".weight", key) for key in keys):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name in state and pattern is not None:
-            converted[key] = Conversion(name, positions[pattern])
+            converted[key] = Conversion(name, positions[pattern], pattern)
         elif name in state:
             direct[name] = key
         elif key in state:
@@ -68,6 +69,10 @@ def parameter_names(model: Any, names: Iterable[str]) -> dict[str, str]:
 
 def is_converted(model: Any, key: str) -> bool:
     return bool(_match(model, [key])[1])
+
+
+def conversion_patterns(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    return {key: conversion.pattern for key, conversion in _match(model, keys)[1].items()}
 
 
 def _expert_keys(converted: dict[str, Conversion]) -> dict[str, list[ExpertKey]]:
