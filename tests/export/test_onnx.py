@@ -8,7 +8,7 @@ from onnx import TensorProto, numpy_helper
 import ptq
 from ptq.export.onnx import genai, graph_file
 from tests.export.runtimes import genai_logits, onnxruntime_logits, ptq_logits
-from tests.tiny import gap, save_tiny
+from tests.tiny import gap, save_tiny, stock
 
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}
 OVERRIDES = {
@@ -54,7 +54,9 @@ def test_a_run_validates_and_plans_the_size(tmp_path, quick):
     assert result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
     assert 0 < result["validation"]["kl"] < 0.2
     assert not list((tmp_path / "out").glob("*.safetensors"))
-    assert genai_logits(tmp_path / "out").isfinite().all()
+    nodes = [node for node in onnx.load(tmp_path / "out" / "model.onnx").graph.node if node.op_type == "MatMulNBits"]
+    assert {onnx.helper.get_node_attr_value(node, "accuracy_level") for node in nodes} == {4}
+    assert gap(genai_logits(tmp_path / "out"), ptq_logits(stock(source))) < 0.5
 
 
 @pytest.mark.slow
