@@ -16,14 +16,13 @@ from ptq.formats.compressed_config import READABLE_METHODS, check_config
 from ptq.model.loader import stored_schemes
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.report.phrases import runtime_warnings
-from ptq.report.record import read_record, recorded_validation, write_export_reports
+from ptq.report.record import changed_files, object_at, read_record, recorded_validation, write_export_reports
 from ptq.sources.folder import FolderSource
 from ptq.sources.opening import open_source
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
 
-# Room for the result, which may be in float32, and for the two copies on the way to an ONNX decoder.
-DISK_PER_BYTE = {"onnx": 5, "onnx-qdq": 2}
+MOST_GROWTH = 2  # as 16-bit tensors become float32
 
 
 def _open_checkpoint(model: str, trust_remote_code: bool, revision: str | None) -> FolderSource:
@@ -43,15 +42,24 @@ def _choose_exporter(name: str, skeleton: Skeleton, dtype: str) -> Exporter:
     return Gguf(skeleton, None, template=None)
 
 
-def _export(solved: SolvedModel, exporter: Exporter, overwrite: bool, record: dict[str, Any]) -> dict[str, Any]:
+def _check_intact(source: FolderSource, record: dict[str, Any]) -> None:
+    """Repacking would hide the damage behind new checksums. Other files than the weights may well have been edited."""
+    weights = {name: digest for name, digest in object_at(record, "files").items() if name.endswith(".safetensors")}
+    if damage := next(changed_files(source.folder, {"files": weights}), None):
+        raise PtqError(f"In {source.name}, {damage} Copy it again, or quantize its original again.")
+
+
+def _export(
+    source: FolderSource, solved: SolvedModel, exporter: Exporter, overwrite: bool, record: dict[str, Any]
+) -> dict[str, Any]:
     skeleton = solved.skeleton
-    source = solved.tensors
     shapes = {name: solved.shape_of(name) for name in solved.schemes}
     for scheme in dict.fromkeys(solved.schemes.values()):
         exporter.check_scheme(scheme)
     exporter.check_model(solved.schemes, shapes, solved.has_kv_scales)
-    check_output(solved.folder, source, overwrite, DISK_PER_BYTE.get(exporter.name, 1) * source.size)
+    check_output(solved.folder, source, overwrite, MOST_GROWTH * (1 + exporter.scratch_copies) * source.size)
     source.fetch()
+    _check_intact(source, record)
     obstacles = exporter.obstacles(skeleton, solved.schemes, shapes, solved.has_kv_scales)
     conditions = exporter.conditions(skeleton, solved.schemes)
     with staged_output(solved.folder) as work:
@@ -101,7 +109,7 @@ def export(
     if not solved.schemes:
         raise PtqError(f"{model} has no quantized layer to export.")
     try:
-        result = _export(solved, _choose_exporter(format, skeleton, dtype), overwrite, record)
+        result = _export(source, solved, _choose_exporter(format, skeleton, dtype), overwrite, record)
     except MisfitError as error:
         command = shlex.join(["ptq", "quantize", str(record.get("model", "ORIGINAL")), "--format", format])
         raise PtqError(f"{error.reason}. Quantize the original instead:\n  {command} {error.flags}".rstrip()) from error

@@ -11,12 +11,12 @@ from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.report.record import object_at, read_record, recorded_validation
+from ptq.report.record import changed_files, object_at, read_record, recorded_validation
 from ptq.sources.folder import FolderSource
 from ptq.sources.opening import find_gguf, open_source
 from ptq.sources.source import Source
 from ptq.util.errors import PtqError
-from ptq.util.files import checksums, escapes_folder, read_json
+from ptq.util.files import read_json
 from ptq.util.progress import progress
 
 VALUES_AT_ONCE = 2**24
@@ -72,7 +72,7 @@ def _inspect_gguf(path: Path) -> dict[str, Any]:
     found = inspect_gguf(path)
     record = read_record(path.parent)
     if path.name in object_at(record, "files"):
-        found["damage"] += _changed_files(path.parent, record)
+        found["damage"] += changed_files(path.parent, record)
     else:
         record = {}  # it is another file's
         found["unchecked"].append(NO_CHECKSUMS)
@@ -85,18 +85,7 @@ def _file_damage(source: FolderSource, record: dict[str, Any]) -> Iterator[str]:
         for key, shard in object_at(read_json(index), "weight_map").items():
             if source.files.get(key) != source.folder / str(shard):
                 yield f"{key} is not in {shard}, where the index puts it."
-    yield from _changed_files(source.folder, record)
-
-
-def _changed_files(folder: Path, record: dict[str, Any]) -> Iterator[str]:
-    recorded = object_at(record, "files")
-    present = [name for name in recorded if not escapes_folder(name) and (folder / name).is_file()]
-    found = checksums(folder, present)
-    for name, checksum in recorded.items():
-        if name not in found:
-            yield f"{name} is missing."
-        elif found[name] != checksum:
-            yield f"{name} has changed since it was written."
+    yield from changed_files(source.folder, record)
 
 
 def _missing_tensors(skeleton: Skeleton) -> Iterator[str]:

@@ -29,6 +29,7 @@ class Exporter(ABC):
     name: str
     model_file: str | None = None  # if the result is one file, and not the folder
     publishes_shards = True  # whether the work shards are part of the result
+    scratch_copies = 0  # of the result, that `write` keeps on disk for a while
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
     # Asked by the plan, before any weight is read.

@@ -92,7 +92,7 @@ def make_forecast(plan: Plan) -> Forecast:
         bits_per_weight=bits_per_weight(plan, list(layers.shapes)),
         tensor_bytes=tensor_bytes,
         memory_bytes=memory.working_bytes + min(waiting_bytes, device_room),
-        disk_bytes=copies * tensor_bytes + spilled_to_disk + asset_bytes,
+        disk_bytes=(copies + plan.exporter.scratch_copies) * tensor_bytes + spilled_to_disk + asset_bytes,
         serving=serving,
         tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if is_for_vllm and not obstacle],
         advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if is_for_vllm else "",

@@ -1,6 +1,6 @@
 """What an output folder says about itself: ptq.json, and the model card and HTML report made from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ptq.report.model_card import render_export_card, render_model_card
 from ptq.sources.source import Source
 from ptq.util.dtypes import dtype_name
 from ptq.util.errors import PtqError
-from ptq.util.files import cached_checksum, checksums, read_json, write_json, write_text
+from ptq.util.files import cached_checksum, checksums, escapes_folder, read_json, write_json, write_text
 from ptq.version import __version__
 
 SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
@@ -45,6 +45,17 @@ def recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
     validation = object_at(object_at(record, "result"), "validation")
     is_whole = all(isinstance(validation.get(key), float | int) for key in SHOWN_FIGURES)
     return validation if is_whole and isinstance(validation.get("kl_standard_error", ""), float | None) else None
+
+
+def changed_files(folder: Path, record: dict[str, Any]) -> Iterator[str]:
+    recorded = object_at(record, "files")
+    present = [name for name in recorded if not escapes_folder(name) and (folder / name).is_file()]
+    found = checksums(folder, present)
+    for name, checksum in recorded.items():
+        if name not in found:
+            yield f"{name} is missing."
+        elif found[name] != checksum:
+            yield f"{name} has changed since it was written."
 
 
 def _heading(source: Source) -> dict[str, Any]:

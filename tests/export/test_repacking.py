@@ -126,6 +126,17 @@ def test_an_architecture_is_refused_before_any_work(family, format, reason, tmp_
         ptq.quantize(save_tiny(tmp_path / "in", family), tmp_path / "out", format=format, dry_run=True)
 
 
+def test_a_damaged_checkpoint_is_not_exported(checkpoint, export, tmp_path):
+    source = checkpoint()
+    shard = source / "model-00001-of-00003.safetensors"
+    content = bytearray(shard.read_bytes())
+    content[-1] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(ptq.PtqError, match="has changed since it was written"):
+        export(source, "mlx")
+    assert not (tmp_path / "mlx").exists()
+
+
 def test_an_original_is_not_exported(llama, export):
     with pytest.raises(ptq.PtqError, match="no compressed-tensors checkpoint"):
         export(llama, "mlx")

@@ -167,6 +167,7 @@ class OnnxGenai(Gptq):
     name = "onnx"
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
+    scratch_copies = 2
 
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(skeleton)

@@ -133,7 +133,8 @@ class _Filler:
 def _fitting_flags(scheme: Scheme) -> str:
     element = scheme.weights.element
     if element.bits < 8:
-        return "--bits 4"
+        size = scheme.weights.group_size
+        return f"--bits 4 --group-size {size if size in INT4_BLOCKS else INT4_BLOCKS[0]}"
     return f"--method {'fp8' if element.is_float else 'int8'} --static"
 
 
