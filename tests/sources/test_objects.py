@@ -68,7 +68,7 @@ def test_chats_go_through_the_template(tmp_path, capsys):
     ("arguments", "message"),
     [
         ({"dataset": ["a.jsonl", "allenai/c4"]}, r"Several sources go in datasets="),
-        ({"dataset": iter(["w1"])}, "read twice"),
+        ({"dataset": iter(["w1"])}, "records with a length"),
         ({"dataset": {"train": ["w1"], "test": ["w2"]}}, "several parts: train, test"),
         ({"tokenizer": None}, "as tokenizer="),
         ({"model": torch.nn.Linear(2, 2)}, "not a Linear"),

@@ -34,6 +34,11 @@ TOLERANCE = 0.02  # llama.cpp looks GELU up in a float16 table
 QUANTIZED_TOLERANCE = 0.15  # and it may round the activations of quantized layers to 8 bits
 
 
+def save_without_routing(folder, family):
+    """Every token goes to all experts. Rounded activations would tip a near tie in the router."""
+    return save_model(folder, family, **{"num_experts_per_tok": 4} if "moe" in family else {})
+
+
 def as_ptq_reads_it(path, source, template=None):
     original = with_experts_split(build_skeleton(open_source(source)))
     return load_whole_model(build_skeleton(open_gguf(path, original, template, CPU)), CPU)
@@ -53,7 +58,7 @@ def test_a_wrong_permutation_would_be_seen(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("family", "mix"), list(zip(MODELS, (*GGUF_MIXES[::-2], "q4_0", "q4_k_m"), strict=True)))
 def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(family, mix, tmp_path):
-    source = save_model(tmp_path / "in", family)
+    source = save_without_routing(tmp_path / "in", family)
     (tmp_path / "text.txt").write_text(TEXT * 4)
     text = {"dataset": str(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
     result = ptq.quantize(source, tmp_path / "out", weights=mix, **RTN | text | {"method": "awq"})
@@ -77,7 +82,7 @@ def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(famil
     ids=str,
 )
 def test_an_exported_checkpoint_keeps_its_weights(family, settings, name, export, tmp_path):
-    source = save_model(tmp_path / "in", family)
+    source = save_without_routing(tmp_path / "in", family)
     ptq.quantize(source, tmp_path / "out", **RTN | settings)
     path = export(tmp_path / "out", "gguf") / f"model-{name}.gguf"
     checkpoint = ptq.load(tmp_path / "out", device="cpu")
