@@ -79,7 +79,10 @@ class TableLinear(QuantizedLinear):
         assert isinstance(codes, Tensor)
         # Each row ends with a scale and an offset of its own, which here only turn its fields into codes.
         ending = torch.tensor([1, lowest], dtype=torch.float32 if bits == 8 else torch.float16).view(torch.uint8)
-        tensors = {"table": torch.cat([codes, ending.expand(len(codes), -1)], 1), "scales": weight.scales.T}
+        tensors = {
+            "table": torch.cat([codes, ending.to(codes.device).expand(len(codes), -1)], 1),
+            "scales": weight.scales.T,
+        }
         if weight.zeros is not None:
             tensors["zeros"] = weight.zeros.T
         super().__init__([layer], tensors, bias, dtype)
@@ -103,8 +106,8 @@ class TableLinear(QuantizedLinear):
         tensors = self._tensors()
         scales = tensors["scales"]
         inputs = x.float().reshape(len(x), len(scales), -1)
-        columns = torch.arange(self.in_features).repeat(len(x))
-        bag_starts = torch.arange(0, x.numel(), inputs.shape[2])
+        columns = torch.arange(self.in_features, device=x.device).repeat(len(x))
+        bag_starts = torch.arange(0, x.numel(), inputs.shape[2], device=x.device)
         bag = getattr(torch.ops.quantized, TABLE_OPS[self.bits])
         sums = bag(tensors["table"], columns, bag_starts, per_sample_weights=inputs.flatten().contiguous())
         sums = sums.view(len(x), len(scales), -1)[..., : self.out_features]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.model.call import BlockCall, hidden_states_of
+from ptq.model.experts import Experts
 from ptq.model.folds import is_norm
 from ptq.model.hooks import on_inputs, on_outputs
 from ptq.model.structure import BLOCK_INPUT, Residual
@@ -30,7 +31,10 @@ def _fit_sum(total: Tensor, terms: dict[str, Tensor]) -> list[tuple[str, float]]
 def find_residuals(probe: nn.Module, call: BlockCall) -> dict[str, Residual]:
     """By layer. One that is in no exact sum gets no entry."""
     norms = [name for name, module in probe.named_modules() if is_norm(module)]
+    # An expert is no term, though it may happen to get every token of the probe.
+    experts = tuple(f"{name}." for name, module in probe.named_modules() if isinstance(module, Experts))
     linears = [name for name, module in probe.named_modules() if isinstance(module, nn.Linear)]
+    linears = [name for name in linears if not name.startswith(experts)]
     children = {name.partition(".")[0] for name in linears if "." in name}
     size = call.hidden_states.numel()
     terms = {BLOCK_INPUT: call.hidden_states.flatten().double()}

@@ -50,7 +50,8 @@ def make_batches(sequences: Sequence[Tensor], tokens_per_batch: int) -> list[Ten
 
 def by_sequence(hidden_states: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
     """A batch of one for each sequence. Some models keep several streams, on an axis ahead of the batch's."""
-    return hidden_states.split(1, batch_axis(hidden_states, tokens))
+    axis = batch_axis(hidden_states, tokens)
+    return tuple(hidden_states.narrow(axis, index, 1) for index in range(hidden_states.shape[axis]))
 
 
 def batch_axis(hidden_states: Tensor, tokens: Tensor) -> int:

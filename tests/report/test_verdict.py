@@ -9,6 +9,7 @@ import ptq
 from ptq.recipe import bundled_recipes
 from ptq.report.verdict import caveats
 from tests.test_cli import run
+from tests.tiny import save_tiny, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -39,8 +40,11 @@ def test_a_verdict_knows_its_limits(change, expected):
     ids=str,
 )
 @pytest.mark.slow
-def test_the_advice_is_a_command_that_mends_its_cause(flags, cause, llama, tmp_path):
-    first = run("quantize", llama, "-o", tmp_path / "my out", "--bits", 2, "--seq-len", 128, *flags).stdout
+def test_the_advice_is_a_command_that_mends_its_cause(flags, cause, tmp_path):
+    model = tiny_model()
+    model.lm_head.weight *= 3  # so that two bits lose heavily
+    source = save_tiny(tmp_path / "in", model=model)
+    first = run("quantize", source, "-o", tmp_path / "my out", "--bits", 2, "--seq-len", 128, *flags).stdout
     assert f"The likeliest cause is {cause}" in first
     command = shlex.split(first.partition("Try:\n")[2].splitlines()[0])
     second = run(*command[1:])
