@@ -82,7 +82,7 @@ def test_a_copied_matrix_is_ignored(tmp_path):
 
 def test_a_multimodal_models_packed_head_is_found_under_any_prefix(tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model("llava", text_config=BASE, vision_config=vision, tie_word_embeddings=False)
+    config = AutoConfig.for_model("llava", text_config=dict(BASE), vision_config=vision, tie_word_embeddings=False)
     source = save_tiny(tmp_path / "in", model=AutoModelForImageTextToText.from_config(config))
     ptq.quantize(source, tmp_path / "out", **RTN | HEAD)
     targets = [
