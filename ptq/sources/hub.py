@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import is_offline_mode, parse_safetensors_file_metadata, snapshot_download
 
 from ptq.sources.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ptq.sources.folder import FolderSource
@@ -66,7 +66,8 @@ def _download_available(repository: str, **choice: Any) -> Path:
     """Offline, what is in the cache is the model, as it is to transformers."""
     with _explaining_hub_errors(repository):
         try:
-            return Path(snapshot_download(repository, ignore_patterns=NEVER_COPIED, **choice))
+            offline = is_offline_mode()  # given a commit, older clients would still ask the Hub for its files
+            return Path(snapshot_download(repository, ignore_patterns=NEVER_COPIED, local_files_only=offline, **choice))
         except hub_errors.LocalEntryNotFoundError as error:
             if snapshot := getattr(error, "snapshot_path", None):
                 return Path(snapshot)

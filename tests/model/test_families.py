@@ -1,5 +1,7 @@
 """Streaming, folds and the written files on many architectures, against stock transformers."""
 
+import inspect
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -20,7 +22,6 @@ from ptq.sources.opening import open_source
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
-OWN_ATTENTION = ("bloom",)  # ptq cannot intercept it
 # compressed-tensors skips Conv1D; two read `.weight` of a packed layer as they load; two need stacked experts.
 PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon", "gpt_oss", "granitemoe"}
 
@@ -92,7 +93,7 @@ def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quic
 def test_decoding_through_our_attention_is_the_models_own(family):
     model, tokens = tiny_model(family), some_tokens(2, 3)
     expected = model(tokens, use_cache=False).logits[:, -1]
-    if family in OWN_ATTENTION:
+    if not hasattr(inspect.getmodule(model), "ALL_ATTENTION_FUNCTIONS"):  # which depends on the release
         with pytest.raises(ptq.PtqError, match="cannot reach the keys and values"):
             intercept_attention(model)
         return
