@@ -42,8 +42,8 @@ def gptq_config(solved: SolvedModel) -> dict[str, Any]:
     return config | ({"dynamic": overrides} if overrides else {})
 
 
-def gptq_tensors(solved: SolvedModel, name: str, group_size: int | None = None) -> dict[str, Tensor]:
-    weight = to_unsigned(with_scales_in(torch.float16, name, solved.read_layer(name)).weight, group_size)
+def gptq_tensors(solved: SolvedModel, name: str) -> dict[str, Tensor]:
+    weight = to_unsigned(with_scales_in(torch.float16, name, solved.read_layer(name)).weight)
     if not weight.zeros.all():
         reason = f"{name} has a zero point of 0, which the GPTQ layout stores as -1 and runtimes read differently"
         raise MisfitError(reason, f"--bits {weight.bits} --asym")
