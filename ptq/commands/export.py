@@ -21,6 +21,7 @@ from ptq.sources.folder import FolderSource
 from ptq.sources.opening import open_source
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
+from ptq.util.files import visible_files
 
 MOST_GROWTH = 2  # as 16-bit tensors become float32
 
@@ -63,6 +64,8 @@ def _export(
     obstacles = exporter.obstacles(skeleton, solved.schemes, shapes, solved.has_kv_scales)
     conditions = exporter.conditions(skeleton, solved.schemes)
     with staged_output(solved.folder) as work:
+        if visible_files(work) and not overwrite:
+            raise PtqError(f"{solved.folder} holds an unfinished run. Choose another with -o, or pass --overwrite.")
         clear_work(work)
         try:
             staged = replace(solved, folder=work)

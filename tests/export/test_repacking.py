@@ -137,6 +137,17 @@ def test_a_damaged_checkpoint_is_not_exported(checkpoint, export, tmp_path):
     assert not (tmp_path / "mlx").exists()
 
 
+def test_an_unfinished_run_in_the_output_folder_is_kept(checkpoint, export, tmp_path):
+    shard = tmp_path / "mlx" / ".partial" / "model-00001-of-00003.safetensors"
+    shard.parent.mkdir(parents=True)
+    shard.write_bytes(b"solved")
+    source = checkpoint()
+    with pytest.raises(ptq.PtqError, match="unfinished run"):
+        export(source, "mlx")
+    assert shard.read_bytes() == b"solved"
+    assert (export(source, "mlx", "--overwrite") / "config.json").exists()
+
+
 def test_an_original_is_not_exported(llama, export):
     with pytest.raises(ptq.PtqError, match="no compressed-tensors checkpoint"):
         export(llama, "mlx")
