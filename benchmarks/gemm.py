@@ -40,6 +40,8 @@ SCHEMES = {
     "mxfp4": Scheme(Grid(ELEMENTS["mxfp4"], "group", 32)),
     "w4a8-int8": Scheme(Grid(INT4, "group", 128), Grid(INT8, "channel")),
     "w4a8-fp8": Scheme(Grid(INT4, "group", 128), Grid(FP8, "channel")),
+    "ternary-int8": Scheme(Grid(ELEMENTS["ternary"], "channel"), Grid(INT8, "channel")),
+    "binary-binary": Scheme(Grid(ELEMENTS["binary"], "channel"), Grid(ELEMENTS["binary"], "channel")),
 }
 KERNELS = ["bf16", *SCHEMES, "humming-w4a16", "humming-fp8", "humming-int8", "torch-fp8", "torch-int8"]
 REST = 0.05  # seconds before each timing, so that none inherits the last one's heat

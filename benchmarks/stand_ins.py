@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from shapes import SMALL_VOCABULARY, plain_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny_models import auto_class
+from transformers import AutoConfig
 
 HIDDEN_SIZE = 512
 COMMON = {
@@ -20,11 +21,27 @@ COMMON = {
     "head_dim": 128,
     "initializer_range": 0.05,  # wide enough for a wrong weight to show in the perplexity
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+VISION = {
+    "depth": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_heads": 2,
+    "out_hidden_size": HIDDEN_SIZE,
+    "deepstack_visual_indexes": [0],
+}
 STAND_INS: dict[str, dict[str, Any]] = {
     "dense": COMMON | {"model_type": "llama"},
     "gpt2": {"model_type": "gpt2", "vocab_size": SMALL_VOCABULARY, "n_embd": HIDDEN_SIZE, "n_layer": 2, "n_head": 4},
-    "moe": COMMON
-    | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
+    "moe": COMMON | EXPERTS | {"model_type": "qwen3_moe"},
+    "gpt-oss": COMMON | {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "llama4": COMMON | {"model_type": "llama4_text", "num_local_experts": 4, "intermediate_size_mlp": 1024},
+    "qwen3-vl-moe": {
+        "model_type": "qwen3_vl_moe",
+        "text_config": COMMON | EXPERTS | {"rope_parameters": MROPE},
+        "vision_config": VISION,
+    },
     "qwen3.5-mtp": COMMON
     | {
         "model_type": "qwen3_5_text",
@@ -57,7 +74,7 @@ def saved_stand_in(root: Path, name: str) -> Path:
     if not folder.exists():
         torch.manual_seed(0)
         config = AutoConfig.for_model(**STAND_INS[name])
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        auto_class(config.model_type).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         plain_tokenizer().save_pretrained(folder)
         if name.endswith("-mtp"):
             _add_prediction_layer(folder)

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from shapes import saved_ids
 from stand_ins import STAND_INS, saved_stand_in
@@ -29,6 +30,7 @@ from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.windows import evaluation_windows
 
 TOLERANCE = 0.015  # of the perplexity
+MIN_CORRELATION = 0.95  # of the tokens' losses
 SCORER = Path(__file__).with_name("vllm_score.py")
 
 
@@ -46,6 +48,8 @@ def score_in_vllm(checkpoint: Path, rows: list[list[int]], arguments: argparse.N
     llm_arguments = json.loads(arguments.llm_arguments)
     if json.loads((checkpoint / "config.json").read_text()).get("mtp_num_hidden_layers"):
         llm_arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
+    if "vision_config" in json.loads((checkpoint / "config.json").read_text()):
+        llm_arguments["language_model_only"] = True
     request, answer, log = (arguments.folder / f"{checkpoint.name}.{part}" for part in ("request", "answer", "log"))
     request.write_text(json.dumps({"checkpoint": str(checkpoint), "rows": rows, "llm_arguments": llm_arguments}))
     answer.unlink(missing_ok=True)
@@ -56,27 +60,42 @@ def score_in_vllm(checkpoint: Path, rows: list[list[int]], arguments: argparse.N
     return json.loads(answer.read_text())
 
 
+@torch.no_grad()
+def own_losses(checkpoint: Path, rows: list[torch.Tensor]) -> torch.Tensor:
+    model = ptq.load(checkpoint)
+    losses = []
+    for row in rows:
+        logits = model(input_ids=row[None].to(model.device)).logits[0, :-1].float()
+        losses.append(torch.nn.functional.cross_entropy(logits, row[1:].to(model.device), reduction="none").cpu())
+    return torch.cat(losses)
+
+
 def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], bool]:
     """A row of the table, and whether the promise was true. A case is a run or a checkpoint."""
     try:
         checkpoint = case if isinstance(case, Path) else quantize(case, arguments)
     except ptq.PtqError as error:
-        return [str(case), f"refused: {error}", "", "", "", "", ""], True
+        return [str(case), f"refused: {error}", "", "", "", "", "", ""], True
     result = json.loads((checkpoint / "ptq.json").read_text())["result"]
     obstacle = result["runtimes"]["vllm"]
     may_be_better = any("activations unrounded" in condition for condition in result.get("conditions", ()))
     own = ptq.perplexity(checkpoint, dataset=arguments.dataset, seq_len=arguments.seq_len, windows=arguments.windows)
     encoder = Encoder(AutoTokenizer.from_pretrained(checkpoint))
     windows = evaluation_windows(arguments.dataset, encoder, arguments.seq_len, arguments.windows)
-    served = score_in_vllm(checkpoint, [window.tokens.tolist() for window in windows], arguments)
+    rows = [window.tokens for window in windows]
+    served = score_in_vllm(checkpoint, [row.tolist() for row in rows], arguments)
 
     if "error" in served:
         agrees = False
-        outcome = [served["error"][:160], "", ""]
+        outcome = [served["error"][:160], "", "", ""]
     else:
-        gap = served["perplexity"] / own["perplexity"] - 1
-        agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE)
-        outcome = [", ".join(served["kernels"]), f"{served['perplexity']:.3f}", f"{gap:+.2%}"]
+        losses = torch.tensor(served["losses"])
+        perplexity = losses.mean().exp().item()
+        gap = perplexity / own["perplexity"] - 1
+        # A random model has about the same perplexity under wrong weights, but not the same loss at each token.
+        correlation = torch.stack([losses, own_losses(checkpoint, rows)]).corrcoef()[0, 1].item()
+        agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE) and correlation >= MIN_CORRELATION
+        outcome = [", ".join(served["kernels"]), f"{perplexity:.3f}", f"{gap:+.2%}", f"{correlation:.4f}"]
     was_true = agrees == (obstacle is None)
     promise = f"no: {obstacle}" if obstacle else "serves"
     return [checkpoint.name, promise, f"{own['perplexity']:.3f}", *outcome, "true" if was_true else "FALSE"], was_true
@@ -110,7 +129,9 @@ def main() -> None:
     if arguments.model in STAND_INS:
         arguments.model = saved_stand_in(arguments.folder, arguments.model)
         arguments.dataset = arguments.calibration = str(saved_ids(arguments.folder, 32, arguments.seq_len))
-    print("| Checkpoint | The plan says | ptq | vLLM's kernel | vLLM | Gap | Promise |\n" + "|---" * 7 + "|")
+    print(
+        "| Checkpoint | The plan says | ptq | vLLM's kernel | vLLM | Gap | Correlation | Promise |\n" + "|---" * 8 + "|"
+    )
     all_true = True
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for cells, was_true in pool.map(partial(check, arguments=arguments), arguments.checkpoints + arguments.runs):

@@ -4,9 +4,7 @@ usage: python vllm_score.py REQUEST.json ANSWER.json
 """
 
 import json
-import math
 import os
-import statistics
 import sys
 from collections import Counter
 from pathlib import Path
@@ -48,7 +46,7 @@ def score(checkpoint: str, rows: list[list[int]], llm_arguments: dict[str, Any])
     losses = []
     for row, output in zip(rows, outputs, strict=True):
         losses += [-choices[token].logprob for token, choices in zip(row[1:], output.prompt_logprobs[1:], strict=True)]
-    return {"perplexity": math.exp(statistics.fmean(losses)), "kernels": llm.apply_model(kernels_of)[0]}
+    return {"losses": losses, "kernels": llm.apply_model(kernels_of)[0]}
 
 
 def main() -> None:

@@ -196,7 +196,7 @@ def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
 @option("--reference", metavar="MODEL", help="Also measure this model, such as the original.")
 @integer("--prompt-tokens", type=click.IntRange(1), help="Length of the random prompt.", default_text="512")
 @integer("--tokens", type=click.IntRange(1), help="Number of tokens to decode.", default_text="64")
-@option("--compile", "compiled", is_flag=True, help="Decode under torch.compile, with CUDA graphs on a GPU.")
+@option("--compile", "compiled", is_flag=True, help="Decode with the model's own code, under torch.compile.")
 @flags.backend_option
 @flags.common_options
 def bench(model: str, as_json: bool, **options: Any) -> None:

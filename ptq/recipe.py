@@ -30,7 +30,7 @@ CHOICES = {
     "format": ("compressed-tensors", "gguf", "gptq", "awq", "mlx", "onnx", "onnx-qdq"),
     "weights": (*ELEMENTS, *GGUF_NAMES),
     "embeddings": ("int8", "int4"),
-    "activations": ("none", "int8", "fp8", "nvfp4"),
+    "activations": ("none", "int8", "fp8", "nvfp4", "binary"),
     "kv_cache": ("fp8",),
     "granularity": ("group", "channel", "tensor", "block"),
     "block_scales": ("power-of-two", "free"),

@@ -1,53 +1,48 @@
 """`ptq bench`: how fast a whole model reads a prompt and decodes, at batch 1, and the memory that it takes."""
 
 import gc
-import inspect
 import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import StaticCache
 
 from ptq.commands.load import load_model
+from ptq.runtime.decoding import Decoder, eager_decoder, graph_decoder
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
 from ptq.util.devices import measure_seconds
+from ptq.util.torch_settings import without_cudnn_attention
 
 TIMED_ROUNDS = 3  # after one that compiles and warms up
 
 
+def _choose_decoder(model: Any, capacity: int, compiled: bool) -> Decoder:
+    if not compiled:
+        return graph_decoder(model, 1, capacity) or eager_decoder(model, capacity)
+    decoder = eager_decoder(model, capacity)
+    decoder.forward_one = torch.compile(decoder.forward, mode="reduce-overhead", fullgraph=True)
+    return decoder
+
+
 @torch.no_grad()
+@without_cudnn_attention()
 def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dict[str, Any]:
     check_writes_text(model)
     check_total_length(model, prompt_tokens + tokens)
     device = model.device
-    cache = StaticCache(model.config, max_cache_len=prompt_tokens + tokens)
-    # The keyword depends on transformers' version.
-    cache_keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     vocabulary = model.config.get_text_config().vocab_size
     prompt = torch.randint(vocabulary, (1, prompt_tokens), generator=torch.Generator().manual_seed(0)).to(device)
-    positions = torch.arange(prompt_tokens + tokens, device=device)[None]
-
-    def next_token(ids: Tensor, position_ids: Tensor) -> Tensor:
-        output = model(input_ids=ids, position_ids=position_ids, logits_to_keep=1, **{cache_keyword: cache})
-        return output.logits.argmax(-1)
-
-    step = torch.compile(next_token, mode="reduce-overhead", fullgraph=True) if compiled else next_token
-
-    def prefill() -> None:
-        next_token(prompt, positions[:, :prompt_tokens])
+    decoder = _choose_decoder(model, prompt_tokens + tokens, compiled)
 
     def decode() -> None:
         token = prompt[:, -1:].clone()
-        for position in positions[:, prompt_tokens:].split(1, 1):
-            token = step(token, position.clone()).clone()  # a CUDA graph reuses its output
+        for _ in range(tokens):
+            token = decoder.step(token).argmax(-1, keepdim=True)
 
     prefill_seconds = []
     decode_seconds = []
     for _ in range(1 + TIMED_ROUNDS):
-        cache.reset()
-        prefill_seconds.append(measure_seconds(prefill, device))
+        prefill_seconds.append(measure_seconds(lambda: decoder.prefill(prompt), device))
         decode_seconds.append(measure_seconds(decode, device))
     bytes_by_address = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
     return {
@@ -55,6 +50,7 @@ def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dic
         "decode_tokens_per_second": tokens / statistics.median(decode_seconds[1:]),
         "weight_bytes": sum(bytes_by_address.values()),
         "peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+        "decoding": "compiled" if compiled else decoder.kind,
         **describe_placement(model),
     }
 
@@ -68,7 +64,7 @@ def bench(
     compiled: bool = False,
     **load_options: Any,
 ) -> dict[str, Any]:
-    """With `compiled`, each decoding step is one graph: on a GPU, one CUDA graph."""
+    """With `compiled`, each decoding step is the model's own code under torch.compile."""
     results = []
     for name in [model, reference] if reference else [model]:
         loaded = load_model(name, for_speed=True, **load_options)

@@ -12,7 +12,9 @@ from ptq.calibrate.data.encoding import Encoder, check_token_ids
 from ptq.commands.load import load_model
 from ptq.model.opening import open_runnable
 from ptq.runtime.answers import encode_prompt, greedy
+from ptq.runtime.decoding import end_tokens, graph_decoder, greedy_tokens
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
+from ptq.util.progress import note
 from ptq.util.torch_settings import without_cudnn_attention
 
 
@@ -34,6 +36,20 @@ class _TimingStreamer(TextStreamer):
         self.emit(text)
 
 
+def _stream_answer(model: Any, prompt: torch.Tensor, tokens: int, streamer: TextStreamer) -> None:
+    decoder = graph_decoder(model, 1, prompt.shape[1] + tokens)
+    if decoder is None:
+        if model.device.type == "cuda":
+            note(f"A step of {type(model).__name__} cannot be a CUDA graph, so Python sets the pace.")
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, streamer=streamer)
+        return
+    streamer.put(prompt)
+    for token in greedy_tokens(decoder, prompt, tokens, end_tokens(model.generation_config)):
+        streamer.put(torch.tensor([token]))
+    streamer.end()
+
+
+@torch.no_grad()
 @without_cudnn_attention()
 def generate(
     model: str | Path,
@@ -56,7 +72,7 @@ def generate(
     check_token_ids(input_ids, loaded.config.get_text_config().vocab_size, "The prompt")
     loaded.generation_config = greedy(loaded.generation_config)
     streamer = _TimingStreamer(tokenizer, emit)
-    loaded.generate(input_ids, attention_mask=torch.ones_like(input_ids), max_new_tokens=tokens, streamer=streamer)
+    _stream_answer(loaded, input_ids, tokens, streamer)
     prompt_time, *token_times = streamer.times
     tokens_per_second = None
     if len(token_times) > 1:

@@ -31,6 +31,11 @@ PACKED_EMBEDDINGS = (
 )
 
 
+def _is_plain_w2a8(scheme: Scheme) -> bool:
+    assert scheme.activations
+    return scheme.weights.has_row_scales and scheme.activations.symmetric and not scheme.static
+
+
 def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> str | None:
     grid = scheme.weights
     size = grid.group_size
@@ -44,6 +49,8 @@ def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) 
         return "it takes W8A8 INT8 per channel or tensor"
     elif scheme.is_w4a8_fp8 and (size != 128 or dtype != torch.bfloat16):
         return "its W4A8 with FP8 needs bfloat16 and groups of 128"
+    elif grid.element.bits == 2 and scheme.activations and not _is_plain_w2a8(scheme):
+        return "its W2A8 needs weights per channel or group, and symmetric dynamic activations"
     if size and (size < SMALLEST_GROUP or size.bit_count() > 1):
         return "its kernels take groups of 16, 32 or a larger power of two, or whole channels"
     return None

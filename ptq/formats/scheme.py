@@ -118,6 +118,10 @@ class Scheme:
     def is_w8a8(self) -> bool:
         return self.activations is not None and self.weights.element.bits == 8
 
+    @property
+    def is_w1a1(self) -> bool:
+        return self.activations is not None and self.weights.element.bits == self.activations.element.bits == 1
+
     def __str__(self) -> str:
         text = _describe_weights(self.weights)
         if self.activations:

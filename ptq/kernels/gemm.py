@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from ptq.kernels.binary import binary_gemm
 from ptq.kernels.gpu import is_hopper, lacks_fp8, properties
 from ptq.kernels.launch import aligned, as_op, launch, tensor_map
 from ptq.kernels.layout import SIDE, Layout
@@ -49,12 +50,8 @@ def dequantize_tiles(
     return dense
 
 
-def _dequantize_then_cublas(x: Tensor, operands: Operands, layout: Layout, rows: int, gated: bool) -> Tensor:
-    dense = dequantize_tiles(operands.tiles, operands.row_scales, layout, (rows, x.shape[1]), x.dtype)
-    out = linear(x, dense, operands.bias)
-    if gated:
-        return silu(out[:, ::2]).mul_(out[:, 1::2])
-    return out
+def _gate(out: Tensor) -> Tensor:
+    return silu(out[:, ::2]).mul_(out[:, 1::2])
 
 
 def _launch_large_gemm(x: Tensor, operands: Operands, out: Tensor, layout: Layout) -> None:
@@ -64,12 +61,13 @@ def _launch_large_gemm(x: Tensor, operands: Operands, out: Tensor, layout: Layou
     double_panels_fill_gpu = token_tiles * ceil_div(rows, 2 * SIDE) > gpu.multi_processor_count // 2
     panels = 2 if double_panels_fill_gpu else 1
     blocks = min(gpu.multi_processor_count, token_tiles * ceil_div(rows, SIDE * panels))
-    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
+    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels), "PING": 0, "RS": 0}
     constants |= _constants(layout, out.dtype)
-    arguments = (tensor_map(x, LARGE_TILE_TOKENS), *operands, out, *out.shape, x.shape[1])
+    arguments = (*operands, out, *out.shape, x.shape[1])
     threads = CONSUMER_THREADS + 128
     shared_bytes = gpu.shared_memory_per_block_optin
-    launch("large_gemm", constants, x.device, (blocks, 1), threads, arguments, shared_bytes, early_start=True)
+    x_map = tensor_map(x, LARGE_TILE_TOKENS)
+    launch("large_gemm", constants, x.device, (blocks, 1), threads, arguments, shared_bytes, True, first_argument=x_map)
 
 
 def _launch_gemm(
@@ -83,16 +81,20 @@ def _launch_gemm(
     experts = 1 if expert_ends is None else len(expert_ends)
     # Enough for any routing: each expert may leave its last tile nearly empty.
     token_tiles = min(tokens, (tokens + experts * (tiling.tokens - 1)) // tiling.tokens)
-    output_tiles = token_tiles * ceil_div(rows, SIDE)
+    output_tiles = token_tiles * ceil_div(rows, SIDE * tiling.panels)
     is_split = tiling.split_k > 1
     blocks = output_tiles if is_split else min(output_tiles, gpu.multi_processor_count * tiling.resident)
     steps_per_block = ceil_div(steps, tiling.split_k) * ceil_div(output_tiles, blocks)
     memory = gpu.shared_memory_per_multiprocessor
     stages, shared_bytes = pipeline_size(tiling, layout, tile_bytes, steps_per_block, memory, hopper)
     producers = 32 if hopper and tiling.tokens < 128 else 128
+    warpgroups = hopper and not prefers_single_warps(tiling.tokens, layout)
     constants = _constants(layout, out.dtype) | {
         "HOPPER": hopper,
-        "WARPGROUPS": hopper and not prefers_single_warps(tiling.tokens, layout),
+        "WARPGROUPS": warpgroups,
+        "OVERLAPS": warpgroups and tiling.tokens * tiling.panels**2 <= 256,
+        "ELECT": 0,
+        "PANELS": tiling.panels,
         "EMULATE_FP8": lacks_fp8(device),
         "TOKENS": tiling.tokens,
         "PRODUCERS": producers,
@@ -109,12 +111,14 @@ def _launch_gemm(
     if is_split and not hopper:
         scratch = torch.empty(*grid, tiling.tokens, SIDE, dtype=torch.float32, device=device)
     x_map = tensor_map(x, tiling.tokens) if hopper else NO_TENSOR_MAP
-    arguments = (x_map, x, *operands, expert_ends, scratch, out, tokens, rows, columns, experts, token_tiles, stages)
-    threads = CONSUMER_THREADS + producers
+    arguments = (x, *operands, expert_ends, scratch, out, tokens, rows, columns, experts, token_tiles, stages)
+    threads = CONSUMER_THREADS * tiling.panels + producers
     cluster = tiling.split_k if hopper else 1
-    launch("gemm", constants, device, grid, threads, arguments, shared_bytes, early_start=True, cluster=cluster)
+    launch("gemm", constants, device, grid, threads, arguments, shared_bytes, True, cluster, x_map)
     if scratch is not None:
-        launch("gemm", constants | {"FINISH": 1}, device, grid, CONSUMER_THREADS, arguments, early_start=True)
+        launch(
+            "gemm", constants | {"FINISH": 1}, device, grid, CONSUMER_THREADS, arguments, 0, True, first_argument=x_map
+        )
 
 
 def _check_input(x: Tensor, operands: Operands, layout: Layout, dtype: torch.dtype) -> None:
@@ -144,11 +148,15 @@ def _gemm(
     layout = Layout(*layout_fields)
     operands = Operands(x_scales, x_zeros, tiles, row_scales, row_sums, bias)
     _check_input(x, operands, layout, dtype)
+    if layout.x_bits == 1:
+        out = binary_gemm(x, tiles, row_scales, bias, rows)
+        return _gate(out) if gated else out
     x = aligned(x, 16 // x.itemsize)
     tokens = len(x)
     hopper = is_hopper(x.device)
     if layout.x_bits == 16 and expert_ends is None and not hopper and tokens > MAX_TOKENS_BEFORE_CUBLAS:
-        return _dequantize_then_cublas(x, operands, layout, rows, gated)
+        out = linear(x, dequantize_tiles(tiles, row_scales, layout, (rows, x.shape[1]), dtype), bias)
+        return _gate(out) if gated else out
 
     # The kernel stores pairs of outputs, so an odd number of them is padded.
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import struct
+from array import array
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -65,24 +66,22 @@ def _load_function(name: str, constants: tuple[tuple[str, int], ...], device: to
     return function
 
 
-def _argument(value: Any) -> Any:
-    if type(value) in (ctypes.c_void_p, ctypes.c_int):  # first, as asking for a Tensor is slow
-        return value
+def _argument(value: Any) -> int:
+    """As the eight bytes that hold it. The driver reads as many of them as the kernel's parameter has."""
+    if value is None:
+        return 0
     if isinstance(value, int):
-        return ctypes.c_int(value)
-    if value is None or isinstance(value, Tensor):
-        return ctypes.c_void_p(None if value is None else value.data_ptr())
+        return value
     if isinstance(value, float):
-        return ctypes.c_float(value)
-    return value
+        return int.from_bytes(struct.pack("f", value), "little")
+    return int(value.data_ptr())
 
 
-def prepare_arguments(*arguments: Any) -> list[Any]:
+def prepare_arguments(*arguments: Any) -> list[int]:
     """Arguments converted once, for a loop of launches. The caller keeps the tensors alive."""
-    return [_argument(value) for value in arguments]
+    return list(map(_argument, arguments))
 
 
-@functools.cache
 def _attributes(early_start: bool, cluster: int) -> list[Any]:
     from cuda.bindings import driver
 
@@ -102,6 +101,33 @@ def _attributes(early_start: bool, cluster: int) -> list[Any]:
     return attributes
 
 
+@functools.lru_cache(4096)
+def _bound_launch(
+    name: str,
+    constants: tuple[tuple[str, int], ...],
+    device: torch.device,
+    blocks: tuple[int, int],
+    threads: int,
+    shared_bytes: int,
+    early_start: bool,
+    cluster: int,
+    stream: int,
+) -> Callable[[int, int], Any]:
+    """All of a launch but its arguments. Making this takes longer than a small kernel runs."""
+    function = _load_function(name, constants, device, early_start)
+    from cuda.bindings import driver
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(stream)
+    if attributes := _attributes(early_start and properties(device).major >= 9, cluster):
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
+    return functools.partial(driver.cuLaunchKernelEx, config, function)
+
+
 def launch(
     name: str,
     constants: dict[str, int],
@@ -112,28 +138,24 @@ def launch(
     shared_bytes: int = 0,
     early_start: bool = False,
     cluster: int = 1,
+    first_argument: Any = None,
 ) -> None:
     """Run the kernel `name` of csrc/<name>.cu, compiled with `constants`.
 
     With `early_start` (programmatic dependent launch, from Hopper on), a kernel may begin before the one
     ahead of it has finished. It must call `wait_for_inputs` before it touches anything but its weights.
     A `cluster` of blocks along the first dimension runs together, and can reach each other's shared memory.
+    A `first_argument`, such as a tensor map, is passed by value ahead of the others.
     """
-    with nullcontext() if torch.cuda.current_device() == device.index else torch.cuda.device(device):
-        function = _load_function(name, tuple(constants.items()), device, early_start)
-        from cuda.bindings import driver
-
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
-        if attributes := _attributes(early_start and properties(device).major >= 9, cluster):
-            config.attrs = attributes
-            config.numAttrs = len(attributes)
-        values = prepare_arguments(*arguments)
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+    slots = array("q", map(_argument, arguments))
+    address, count = slots.buffer_info()
+    pointers = array("q", range(address, address + 8 * count, 8))
+    if first_argument is not None:
+        pointers.insert(0, ctypes.addressof(first_argument))
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    with torch.cuda._DeviceGuard(device.index):
+        settings = (blocks, threads, shared_bytes, early_start, cluster, stream)
+        checked(_bound_launch(name, tuple(constants.items()), device, *settings)(pointers.buffer_info()[0], 0))
 
 
 def tensor_map(matrix: Tensor, tile_rows: int) -> Any:

@@ -48,7 +48,7 @@ def layout_of(scheme: Scheme) -> Layout:
         element.exponent_bits,
         run=run if weights.group_size else 0,
         zeros=int(not inputs.symmetric),
-        x_bits=8,
+        x_bits=inputs.element.bits,
         x_float=int(inputs.element.is_float),
         x_group=inputs.group_size or 0,
     )
@@ -64,11 +64,13 @@ def _tile_codes(fields: Tensor, layout: Layout) -> Tensor:
         low, high = pack(fields.reshape(2, panels, steps, 2, 256, 16), layout.bits, word_bits=16)
         words_per_load = math.gcd(layout.bits, 4)
         words = (low | (high << 16)).unflatten(-1, (-1, words_per_load)).transpose(3, 4)
-    elif layout.bits == 4:
-        # [panel, warp and g, row, step, half, sixteen columns, t, member]: a word has four members of two rows
-        nibble_order = (2, 7) if layout.x_float else (7, 2)
-        fields = fields.view(panels, 64, 2, steps, 2, 4, 4, 4).permute(0, 3, 4, 1, 6, 5, *nibble_order)
-        words = pack(fields.reshape(panels, steps, -1), 4)
+    elif layout.x_bits == 1:
+        words = pack(fields.view(panels, SIDE, steps, SIDE).transpose(1, 2), 1)
+    elif layout.bits < 8:
+        # [panel, warp and g, row, step, half, word, sixteen columns, t, member]: a word has four members of two rows
+        order_in_word = (6, 2, 8) if layout.x_float else (8, 6, 2)
+        fields = fields.view(panels, 64, 2, steps, 2, layout.bits, -1, 4, 4).permute(0, 3, 4, 1, 7, 5, *order_in_word)
+        words = pack(fields.reshape(panels, steps, -1), layout.bits)
     else:
         # Plain rows, swizzled in chunks of 16 bytes.
         chunks = fields.view(panels, 16, 8, steps, 8, 16).permute(0, 3, 1, 2, 4, 5)
@@ -146,8 +148,8 @@ def _repack_weights(
     columns = weights[0].codes.shape[1]
     codes = _stack_panels([weight.codes.view(torch.int8) for weight in weights], interleave)
     codes = pad(codes, (0, padding_to(columns, SIDE)))
-    needs_decoding = layout.x_bits != layout.bits
-    fields = to_fields(codes.view(weights[0].codes.dtype), grid.element) if needs_decoding else codes
+    is_w8a8 = layout.bits == layout.x_bits == 8
+    fields = codes if is_w8a8 else to_fields(codes.view(weights[0].codes.dtype), grid.element)
     scales = _stack_table(weights, "scales", interleave)
 
     if grid.element == NVFP4 and dtype == torch.bfloat16:
@@ -161,9 +163,8 @@ def _repack_weights(
     if grid.element.is_fp4 and dtype == torch.bfloat16:
         tiles = _spread_fp4_bits(tiles)
         scales = scales * FP4_FACTOR
-    # Beside INT8 activations, a 4-bit code is decoded into the high half of its byte.
-    is_w4a8_int8 = layout.bits == 4 and layout.x_bits == 8 and not layout.x_float
-    code_factor = 16 if is_w4a8_int8 else 1
+    # Beside INT8 activations, a code is decoded into the top bits of its byte.
+    code_factor = 2 ** (8 - layout.bits) if layout.x_bits == 8 and not layout.x_float else 1
     if layout.run:
         tables = [scales / code_factor] if grid.symmetric else [scales, _stack_table(weights, "zeros", interleave)]
         table_dtype = dtype if layout.x_bits == 16 else torch.float32

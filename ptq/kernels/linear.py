@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ptq.formats.compressed_layer import decode_layer, encode_layer
 from ptq.formats.grid import QuantizedLayer
 from ptq.kernels import reference
+from ptq.kernels.binary import dequantize_binary
 from ptq.kernels.cast import cast
 from ptq.kernels.gemm import dequantize_tiles, gemm
 from ptq.kernels.layout import SIDE, Layout, layout_of, repack
@@ -169,7 +170,7 @@ class KernelLinear(QuantizedLinear):
 
         layout = layout_of(first.scheme)
         self.layout = list(layout)
-        self.has_8bit_inputs = layout.x_bits == 8
+        self.input_bits = layout.x_bits
         grid = first.scheme.weights
         fill_whole_panels = all(len(layer.weight.codes) % SIDE == 0 for layer in layers[:-1])
         self.one_scale_per_tile = fill_whole_panels and grid.granularity == "block" and grid.group_size == SIDE
@@ -184,10 +185,10 @@ class KernelLinear(QuantizedLinear):
         inputs = x
         input_scales = None
         input_zeros = None
-        if grid and self.has_8bit_inputs:
+        if grid and self.input_bits == 8:
             group_size = grid.group_size or 0
             inputs, input_scales, input_zeros = cast(x, *static, grid.element.is_float, group_size, grid.symmetric)
-        elif grid and len(x):
+        elif grid and self.input_bits == 16 and len(x):
             inputs = reference.cast(x, grid, *static).dequantize().to(x.dtype)
         return gemm(
             inputs,
@@ -202,7 +203,7 @@ class KernelLinear(QuantizedLinear):
             self.out_features,
             self.one_scale_per_tile,
             gated,
-            x.dtype if self.has_8bit_inputs else self.dtype,
+            x.dtype if self.input_bits == 8 else self.dtype,
         )
 
     def multiply(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
@@ -220,7 +221,10 @@ class KernelLinear(QuantizedLinear):
         for name, count in (("tiles", panels), ("row_scales", panels * SIDE), ("row_sums", panels * SIDE)):
             if name in tensors:
                 tensors[name] = tensors[name][expert * count : (expert + 1) * count]
-        if self.scheme.activations is None or not self.has_8bit_inputs:
+        if self.input_bits == 1:
+            dense = dequantize_binary(tensors["tiles"], tensors["row_scales"])
+            return dense[: self.out_features, : self.in_features].to(dtype)
+        if self.scheme.activations is None or self.input_bits == 16:
             shape = (self.out_features, tensors["tiles"].shape[1] * SIDE)
             dense = dequantize_tiles(
                 tensors["tiles"], tensors.get("row_scales"), Layout(*self.layout), shape, self.dtype

@@ -12,6 +12,8 @@ def cast(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None
     """Quantize activations [tokens, in] over their own range, or with a static scale (for NVFP4, the global one)."""
     x = x.float()
     codec = scale_codec(grid.element)
+    if grid.element.bits == 1:  # of all scales, a token's mean magnitude errs least
+        return quantize_matrix(x, grid, codec.snap(x.abs().mean(1, keepdim=True)), None)
     if scale is None:
         return quantize_matrix(x, grid, *minmax_qparams(x, grid, codec))
     if codec.has_global_scale:

@@ -3,7 +3,11 @@
 from ptq.formats.scheme import Scheme
 from ptq.kernels.cast import CAST_GROUP_SIZES
 
-ACTIVATIONS_FOR_WEIGHTS = {"int8": ["int8"], "int4": ["int8", "fp8"], "fp8": ["fp8"], "fp8_e5m2": ["fp8"]}
+ACTIVATIONS_FOR_WEIGHTS = {
+    **{name: ["int8"] for name in ("int8", "int2", "ternary")},
+    **{name: ["fp8"] for name in ("fp8", "fp8_e5m2")},
+    "int4": ["int8", "fp8"],
+}
 
 
 def _eight_bit_obstacle(scheme: Scheme) -> str | None:
@@ -12,7 +16,7 @@ def _eight_bit_obstacle(scheme: Scheme) -> str | None:
     inputs = scheme.activations
     assert inputs is not None
     if inputs.element.name not in ACTIVATIONS_FOR_WEIGHTS.get(weights.element.name, []):
-        return "they need both sides in INT8 or both in FP8, or else INT4 weights"
+        return "they need both sides in INT8 or both in FP8, or else narrower integer weights"
     if not weights.symmetric or (weights.group_size and not inputs.symmetric):
         return "they take zero points only on activations, and only beside weights per channel or tensor"
     if weights.group_size and weights.group_size % 32:
@@ -28,6 +32,8 @@ def is_emulated(scheme: Scheme) -> bool:
     """Whether the activations are rounded but then multiplied in 16 bits, for want of a kernel."""
     if scheme.activations is None or scheme.is_w8a8:
         return False
+    if scheme.is_w1a1:
+        return scheme.weights.group_size is not None
     return _eight_bit_obstacle(scheme) is not None
 
 

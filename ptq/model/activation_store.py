@@ -21,6 +21,7 @@ Fetch = Callable[[], Any]
 class ActivationStore:
     def __init__(self, device_bytes: float = math.inf, host_bytes: float = 0, folder: Path = Path()) -> None:
         self.free = {"device": device_bytes, "host": host_bytes}
+        self.has_overflowed = False  # whether anything has had to leave the device
         self.paths = (folder / str(number) for number in count())
 
     def keep(self, value: Any, device: torch.device) -> Fetch:
@@ -28,6 +29,7 @@ class ActivationStore:
         size = sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
         if size <= self.free["device"]:
             return self._reserve("device", size, lambda: value)
+        self.has_overflowed = True
         if size <= self.free["host"]:
             on_host = _copy_to(value, CPU)
             return self._reserve("host", size, lambda: _copy_to(on_host, device))

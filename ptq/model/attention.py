@@ -55,11 +55,14 @@ def _attend_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> Any:
     key, value = _through_cache(module, key, value)
-    is_plain_decoding = query.shape[2] == 1 and attention_mask is None and kwargs.get("position_bias") is None
+    heads_share_mask = attention_mask is None or attention_mask.shape[1:] == (1, 1, key.shape[2])
+    is_plain_decoding = query.shape[2] == 1 and heads_share_mask and kwargs.get("position_bias") is None
     if is_plain_decoding:
         # The heads that share a key come as one sequence of queries, so that the cache is read only once.
         grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
-        output = nn.functional.scaled_dot_product_attention(grouped, key, value, scale=kwargs.get("scaling"))
+        output = nn.functional.scaled_dot_product_attention(
+            grouped, key, value, attention_mask, scale=kwargs.get("scaling")
+        )
         return output.reshape(len(query), 1, query.shape[1], -1), None
     return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
 

@@ -35,10 +35,14 @@ def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
         return False
 
 
+def rms_norm_epsilon(module: nn.Module) -> float | None:
+    """None unless the module is seen to compute a plain RMS norm."""
+    epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    return epsilon if isinstance(epsilon, float) and _is_rms_norm(module, epsilon) else None
+
+
 def fuse_norms(block: nn.Module) -> nn.Module:
-    """Changes only those modules that are seen to compute the same function."""
     for module in block.modules():
-        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if isinstance(epsilon, float) and _is_rms_norm(module, epsilon):
+        if epsilon := rms_norm_epsilon(module):
             vars(module)["forward"] = partial(_fused_forward, module, epsilon)
     return block

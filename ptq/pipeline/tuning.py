@@ -4,12 +4,17 @@ A step carries a few sequences forward through the blocks, and their gradient ba
 dequantized. The codes stay as they were solved.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import masking_utils
 
 from ptq.export.shards import SolvedModel, restore_weights, shard_paths
 from ptq.model.activation_store import ActivationStore
@@ -24,11 +29,13 @@ from ptq.sources.weight_files import read_headers
 from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import first_line
 from ptq.util.files import write_tensors
+from ptq.util.graphs import capture_graph
 from ptq.util.progress import progress
 from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
 
 HELD_OUT_EVERY = 32  # sequences
 LEARNING_RATE = 0.006  # of a scale's logarithm, over the grid's number of levels; five times this halves the gain
+GRAPH_BYTES = 2**32
 WARMUP_STEPS = 4
 ADAM_BETAS = (0.5, 0.99)  # with the usual 0.9 first, less of the gain carries over to other text
 
@@ -92,15 +99,43 @@ class _Student:
 
 
 def _make_optimizer(blocks: Sequence[TunableBlock]) -> torch.optim.Adam:
-    groups = []
+    by_bits = defaultdict(list)
     for block in blocks:
-        bits = block.bits
-        if not bits:
+        if not block.bits:
             continue
         for name, log_factor in block.log_factors.items():
-            levels = 2 ** bits.get(name, min(bits.values()))  # a norm moves as fast as its block's coarsest layer
-            groups.append({"params": [log_factor.requires_grad_()], "lr": LEARNING_RATE / levels})
+            bits = block.bits.get(name, min(block.bits.values()))  # a norm moves as fast as its coarsest layer
+            by_bits[bits].append(log_factor.requires_grad_())
+    groups = [{"params": factors, "lr": LEARNING_RATE / 2**bits} for bits, factors in by_bits.items()]
     return torch.optim.Adam(groups, betas=ADAM_BETAS, eps=1e-12, fused=True)
+
+
+def _backward_in_a_graph(student: _Student, example: Batch) -> Callable[[Batch], None]:
+    """As `student.backward`, which has run. A small model's step is thousands of launches, each brief."""
+    store = student.teacher.store
+    # A graph keeps its own memory beside that of any step outside it.
+    if student.teacher.device.type != "cuda" or store.has_overflowed or store.free["device"] < GRAPH_BYTES:
+        return student.backward
+
+    def tensors_of(batch: Batch) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((batch.tokens, batch.output())) if isinstance(leaf, Tensor)]
+
+    output = tree_map_only(Tensor, torch.clone, example.output())
+    fixed = Batch(example.tokens.clone(), lambda: (output, {}))
+    # While tracing, transformers would make a full mask in case sequences were packed, and round otherwise.
+    as_when_eager = {"is_tracing": lambda *_: False, "find_packed_sequence_indices": lambda *_: None}
+    with patch.dict(vars(masking_utils), as_when_eager):
+        graph = capture_graph(partial(student.backward, fixed), student.teacher.device)
+
+    def backward(batch: Batch) -> None:
+        if graph is None or batch.tokens.shape != fixed.tokens.shape:
+            student.backward(batch)
+            return
+        for place, tensor in zip(tensors_of(fixed), tensors_of(batch), strict=True):
+            place.copy_(tensor)
+        graph.replay()
+
+    return backward
 
 
 def _train(student: _Student, batches: Sequence[Batch], steps: int) -> None:
@@ -109,10 +144,13 @@ def _train(student: _Student, batches: Sequence[Batch], steps: int) -> None:
 
     optimizer = _make_optimizer(student.blocks)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+    backward: Callable[[Batch], None] = student.backward
     for step in progress(range(steps), "Tuning", steps):
-        student.backward(batches[step % len(batches)])
+        if step == 1:
+            backward = _backward_in_a_graph(student, batches[len(batches) // 2])
+        backward(batches[step % len(batches)])
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)  # a graph adds to these very tensors
         schedule.step()
 
 

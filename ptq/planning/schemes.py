@@ -14,7 +14,12 @@ SUGGESTED_GROUP_SIZES = (128, 64, 32, 16, 8)
 MAX_MISFIT_SHARE = 0.05  # of the weights
 EMBEDDING_GROUP_SIZES = {"int8": (128, 64, 32), "int4": (32,)}
 MLX_EMBEDDING_GROUP_SIZES = (64, 32)  # each of its groups has an offset too
-WEIGHTS_FOR_ACTIVATIONS = {"int8": ("int8", "int4"), "fp8": ("fp8", "int4", "fp8_e5m2"), "nvfp4": ("nvfp4",)}
+WEIGHTS_FOR_ACTIVATIONS = {
+    "int8": ("int8", "int4", "int2", "ternary"),
+    "fp8": ("fp8", "int4", "fp8_e5m2"),
+    "nvfp4": ("nvfp4",),
+    "binary": ("binary",),
+}
 
 Notes = list[str]
 
@@ -74,8 +79,8 @@ def _choose_granularity(
             raise PtqError(f"--granularity {recipe.granularity} has no groups. Leave --group-size out.")
         return recipe.granularity, []
     if not element.is_fp8:
-        is_w8a8 = has_activations and element.bits == 8
-        return ("channel" if is_w8a8 and not recipe.group_size else "group"), []
+        is_w8a8_or_w1a1 = has_activations and element.bits in (1, 8)
+        return ("channel" if is_w8a8_or_w1a1 and not recipe.group_size else "group"), []
     if recipe.group_size:
         return "block", []
     if recipe.static:
@@ -107,7 +112,7 @@ def _weight_grid(
 def _activation_grid(recipe: Recipe, element: Element, weights: Grid, shapes: Shapes) -> tuple[Grid, Notes]:
     suitable = WEIGHTS_FOR_ACTIVATIONS[element.name]
     if weights.element.name not in suitable:
-        wanted = " or ".join(suitable[:2])
+        wanted = " or ".join(suitable)
         raise PtqError(f"{element.name} activations need --weights {wanted}, not {weights.element.name}.")
     if element.group_size:
         return Grid(element, "group", element.group_size), []
@@ -133,6 +138,8 @@ def choose_scheme(recipe: Recipe, shapes: Shapes, has_experts: bool = False) -> 
         raise PtqError(f"{element.name} has no zero point. Leave --asym out.")
     if recipe.has_target and (activations or preset):
         raise PtqError("A target mixes integer weights of several bit widths. Leave --activations and the preset out.")
+    if recipe.static and activations == "binary":
+        raise PtqError("Binary activations take their scale from each token. Leave --static out.")
     if recipe.static and not activations:
         raise PtqError("--static is about activation scales. Add --activations int8 or fp8.")
     weight_grid, notes = _weight_grid(recipe, element, bool(activations), shapes, has_experts)

@@ -234,6 +234,7 @@ def bench_text(result: Result) -> str:
     figures: list[tuple[str, str, Callable[[Any], str]]] = [
         ("", "model", str),
         ("Backend", "backend", str),
+        ("A step", "decoding", str),
         ("Decoding, tokens/s", "decode_tokens_per_second", "{:,.1f}".format),
         ("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format),
         ("Weights in memory", "weight_bytes", format_memory),
@@ -241,6 +242,4 @@ def bench_text(result: Result) -> str:
     ]
     rows = [[label, *(as_text(model[key]) for model in models)] for label, key, as_text in figures if models[0][key]]
     protocol = f"{counted(result['prompt_tokens'], 'token')} read and {result['tokens']} decoded at batch 1"
-    if result["compiled"]:
-        protocol += ", compiled"
     return f"{_table(rows)}\n\n{protocol}, on {models[0]['device']} in {models[0]['dtype']}"

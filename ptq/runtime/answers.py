@@ -12,6 +12,7 @@ from ptq.calibrate.data.turns import Window
 from ptq.model.architecture import parameter_count, position_limit
 from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import build_skeleton
+from ptq.runtime.decoding import end_tokens, graph_decoder, greedy_tokens
 from ptq.runtime.diagnosis import token_texts
 from ptq.runtime.figures import Texts
 from ptq.runtime.runnable import Runnable
@@ -68,14 +69,20 @@ def answer(runnable: Runnable, prompts: Sequence[Tokens]) -> list[Tokens]:
     skeleton = build_skeleton(runnable.skeleton.source, runnable.skeleton.dtype)
     model = load_whole_model(skeleton, runnable.device, backend="cpu")  # which dequantizes, on any device
     model.generation_config = greedy(skeleton.source.load_generation_config() or model.generation_config)
+    limit = position_limit(model) or 2**30
+    decoder = graph_decoder(model, 1, min(limit, max(map(len, prompts), default=0) + ANSWER_TOKENS))
     answers: list[Tokens] = []
     for prompt in prompts:
         ids = torch.tensor([prompt], device=runnable.device)
         check_token_ids(ids, skeleton.text_config.vocab_size, "A prompt")
-        count = min(ANSWER_TOKENS, (position_limit(model) or 2**30) - len(prompt))
-        if count > 0:
+        count = min(ANSWER_TOKENS, limit - len(prompt))
+        if count <= 0:
+            answers.append([])
+        elif decoder:
+            answers.append(list(greedy_tokens(decoder, ids, count, end_tokens(model.generation_config))))
+        else:
             ids = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count)
-        answers.append(ids[0, len(prompt) :].tolist())
+            answers.append(ids[0, len(prompt) :].tolist())
     return answers
 
 

@@ -101,12 +101,12 @@ def _fuse(stacks: Stacks, interleave: bool = False, with_bias: bool = True) -> K
 
 
 def _pack_experts(experts: Experts) -> nn.Module:
-    """Experts of several schemes or static input scales still run packed, but one by one."""
+    """Experts of several schemes or static input scales, or with binary inputs, still run packed, but one by one."""
     ups = [list(expert.children())[:-1] for expert in experts]
     downs = [list(expert.children())[-1:] for expert in experts]
     for stacks in (ups, downs):
         keys = {_launch_key(module) for stack in stacks for module in stack}
-        if len(keys) > 1 or not isinstance(stacks[0][0], ReferenceLinear):
+        if len(keys) > 1 or not isinstance(stacks[0][0], ReferenceLinear) or stacks[0][0].scheme.is_w1a1:
             return experts
     return PackedExperts(experts, ups, downs)
 

@@ -1,7 +1,7 @@
 """Calibration text that the model writes itself, so that no dataset is needed."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.encoding import MARKER, Encoder, check_token_ids
 from ptq.model.kv_cache import preallocated_cache
 from ptq.model.skeleton import Skeleton
+from ptq.runtime.decoding import Decoder, graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError
@@ -42,27 +43,49 @@ def _prompt(encoder: Encoder, config: Any) -> list[int]:
     return list(tokenizer("\n").input_ids)
 
 
-def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
-    """`draws` [sequences, new tokens] are uniform random numbers."""
+Choose = Callable[[int, Tensor], Tensor]  # of a step and its logits, the tokens [sequences, 1]
 
-    def sample(tokens: Tensor, logits: Tensor) -> Tensor:
-        # Inverting the distribution takes one random number a token; torch.multinomial takes one a logit.
-        cumulative = logits.softmax(-1).cumsum(-1)
-        if not cumulative[:, -1].isfinite().all():
-            raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
-        step = tokens.shape[1] - len(prompt)
-        chosen = torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])
-        bar.update(len(tokens))
+
+def _decode(decoder: Decoder, start: Tensor, steps: int, choose: Choose) -> Tensor:
+    tokens = [choose(0, decoder.prefill(start))]
+    for step in range(1, steps):
+        tokens.append(choose(step, decoder.step(tokens[-1])))
+    return torch.cat([start, *tokens], 1)
+
+
+def _decode_in_transformers(model: Any, start: Tensor, steps: int, choose: Choose) -> Tensor:
+    """Slower, but it knows every kind of cache."""
+
+    def keep_only_chosen(tokens: Tensor, logits: Tensor) -> Tensor:
+        chosen = choose(tokens.shape[1] - start.shape[1], logits)
         return logits.zero_().scatter_(1, chosen, 1.0)
 
-    # No end token: a sequence runs on into another document, as in training.
-    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False, use_cache=True)
-    start = torch.tensor(prompt, device=draws.device).expand(len(draws), -1)
-    with preallocated_cache(model, draws.shape[1]):
-        sequences: Tensor = model.generate(
-            input_ids=start, attention_mask=torch.ones_like(start), logits_processor=LogitsProcessorList([sample])
-        )
-    return sequences.cpu()
+    model.generation_config = GenerationConfig(max_new_tokens=steps, do_sample=False, use_cache=True)
+    processors = LogitsProcessorList([keep_only_chosen])
+    with preallocated_cache(model, steps):
+        return model.generate(input_ids=start, attention_mask=torch.ones_like(start), logits_processor=processors)
+
+
+@torch.no_grad()
+def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
+    """`draws` [sequences, new tokens] are uniform random numbers.
+
+    There is no end token: a sequence runs on into another document, as in training.
+    """
+
+    def choose(step: int, logits: Tensor) -> Tensor:
+        # Inverting the distribution takes one random number a token; torch.multinomial takes one a logit.
+        cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
+        if not cumulative[:, -1].isfinite().all():
+            raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
+        bar.update(len(logits))
+        return torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])
+
+    sequences, steps = draws.shape
+    start = torch.tensor(prompt, device=draws.device).repeat(sequences, 1)
+    if decoder := graph_decoder(model, sequences, len(prompt) + steps):
+        return _decode(decoder, start, steps, choose).cpu()
+    return _decode_in_transformers(model, start, steps, choose).cpu()
 
 
 def _batch_path(folder: Path, prompt: list[int], draws: Tensor) -> Path:

@@ -14,6 +14,7 @@ W4A16 = {"BF16": 1, "BITS": 4, "EXPONENT_BITS": 0, "RUN": 128, "ZEROS": 0, "X_BI
 INT8 = W4A16 | {"BITS": 8, "RUN": 0, "ZEROS": 1, "X_BITS": 8}
 FP8 = W4A16 | {"BF16": 0, "BITS": 8, "EXPONENT_BITS": 4, "X_BITS": 8, "X_FLOAT": 1, "X_GROUP": 128}
 FEW = {"TOKENS": 8, "PRODUCERS": 128, "RESIDENT": 1, "GATED": 0, "ROUTED": 0, "SPLIT": 1, "OWN_INBOX": 1, "FINISH": 0}
+FEW |= {"PANELS": 1, "ELECT": 0, "OVERLAPS": 0}
 MANY = FEW | {"TOKENS": 128, "SPLIT": 0}
 GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_MANTISSA": 7, "SCALE_EXPONENT": -126}
 GRID |= {"OFFSETS": 0, "HIGHEST_MULTIPLE": 0}
@@ -28,14 +29,20 @@ VARIANTS = {
         W4A16 | MANY | {"EXPONENT_BITS": 2, "RUN": 16},
         INT8 | MANY | {"ROUTED": 1},
         FP8 | FEW,
+        W4A16 | FEW | {"BITS": 2, "X_BITS": 8},
     ],
+    "add_norm": [{"BF16": 1, "THREADS": 256, "CHUNKS": 2}],
+    "rope": [{"BF16": 0, "HEAD": size} for size in (16, 256)],
+    "attention": [{"HEAD": 128, "GROUP": 4, "THREADS": 128}, {"HEAD": 16, "GROUP": 1, "THREADS": 512}],
+    "signs": [{"BF16": 1}],
+    "binary_gemm": [{"OCTETS": 8}],
     "dequantize": [
         W4A16 | {"BITS": 1},
         W4A16 | {"EXPONENT_BITS": 2, "RUN": 16},
         W4A16 | {"BITS": 8},
         W4A16 | {"BITS": 8, "EXPONENT_BITS": 4},
     ],
-    "large_gemm": [kind | {"PANELS": 2, "STAGES": 4} for kind in (INT8, FP8)],
+    "large_gemm": [kind | {"PANELS": 2, "STAGES": 4, "PING": 1, "RS": 1} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [grid | {"CANDIDATES": 20} for grid in (GRID, Q4_K, IQ4_XS)],

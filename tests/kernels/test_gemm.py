@@ -1,5 +1,7 @@
 """Each kernel against a dense float64 GEMM, on shapes either side of every tile's edge."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ from tests.tiny import gap
 
 pytestmark = pytest.mark.gpu
 INT4, INT8, FP8, E5M2 = (ELEMENTS[name] for name in ("int4", "int8", "fp8", "fp8_e5m2"))
+TERNARY, BINARY = ELEMENTS["ternary"], ELEMENTS["binary"]
+W1A1 = Scheme(Grid(BINARY, "channel"), Grid(BINARY, "channel"))
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4}  # about twice the rounding of the output
 
 
@@ -94,6 +98,8 @@ EIGHT_BIT = [
     Scheme(Grid(INT4, "group", 128), Grid(INT8, "channel")),
     Scheme(Grid(INT4, "group", 64), Grid(FP8, "channel")),
     Scheme(Grid(INT4, "channel"), Grid(INT8, "channel", None, False)),
+    Scheme(Grid(ELEMENTS["int2"], "group", 64), Grid(INT8, "channel")),
+    Scheme(Grid(TERNARY, "tensor"), Grid(INT8, "channel", None, False)),
 ]
 W4A16 = Scheme(Grid(INT4, "group", 128))
 SOME = [W4A16, Scheme(Grid(ELEMENTS["nvfp4"], "group", 16)), EIGHT_BIT[1], EIGHT_BIT[6], EIGHT_BIT[10]]
@@ -124,6 +130,30 @@ def test_experts(scheme, paths):
         compare(module, [x, counts.cumsum(0).int().cuda()], expected, 2)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_binary(dtype):
+    check(W1A1, dtype, [(192, 576), (7, 100), (264, 1280)], [1, 16, 257])
+
+
+@pytest.mark.parametrize("weights", ["binary", "ternary", "int2"])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 300, 1000), (40, 77, 2048), (700, 1000, 520)])
+def test_the_lowest_formats_give_exact_integers(weights, tokens, rows, columns):
+    """Every scale is one, and float16 holds each sum."""
+    if weights == "binary":
+        scheme = W1A1
+        x = torch.randint(2, (tokens, columns)) * 2 - 1
+    else:
+        scheme = Scheme(Grid(ELEMENTS[weights], "channel"), Grid(INT8, "tensor"), static=True)
+        x = torch.randint(-5, 6, (tokens, columns))
+        x[:, :2] = torch.tensor([-128, 127])
+    layer = random_layer(scheme, rows, columns, torch.half)
+    weight = replace(layer.weight, scales=torch.ones_like(layer.weight.scales))
+    layer = replace(layer, weight=weight, input_scale=torch.ones(1).cuda() if scheme.static else None)
+    expected = x @ weight.codes.cpu().long().T
+    assert expected.abs().max() <= 2048
+    assert torch.equal(KernelLinear([[layer]], None, torch.half)(x.half().cuda()).cpu().long(), expected)
+
+
 def test_a_gate_in_the_epilogue(paths):
     gate, value = (random_layer(W4A16, 201, 1152, torch.half) for _ in range(2))
     bias = torch.nn.Parameter(torch.randn(402, device="cuda").half())
@@ -136,7 +166,7 @@ def test_a_gate_in_the_epilogue(paths):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("scheme", [*SOME[:2], *EIGHT_BIT], ids=str)
+@pytest.mark.parametrize("scheme", [*SOME[:2], *EIGHT_BIT, W1A1], ids=str)
 def test_input_gradients_are_a_dense_layers(scheme, dtype):
     layers = [random_layer(scheme, 200, 384, dtype) for _ in range(3)]
     weights = [layer.weight.dequantize() for layer in layers]

@@ -45,7 +45,7 @@ def test_only_scales_and_norms_change_and_unseen_text_gains(family, settings, tm
 def test_the_gradient_is_that_of_the_whole_model(llama, tmp_path, quick, monkeypatch):
     found = []
     monkeypatch.setattr(
-        torch.optim.Adam, "step", lambda self: found.extend(group["params"][0].grad for group in self.param_groups)
+        torch.optim.Adam, "step", lambda self: found.extend(x.grad.clone() for x in self.param_groups[0]["params"])
     )
     monkeypatch.setattr(torch.optim.lr_scheduler.LambdaLR, "step", lambda _: None)
     ptq.quantize(llama, tmp_path, tune=1, group_size=32, **quick | COARSE)
@@ -89,3 +89,16 @@ def test_a_stop_while_the_scales_are_rewritten(stop, llama, tmp_path, quick, mon
 def test_what_cannot_be_tuned_is_refused(settings, llama, tmp_path):
     with pytest.raises(ptq.PtqError, match="--tune needs"):
         ptq.quantize(llama, tmp_path, tune=1, **settings)
+
+
+@pytest.mark.gpu
+def test_a_graph_changes_no_byte(llama, quick, tmp_path, monkeypatch):
+    settings = quick | {"method": "rtn", "bits": 3, "tune": 12, "samples": 64, "device": "cuda", "dtype": "bfloat16"}
+    capture, graphs = tuning.capture_graph, []
+    monkeypatch.setattr(tuning, "capture_graph", lambda *args: graphs.append(capture(*args)) or graphs[-1])
+    result = ptq.quantize(llama, tmp_path / "graph", **settings)
+    assert graphs[0] is not None
+    assert any("Tuning lowered" in note for note in result["notes"])
+    monkeypatch.setattr(tuning, "capture_graph", lambda *_: None)
+    ptq.quantize(llama, tmp_path / "eager", **settings)
+    torch.testing.assert_close(tensors_in(tmp_path / "graph"), tensors_in(tmp_path / "eager"), rtol=0, atol=0)

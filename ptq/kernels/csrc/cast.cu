@@ -55,11 +55,6 @@ struct Reach {
   }
 };
 
-INLINE void unpack(const uint4& chunk, float (&values)[8]) {
-  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-  UNROLL for (int i = 0; i < 8; ++i) values[i] = to_float(u16(words[i / 2] >> 16 * (i % 2)));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     cast(const uint4* x, const float* stored_scale, const float* stored_zero, uint2* codes, float* scales, float* zeros,
          int M, int K) {

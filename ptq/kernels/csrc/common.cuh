@@ -52,3 +52,20 @@ INLINE void wait_for_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Eight 16-bit floats, as one load brings them.
+INLINE void unpack(const uint4& chunk, float (&values)[8]) {
+  const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+  UNROLL for (int i = 0; i < 8; ++i) values[i] = to_float(u16(words[i / 2] >> 16 * (i % 2)));
+}
+
+INLINE uint4 pack(const float (&v)[8]) {
+  return {to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]), to_halves(v[6], v[7])};
+}
+
+// Over each set of so many neighbouring lanes.
+template <int LANES = 32>
+INLINE float sum_over_lanes(float value) {
+  UNROLL for (int gap = LANES / 2; gap; gap /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, gap);
+  return value;
+}

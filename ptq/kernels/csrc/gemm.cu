@@ -1,7 +1,7 @@
 // out[M, N] = x[M, K] * W[N, K]^T + bias, for every kind of weight in weights.cuh. An odd N pads out's rows.
 //
-// A tile is 128 rows by TOKENS tokens. W is the tensor cores' larger operand, so that as few as 8 tokens
-// fill the other. PRODUCERS threads keep a ring of stages full, while eight warps decode and multiply.
+// A tile is PANELS of 128 rows by TOKENS tokens. W is the tensor cores' larger operand, so that as few as 8 tokens
+// fill the other. PRODUCERS threads keep a ring of stages full, while eight warps a panel decode and multiply.
 // The weights do not depend on earlier kernels, so the ring fills with them while those finish.
 //
 // X_GROUP   columns to a scale of x, whose scales are [group][token]; 0 for one to a token
@@ -14,7 +14,8 @@
 #include "tensor_cores.cuh"
 #include "weights.cuh"
 
-constexpr int CONSUMERS = 32 * WARPS, MAX_STAGES = 32, OCTETS = TOKENS / 8, X_TILES = X_BITS / 8;
+constexpr int CREW = WARPS * PANELS, CONSUMERS = 32 * CREW, ROWS = SIDE * PANELS;
+constexpr int MAX_STAGES = 32, OCTETS = TOKENS / 8, UNITS_OF_TILE = OCTETS * CREW, X_TILES = X_BITS / 8;
 // Sums move to float32 totals where scales change, and in FP8, whose tensor cores keep few bits of a long sum.
 #define PROMOTE (X_BITS == 8 && (RUN || X_FLOAT))
 constexpr int WIDEST = WARPGROUPS ? 128 : 32, WIDTH = TOKENS < WIDEST ? TOKENS : WIDEST, PARTS = TOKENS / WIDTH;
@@ -29,7 +30,7 @@ struct Inputs {
 };
 
 struct Weights {
-  WeightTile weight_tile;
+  WeightTile weight_tiles[PANELS];
 #if X_GROUP
   float x_scales[RUNS][TOKENS];
 #endif
@@ -61,8 +62,8 @@ struct Cursor {
   int pitch, tokens_left;
 
   INLINE Cursor(u16* out, int N, const Tile& tile, int unit) {
-    const int lane = threadIdx.x % 32, n = SIDE * tile.panel + 16 * (unit % WARPS) + lane / 4 * 2;
-    const int token = tile.first_token + unit / WARPS * 8 + lane % 4 * 2;
+    const int lane = threadIdx.x % 32, n = SIDE * tile.panel + 16 * (unit % CREW) + lane / 4 * 2;
+    const int token = tile.first_token + unit / CREW * 8 + lane % 4 * 2;
     pitch = GATED ? N / 2 : N + N % 2;
     place = out + u64(token) * pitch + (GATED ? n / 2 : n);
     tokens_left = n < N ? tile.end_token - token : 0;
@@ -108,29 +109,32 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
   Inputs* inputs = reinterpret_cast<Inputs*>(memory + 1024);
   Weights* weights = reinterpret_cast<Weights*>(inputs + stages);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
-  const int panels = (N + SIDE - 1) / SIDE, steps = (K + SIDE - 1) / SIDE, tiles = token_tiles * panels;
+  const int panels = (N + SIDE - 1) / SIDE, steps = (K + SIDE - 1) / SIDE;
+  const int row_tiles = (N + ROWS - 1) / ROWS, tiles = token_tiles * row_tiles;
 
   auto find = [&](int index) {
-    const int2 place = locate<2048 / TOKENS>(index, token_tiles, panels);
+    const int2 place = locate<2048 / TOKENS>(index, token_tiles, row_tiles);
     const int3 tokens = ROUTED ? route(ends, experts, place.x) : int3{0, TOKENS * place.x, M};
     const int first = SPLIT ? steps * blockIdx.x / gridDim.x : 0, end = SPLIT ? steps * (blockIdx.x + 1) / gridDim.x : steps;
-    return Tile{place.y, tokens.x * panels + place.y, tokens.y, tokens.z, first, end};
+    return Tile{PANELS * place.y, tokens.x * panels + PANELS * place.y, tokens.y, tokens.z, first, end};
   };
-  auto shares_of = [&](int unit) { return scratch + (u64(blockIdx.y) * OCTETS * WARPS + unit) * gridDim.x * 32; };
+  // A tile that reaches past the last panel reads that one again.
+  auto stored_panel = [&](const Tile& tile, int offset) { return tile.stored_panel + min(offset, panels - 1 - tile.panel); };
+  auto shares_of = [&](int unit) { return scratch + (u64(blockIdx.y) * UNITS_OF_TILE + unit) * gridDim.x * 32; };
 
 #if FINISH
   wait_for_inputs();
-  for (int unit = blockIdx.x + gridDim.x * warp; unit < OCTETS * WARPS; unit += gridDim.x * WARPS)
+  for (int unit = blockIdx.x + gridDim.x * warp; unit < UNITS_OF_TILE; unit += gridDim.x * WARPS)
     Cursor(out, N, find(blockIdx.y), unit).store(add_shares(shares_of(unit)));
 #else
   if (threadIdx.x < stages) {
     set_up(full[threadIdx.x], !HOPPER ? PRODUCERS : X_GROUP ? 33 : 1);
-    set_up(empty[threadIdx.x], CONSUMERS);
+    set_up(empty[threadIdx.x], ELECT ? CREW : CONSUMERS);
   }
 #if SPLIT && HOPPER
   if (threadIdx.x == 32) {
     set_up(delivered, 1);
-    arrive_expecting(delivered, (OCTETS * WARPS - blockIdx.x + gridDim.x - 1) / gridDim.x * gridDim.x * 512);
+    arrive_expecting(delivered, (UNITS_OF_TILE - blockIdx.x + gridDim.x - 1) / gridDim.x * gridDim.x * 512);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 #endif
@@ -139,19 +143,24 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
   if (OWN_INBOX) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");  // tells the others that this block has started
 #endif
 
+  auto release = [&](int stage) {
+    if (ELECT) __syncwarp();
+    if (!ELECT || lane == 0) arrive(empty[stage]);
+  };
   Turn turn;
-  if (warp >= WARPS) {
+  if (warp >= CREW) {
 #if HOPPER && PRODUCERS == 128
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PANELS == 1 ? 40 : 32));
 #endif
     const int thread = threadIdx.x - CONSUMERS;
     auto fetch_weights = [&](int stage, const Tile& tile, int step) {
-      const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
 #if HOPPER
       if (thread) return;
-      arrive_expecting(full[stage], sizeof(WeightTile) + sizeof(Inputs));
-      copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
+      arrive_expecting(full[stage], PANELS * sizeof(WeightTile) + sizeof(Inputs));
+      UNROLL for (int p = 0; p < PANELS; ++p)
+        copy_bytes(&weights[stage].weight_tiles[p], weight_tiles + u64(stored_panel(tile, p)) * steps + step, sizeof(WeightTile), full[stage]);
 #else
+      const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
       for (int i = 16 * thread; i < sizeof(WeightTile); i += 16 * PRODUCERS)
         copy_async<16>(reinterpret_cast<u8*>(&weights[stage]) + i, reinterpret_cast<const u8*>(weight_tile) + i);
 #endif
@@ -178,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       if (!HOPPER || X_GROUP) arrive_after_copies(full[stage]);
     };
 
-    if (!HOPPER || warp == WARPS) {
+    if (!HOPPER || warp == CREW) {
       int ahead = 0;
       if (!ROUTED) {
         const Tile tile = find(blockIdx.y);
@@ -206,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
 #endif
   } else {
 #if HOPPER && PRODUCERS == 128
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PANELS == 1 ? 232 : 112));
 #endif
     wait_for_inputs();
     for (int index = blockIdx.y; index < tiles; index += gridDim.y) {
@@ -216,19 +225,20 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       int last_stage = 0;
       _Pragma("unroll 1") for (int step = tile.first_step; step < tile.end_step; ++step, turn.next(stages)) {
         const Weights& here = weights[turn.stage];
+        const WeightTile& weight_tile = here.weight_tiles[PANELS == 1 ? 0 : warp / WARPS];
         const u32 x_tiles = shared_address(&inputs[turn.stage]);
         Operand w[SLICES];
         wait(full[turn.stage], turn.lap);
 #if PROMOTE
         constexpr int LENGTH = RUN ? RUN / 32 : SLICES;
-        decode(w, here.weight_tile, 0), decode(w + 2, here.weight_tile, 1);
+        decode(w, weight_tile, 0), decode(w + 2, weight_tile, 1);
         UNROLL for (int run = 0; run < SLICES / LENGTH; ++run) UNROLL for (int part = 0; part < PARTS; ++part) {
           Sum sums[WIDTH / 2];
           begin_mma();
           multiply<WIDTH, LENGTH>(sums, w + run * LENGTH, x_tiles + 128 * WIDTH * part, run * LENGTH, false);
           commit_mma();
 #if RUN
-          const float2 rows = here.weight_tile.qparams[run][threadIdx.x / 4];
+          const float2 rows = weight_tile.qparams[run][panel_thread() / 4];
 #else
           const float2 rows = {1.f, 1.f};
 #endif
@@ -243,31 +253,31 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
             totals[part][i] += float(sums[i]) * (i % 2 ? tokens.y : tokens.x) * (i / 2 % 2 ? rows.y : rows.x);
           }
         }
-        arrive(empty[turn.stage]);
+        release(turn.stage);
 #else
         // One half is decoded while the other is multiplied.
         UNROLL for (int half = 0; half < 2; ++half) {
           const int first = half * SLICES / 2;
-          decode(w + first, here.weight_tile, half);
+          decode(w + first, weight_tile, half);
           begin_mma();
           UNROLL for (int part = 0; part < PARTS; ++part)
             multiply<WIDTH, SLICES / 2>(totals[part], w + first, x_tiles + 128 * (first / 4 * TOKENS + part * WIDTH), first % 4, true);
           commit_mma();
-          wait_for_mma<1>();
-          if (WARPGROUPS && half == 0 && step > tile.first_step) arrive(empty[last_stage]);
+          wait_for_mma<OVERLAPS>();
+          if (OVERLAPS && half == 0 && step > tile.first_step) release(last_stage);
         }
-        if (!WARPGROUPS) arrive(empty[turn.stage]);
+        if (!OVERLAPS) release(turn.stage);
         last_stage = turn.stage;
 #endif
       }
 #if WARPGROUPS && !PROMOTE
       wait_for_mma<0>();
       UNROLL for (int part = 0; part < PARTS; ++part) pin(totals[part]);
-      arrive(empty[last_stage]);
+      if (OVERLAPS) release(last_stage);
 #endif
 
       // Scaling is linear, so each share of K is scaled by itself, and only the first takes the offsets.
-      const int n = SIDE * tile.panel + threadIdx.x / 4 * 2, pair = tile.stored_panel * (SIDE / 2) + threadIdx.x / 4;
+      const int n = SIDE * tile.panel + threadIdx.x / 4 * 2, pair = stored_panel(tile, warp / WARPS) * (SIDE / 2) + panel_thread() / 4;
       const bool leads = !SPLIT || blockIdx.x == 0;
       const float2 scales = RUN && !BYTE_SCALES ? float2{1.f, 1.f} : row_scales[pair];
       const int2 sums = X_BITS == 8 && ZEROS && leads ? row_sums[pair] : int2{};
@@ -295,11 +305,11 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       if (!OWN_INBOX) arrive_in_cluster();
       wait_for_cluster();
       UNROLL for (int j = 0; j < OCTETS; ++j) {
-        const u32 unit = WARPS * j + warp, round = unit * inverse >> 16;
+        const u32 unit = CREW * j + warp, round = unit * inverse >> 16;
         send(inbox + (round * gridDim.x + blockIdx.x) * 32 + lane, unit - round * gridDim.x, four(j), delivered);
       }
       wait(delivered, 0);
-      for (int round = warp, unit; (unit = round * gridDim.x + blockIdx.x) < OCTETS * WARPS; round += WARPS)
+      for (int round = warp, unit; (unit = round * gridDim.x + blockIdx.x) < UNITS_OF_TILE; round += CREW)
         Cursor(out, N, tile, unit).store(add_shares(inbox + round * gridDim.x * 32));
 #endif
       if (SPLIT) break;

@@ -70,6 +70,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (PING && warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
     for (int tile = blockIdx.x; tile < token_tiles * row_tiles; tile += gridDim.x) {
       const int2 first = find(tile);
       const int tokens[2] = {min(first.x + 16 * warp + g, M - 1), min(first.x + 16 * warp + g + 8, M - 1)};
@@ -88,11 +89,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         const auto& stage = shared.stages[turn.stage];
         float scales[PANELS][2];
         wait(shared.full[turn.stage], turn.lap);
+        Operand a[4];
+        if (RS) UNROLL for (int i = 0; i < 4; ++i)
+          asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(a[i][0]), "=r"(a[i][1]), "=r"(a[i][2]), "=r"(a[i][3])
+                       : "r"(shared_address(stage.x) + swizzled(16 * warp + lane % 16, 2 * i + lane / 16)) : "memory");
         UNROLL for (int p = 0; p < PANELS; ++p) {
           Sum sums[64];
+          if (PING) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
           begin_mma();
-          multiply_stage(sums, stage.x[64 * (warp / 4)], stage.w[SIDE * p], false);
+          if (RS) multiply<128, 4>(sums, a, shared_address(stage.w[SIDE * p]), 0, false);
+          else multiply_stage(sums, stage.x[64 * (warp / 4)], stage.w[SIDE * p], false);
           commit_mma();
+          if (PING) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
           if (p == 0) {
             UNROLL for (int i = 0; i < 2 * PANELS; ++i) scales[i / 2][i % 2] = coming[i % 2] * (RUN ? coming[2 + i / 2] : 1.f);
             ask(min(step + 1, steps - 1));

@@ -48,6 +48,9 @@ struct WeightTile {
 #endif
 };
 
+// A thread's place among the eight warps that share a weight tile.
+INLINE u32 panel_thread() { return threadIdx.x % (32 * WARPS); }
+
 INLINE u32 mask_or(u32 value, u32 mask, u32 other) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
@@ -130,17 +133,17 @@ INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, QParams qparams) {
 
 INLINE QParams qparams_of(const WeightTile& weight_tile, int half, int column) {
 #if BYTE_SCALES
-  const uint2 words = weight_tile.scales[half][threadIdx.x / 4];
+  const uint2 words = weight_tile.scales[half][panel_thread() / 4];
   const u32 word = column < 32 ? words.x : words.y;
   return {mask_or(__funnelshift_r(word, word, column / 16 % 2 * 8), both(0x0ff0), both(0x6000))};
 #else
-  return weight_tile.qparams[(64 * half + column) / RUN][threadIdx.x / 4];
+  return weight_tile.qparams[(64 * half + column) / RUN][panel_thread() / 4];
 #endif
 }
 
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
   Words codes[LOADS];
-  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = weight_tile.codes[half][i][threadIdx.x];
+  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = weight_tile.codes[half][i][panel_thread()];
   UNROLL for (int pair = 0; pair < 16; ++pair)
     slices[pair / 4][pair % 4] = weights_of(codes, pair, qparams_of(weight_tile, half, pair / 2 * 8));
 }
@@ -148,7 +151,7 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
 #elif BITS == 8
 
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
+  const int lane = threadIdx.x % 32, row = panel_thread() / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
   UNROLL for (int i = 0; i < 2; ++i)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(slices[i][0]), "=r"(slices[i][1]), "=r"(slices[i][2]), "=r"(slices[i][3])
@@ -157,11 +160,12 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
 
 #else
 
-// Four bits become eight: E4M3 by table, or INT8 at 16 times their value, which the scales make up for.
+// Codes become bytes: E4M3 by table, or INT8 with the code in its top bits, which the scales make up for.
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
-  const Words codes = weight_tile.codes[half][0][threadIdx.x];
+  const Words codes = weight_tile.codes[half][0][panel_thread()];
   UNROLL for (int i = 0; i < 8; ++i) {
-    const u32 word = codes.word[i / 2];
+    constexpr int PER_BYTE = 8 / BITS;
+    const u32 word = codes.word[i / PER_BYTE];
 #if X_FLOAT
     const int shift = 16 * (i % 2);
     const u32 sizes = (word & 0x77777777) >> shift, sides = mask_or(word >> 1, 0x44444444, 0x32103210) >> shift;
@@ -171,7 +175,9 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
     };
     slices[i / 4][i % 4] = pick(pick(0xcaccced0, 0xb8c0c4c8, sizes), pick(0x44403800, 0x4e4c4a48, sizes), sides);
 #else
-    asm("lop3.b32 %0, %1, 0xf0f0f0f0, %2, 0x6a;" : "=r"(slices[i / 4][i % 4]) : "r"(i % 2 ? word : word << 4), "r"(0x80808080));
+    constexpr u32 TOP_BITS = u8(0xff00 >> BITS) * 0x01010101u;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(slices[i / 4][i % 4])
+        : "r"(word << BITS * (PER_BYTE - 1 - i % PER_BYTE)), "n"(TOP_BITS), "r"(0x80808080));
 #endif
   }
 }

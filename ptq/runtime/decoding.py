@@ -1,0 +1,142 @@
+"""Decode with a static cache. On a GPU each step is one CUDA graph, so that Python does not set the pace."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StaticCache
+from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
+
+from ptq.kernels.gpu import has_kernels
+from ptq.model.architecture import find_blocks
+from ptq.model.call import replaced_forward
+from ptq.runtime.plain_blocks import FusedBlocks, find_plain_blocks
+from ptq.util.graphs import capture_graph
+
+Forward = Callable[[Tensor, Tensor], Tensor]  # of tokens and positions, the last position's logits
+
+
+class Decoder:
+    """Decodes sequences of one length side by side, up to the cache's capacity."""
+
+    def __init__(self, forward: Forward, reset: Callable[[], None], device: torch.device, is_fused: bool) -> None:
+        self.forward = forward
+        self.forward_one = forward
+        self.reset = reset
+        self.is_fused = is_fused
+        self.position = torch.zeros(1, 1, dtype=torch.long, device=device)
+        self.logits = torch.empty(0)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.graph is None:
+            return "eager"
+        return "fused graph" if self.is_fused else "graph"
+
+    def prefill(self, prompts: Tensor) -> Tensor:
+        """Starts anew. Returns the next token's logits, [sequences, vocabulary]."""
+        self.reset()
+        self.position.fill_(prompts.shape[1])
+        return self.forward(prompts, torch.arange(prompts.shape[1], device=prompts.device)[None])
+
+    def _advance(self, tokens: Tensor) -> Tensor:
+        logits = self.forward_one(tokens, self.position)
+        self.position += 1
+        return logits
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Takes [sequences, 1]. The next step may overwrite the logits that it returns."""
+        if self.graph is None:
+            return self._advance(tokens)
+        self.tokens.copy_(tokens)
+        self.graph.replay()
+        return self.logits
+
+    def capture(self, sequences: int) -> bool:
+        """Turns a step into a CUDA graph, unless the model's code waits for a value from the GPU."""
+        self.tokens = self.position.new_ones(sequences, 1)
+        self.prefill(self.tokens)
+        self._advance(self.tokens)
+
+        def advance() -> None:
+            self.logits = self._advance(self.tokens)
+
+        self.graph = capture_graph(advance, self.tokens.device)
+        return self.graph is not None
+
+
+def _last_logits(model: Any, tokens: Tensor, positions: Tensor, **keywords: Any) -> Tensor:
+    return model(input_ids=tokens, position_ids=positions, logits_to_keep=1, **keywords).logits[:, -1]
+
+
+def _decoder_on(model: Any, cache: StaticCache) -> Decoder:
+    # The keyword depends on transformers' version.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keywords: dict[str, Any] = {keyword: cache, "use_cache": True}
+    return Decoder(partial(_last_logits, model, **keywords), cache.reset, model.device, is_fused=False)
+
+
+def eager_decoder(model: Any, capacity: int) -> Decoder:
+    """The model's own code, on any device."""
+    return _decoder_on(model, StaticCache(model.config, max_cache_len=capacity))
+
+
+def fused_decoder(model: Any, sequences: int, capacity: int) -> Decoder | None:
+    """None unless the blocks are plain."""
+    blocks = list(model.get_submodule(find_blocks(model)))
+    plain_blocks = find_plain_blocks(model, blocks, capacity)
+    if plain_blocks is None:
+        return None
+    fused = FusedBlocks(plain_blocks, sequences, capacity)
+    ready_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=model.device)  # spares the model making one
+
+    def forward(tokens: Tensor, positions: Tensor) -> Tensor:
+        with (
+            replaced_forward(blocks[:1], partial(fused, positions)),
+            replaced_forward(blocks[1:], lambda hidden, *_, **__: hidden),
+        ):
+            return _last_logits(model, tokens, positions, attention_mask=ready_mask, use_cache=False)
+
+    return Decoder(forward, lambda: None, model.device, is_fused=True)
+
+
+def graph_decoder(model: Any, sequences: int, capacity: int) -> Decoder | None:
+    """None where a step cannot be a CUDA graph: without a GPU, or if the model has a state that is not a KV cache."""
+    takes_positions = {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
+    if model.device.type != "cuda" or not takes_positions or not model._supports_attention_backend:
+        return None
+    capacity = max(capacity, 2)  # capturing takes two positions
+    cache: Any = StaticCache(model.config, max_cache_len=capacity)
+    if any(type(layer) not in (StaticLayer, StaticSlidingWindowLayer) for layer in cache.layers):
+        return None
+    decoder = None
+    sees_all_positions = all(layer.max_cache_len == capacity for layer in cache.layers)
+    if sees_all_positions and has_kernels(model.device) and model.config.dtype in (torch.float16, torch.bfloat16):
+        decoder = fused_decoder(model, sequences, capacity)
+    if decoder is None and model._can_compile_fullgraph:
+        # A sliding layer counts its tokens in Python, which a graph would miss. The mask alone makes the window.
+        cache.layers = [StaticLayer(capacity) for _ in cache.layers]
+        decoder = _decoder_on(model, cache)
+    return decoder if decoder and decoder.capture(sequences) else None
+
+
+def end_tokens(config: GenerationConfig) -> list[int]:
+    ends = config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def greedy_tokens(decoder: Decoder, prompt: Tensor, count: int, ends: list[int]) -> Iterator[int]:
+    """For one sequence. The last is the first of `ends` to come."""
+    token = decoder.prefill(prompt).argmax(-1, keepdim=True)
+    for remaining in reversed(range(count)):
+        chosen = int(token)
+        goes_on = remaining and chosen not in ends
+        if goes_on:  # the GPU works on this while the caller takes the token
+            token = decoder.step(token).argmax(-1, keepdim=True)
+        yield chosen
+        if not goes_on:
+            return
