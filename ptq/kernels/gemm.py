@@ -1,7 +1,8 @@
 """The GEMM of activations with a packed weight, as a torch op."""
 
 import ctypes
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import linear, silu
 
 from ptq.kernels.binary import binary_gemm
 from ptq.kernels.gpu import is_hopper, lacks_fp8, properties
-from ptq.kernels.launch import aligned, as_op, launch, tensor_map
+from ptq.kernels.launch import Kernel, aligned, as_op, launch, tensor_map
 from ptq.kernels.layout import SIDE, Layout
 from ptq.kernels.tiling import Tiling, choose_tiling, expert_tiling, has_own_inbox, pipeline_size, prefers_single_warps
 from ptq.util.arithmetic import ceil_div
@@ -19,18 +20,27 @@ from ptq.util.arithmetic import ceil_div
 MAX_TOKENS_BEFORE_CUBLAS = 128
 CONSUMER_THREADS = 256
 LARGE_TILE_TOKENS = 128
+FINISH_OCTETS = 2  # of 8 tokens, for each block that adds streamed shares
 NO_TENSOR_MAP = ctypes.create_string_buffer(128)
 
 
-class Operands(NamedTuple):
-    """In the order of the kernels' parameters."""
+class Problem(NamedTuple):
+    """All that decides how a GEMM is launched."""
 
-    x_scales: Tensor | None
-    x_zeros: Tensor | None
-    tiles: Tensor
-    row_scales: Tensor | None
-    row_sums: Tensor | None
-    bias: Tensor | None
+    tokens: int
+    rows: int
+    columns: int
+    experts: int | None
+    tile_bytes: int
+    layout: Layout
+    one_scale_per_tile: bool
+    gated: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
+# Of x, the operands in the order of the kernels' parameters, the experts' ends, and the output.
+Run = Callable[[Tensor, tuple[Tensor | None, ...], Tensor | None, Tensor], None]
 
 
 @cache
@@ -54,79 +64,90 @@ def _gate(out: Tensor) -> Tensor:
     return silu(out[:, ::2]).mul_(out[:, 1::2])
 
 
-def _launch_large_gemm(x: Tensor, operands: Operands, out: Tensor, layout: Layout) -> None:
-    gpu = properties(x.device)
-    rows = out.shape[1]
-    token_tiles = ceil_div(len(x), LARGE_TILE_TOKENS)
-    double_panels_fill_gpu = token_tiles * ceil_div(rows, 2 * SIDE) > gpu.multi_processor_count // 2
+def _large_gemm_run(problem: Problem) -> Run:
+    gpu = properties(problem.device)
+    token_tiles = ceil_div(problem.tokens, LARGE_TILE_TOKENS)
+    double_panels_fill_gpu = token_tiles * ceil_div(problem.rows, 2 * SIDE) > gpu.multi_processor_count // 2
     panels = 2 if double_panels_fill_gpu else 1
-    blocks = min(gpu.multi_processor_count, token_tiles * ceil_div(rows, SIDE * panels))
-    constants = {"HOPPER": 1, "WARPGROUPS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels), "PING": 0, "RS": 0}
-    constants |= _constants(layout, out.dtype)
-    arguments = (*operands, out, *out.shape, x.shape[1])
-    threads = CONSUMER_THREADS + 128
-    shared_bytes = gpu.shared_memory_per_block_optin
-    x_map = tensor_map(x, LARGE_TILE_TOKENS)
-    launch("large_gemm", constants, x.device, (blocks, 1), threads, arguments, shared_bytes, True, first_argument=x_map)
+    blocks = min(gpu.multi_processor_count, token_tiles * ceil_div(problem.rows, SIDE * panels))
+    constants = {"HOPPER": 1, "WARPGROUPS": 1, "X_IN_REGISTERS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
+    constants |= _constants(problem.layout, problem.dtype) | {"PING": 1, "RS": 1, "BULK": 1, "BAND_HEIGHT": 16}
+    launch_size = ((blocks, 1), CONSUMER_THREADS + 128, gpu.shared_memory_per_block_optin)
+    kernel = Kernel("large_gemm", tuple(constants.items()), problem.device, *launch_size, early_start=True)
+    sizes = (problem.tokens, problem.rows, problem.columns)
+    return lambda x, operands, _, out: kernel((*operands, out, *sizes), tensor_map(x, LARGE_TILE_TOKENS))
 
 
-def _launch_gemm(
-    x: Tensor, operands: Operands, expert_ends: Tensor | None, out: Tensor, layout: Layout, rows: int, tiling: Tiling
-) -> None:
-    device = x.device
+def _gemm_run(problem: Problem, tiling: Tiling) -> Run:
+    device = problem.device
+    layout = problem.layout
     gpu = properties(device)
     hopper = is_hopper(device)
-    tokens, columns = x.shape
-    _, steps, tile_bytes = operands.tiles.shape
-    experts = 1 if expert_ends is None else len(expert_ends)
+    experts = problem.experts or 1
     # Enough for any routing: each expert may leave its last tile nearly empty.
-    token_tiles = min(tokens, (tokens + experts * (tiling.tokens - 1)) // tiling.tokens)
-    output_tiles = token_tiles * ceil_div(rows, SIDE * tiling.panels)
-    is_split = tiling.split_k > 1
-    blocks = output_tiles if is_split else min(output_tiles, gpu.multi_processor_count * tiling.resident)
-    steps_per_block = ceil_div(steps, tiling.split_k) * ceil_div(output_tiles, blocks)
+    token_tiles = min(problem.tokens, (problem.tokens + experts * (tiling.tokens - 1)) // tiling.tokens)
+    tiles = token_tiles * ceil_div(problem.rows, SIDE)
+    slots = gpu.multi_processor_count * tiling.resident
+    streamed_tiles = tiles % slots if tiling.sharers else 0
+    blocks = tiles if tiling.split_k > 1 else min(max(tiles, tiling.sharers), slots)
+    steps_per_block = ceil_div(ceil_div(problem.columns, SIDE), tiling.split_k) * ceil_div(tiles, blocks)
     memory = gpu.shared_memory_per_multiprocessor
-    stages, shared_bytes = pipeline_size(tiling, layout, tile_bytes, steps_per_block, memory, hopper)
-    producers = 32 if hopper and tiling.tokens < 128 else 128
-    warpgroups = hopper and not prefers_single_warps(tiling.tokens, layout)
-    constants = _constants(layout, out.dtype) | {
+    stages, shared_bytes = pipeline_size(tiling, layout, problem.tile_bytes, steps_per_block, memory)
+    # A whole warpgroup of producers can give its registers to the consumers.
+    needs_more_registers = tiling.tokens > 128 or (tiling.tokens == 128 and layout.x_bits == 8)
+    producers = 32 if hopper and not needs_more_registers else 128
+    constants = _constants(layout, problem.dtype) | {
         "HOPPER": hopper,
-        "WARPGROUPS": warpgroups,
-        "OVERLAPS": warpgroups and tiling.tokens * tiling.panels**2 <= 256,
-        "ELECT": 0,
-        "PANELS": tiling.panels,
+        "WARPGROUPS": hopper and not prefers_single_warps(tiling.tokens, layout),
         "EMULATE_FP8": lacks_fp8(device),
         "TOKENS": tiling.tokens,
         "PRODUCERS": producers,
         "RESIDENT": tiling.resident,
-        "GATED": out.shape[1] < rows,
-        "ROUTED": expert_ends is not None,
-        "SPLIT": is_split,
+        "GATED": problem.gated,
+        "ROUTED": problem.experts is not None,
+        "SPLIT": tiling.split_k > 1,
+        "STREAMED": streamed_tiles > 0,
         "OWN_INBOX": has_own_inbox(tiling),
         "FINISH": 0,
     }
-    grid = (tiling.split_k, blocks)
-    # Without clusters, partial sums meet in global memory, and a second launch adds them.
-    scratch = None
-    if is_split and not hopper:
-        scratch = torch.empty(*grid, tiling.tokens, SIDE, dtype=torch.float32, device=device)
-    x_map = tensor_map(x, tiling.tokens) if hopper else NO_TENSOR_MAP
-    arguments = (x, *operands, expert_ends, scratch, out, tokens, rows, columns, experts, token_tiles, stages)
-    threads = CONSUMER_THREADS * tiling.panels + producers
-    cluster = tiling.split_k if hopper else 1
-    launch("gemm", constants, device, grid, threads, arguments, shared_bytes, True, cluster, x_map)
-    if scratch is not None:
-        launch(
-            "gemm", constants | {"FINISH": 1}, device, grid, CONSUMER_THREADS, arguments, 0, True, first_argument=x_map
-        )
+    launch_size = ((tiling.split_k, blocks), CONSUMER_THREADS + producers, shared_bytes)
+    kernel = Kernel("gemm", tuple(constants.items()), device, *launch_size, early_start=True, cluster=tiling.split_k)
+    finish = None
+    if streamed_tiles:
+        octets = min(FINISH_OCTETS, tiling.tokens // 8)
+        finish_constants = tuple((constants | {"FINISH": octets}).items())
+        finish_blocks = (tiling.tokens // 8 // octets, streamed_tiles)
+        finish = Kernel("gemm", finish_constants, device, finish_blocks, CONSUMER_THREADS, early_start=True)
+    sizes = (problem.tokens, problem.rows, problem.columns, experts, token_tiles)
+    schedule = (tiles - streamed_tiles, tiling.sharers, stages)
+    scratch_size = (tiling.sharers + streamed_tiles) * tiling.tokens * SIDE
+
+    def run(x: Tensor, operands: tuple[Tensor | None, ...], expert_ends: Tensor | None, out: Tensor) -> None:
+        x_map = tensor_map(x, tiling.tokens) if hopper else NO_TENSOR_MAP
+        scratch = x.new_empty(scratch_size, dtype=torch.float32) if finish else None
+        arguments = (x, *operands, expert_ends, scratch, out, *sizes, *schedule)
+        kernel(arguments, x_map)
+        if finish:
+            finish(arguments, x_map)
+
+    return run
 
 
-def _check_input(x: Tensor, operands: Operands, layout: Layout, dtype: torch.dtype) -> None:
-    has_right_dtype = layout.x_bits == 8 or x.dtype == dtype
-    has_right_bias = operands.bias is None or operands.bias.dtype == dtype
-    has_right_size = ceil_div(x.shape[1], SIDE) == operands.tiles.shape[1]
-    if not (has_right_dtype and has_right_bias and has_right_size and x.device == operands.tiles.device):
-        raise ValueError(f"A {dtype} layer on {operands.tiles.device} cannot take {x.dtype} {x.shape} on {x.device}")
+@lru_cache(4096)
+def plan_run(problem: Problem) -> Run:
+    """Cached, as planning takes longer than a small GEMM runs."""
+    layout = problem.layout
+    hopper = is_hopper(problem.device)
+    if problem.experts:
+        return _gemm_run(problem, expert_tiling(problem.tokens, problem.experts, layout, hopper))
+    panels = ceil_div(problem.rows, SIDE)
+    multiprocessors = properties(problem.device).multi_processor_count
+    needs_no_decoding = layout.bits == layout.x_bits and (problem.one_scale_per_tile or not layout.run)
+    suits_large_gemm = hopper and needs_no_decoding and problem.rows % 8 == 0 and not problem.gated
+    token_tiles = ceil_div(problem.tokens, LARGE_TILE_TOKENS)
+    if suits_large_gemm and token_tiles > 1 and 2 * panels * token_tiles > multiprocessors:
+        return _large_gemm_run(problem)
+    return _gemm_run(problem, choose_tiling(problem.tokens, panels, problem.columns, layout, multiprocessors, hopper))
 
 
 def _gemm(
@@ -146,33 +167,28 @@ def _gemm(
 ) -> Tensor:
     """x [tokens, in], or what `cast` made of it, times what `repack` gave. See gemm.cu."""
     layout = Layout(*layout_fields)
-    operands = Operands(x_scales, x_zeros, tiles, row_scales, row_sums, bias)
-    _check_input(x, operands, layout, dtype)
+    device = x.device
+    _, steps, tile_bytes = tiles.shape
+    has_right_dtypes = (layout.x_bits == 8 or x.dtype == dtype) and (bias is None or bias.dtype == dtype)
+    if not has_right_dtypes or ceil_div(x.shape[1], SIDE) != steps or device != tiles.device:
+        raise ValueError(f"A {dtype} layer on {tiles.device} cannot take {x.dtype} {x.shape} on {device}")
     if layout.x_bits == 1:
         out = binary_gemm(x, tiles, row_scales, bias, rows)
         return _gate(out) if gated else out
     x = aligned(x, 16 // x.itemsize)
-    tokens = len(x)
-    hopper = is_hopper(x.device)
-    if layout.x_bits == 16 and expert_ends is None and not hopper and tokens > MAX_TOKENS_BEFORE_CUBLAS:
-        out = linear(x, dequantize_tiles(tiles, row_scales, layout, (rows, x.shape[1]), dtype), bias)
+    tokens, columns = x.shape
+    if layout.x_bits == 16 and expert_ends is None and tokens > MAX_TOKENS_BEFORE_CUBLAS and not is_hopper(device):
+        out = linear(x, dequantize_tiles(tiles, row_scales, layout, (rows, columns), dtype), bias)
         return _gate(out) if gated else out
 
     # The kernel stores pairs of outputs, so an odd number of them is padded.
     out = x.new_empty(tokens, rows // 2 if gated else rows + rows % 2, dtype=dtype)
-    panels = ceil_div(rows, SIDE)
-    multiprocessors = properties(x.device).multi_processor_count
-    needs_no_decoding = layout.bits == layout.x_bits and (one_scale_per_tile or not layout.run)
-    suits_large_gemm = hopper and needs_no_decoding and rows % 8 == 0 and not gated
-    is_large = tokens > LARGE_TILE_TOKENS and 2 * panels * ceil_div(tokens, LARGE_TILE_TOKENS) > multiprocessors
-    if tokens and expert_ends is not None:
-        tiling = expert_tiling(tokens, len(expert_ends), layout, hopper)
-        _launch_gemm(x, operands, expert_ends, out, layout, rows, tiling)
-    elif suits_large_gemm and is_large:
-        _launch_large_gemm(x, operands, out, layout)
-    elif tokens:
-        tiling = choose_tiling(tokens, panels, x.shape[1], layout, multiprocessors, hopper)
-        _launch_gemm(x, operands, None, out, layout, rows, tiling)
+    if tokens:
+        experts = None if expert_ends is None else len(expert_ends)
+        run = plan_run(
+            Problem(tokens, rows, columns, experts, tile_bytes, layout, one_scale_per_tile, gated, dtype, device)
+        )
+        run(x, (x_scales, x_zeros, tiles, row_scales, row_sums, bias), expert_ends, out)
     if rows % 2:
         return out[:, :rows].clone(memory_format=torch.contiguous_format)
     return out

@@ -15,6 +15,8 @@ from ptq.kernels.gpu import architecture, kernel_obstacle, properties
 from ptq.util.arithmetic import padding_to
 from ptq.util.errors import PtqError
 
+Constants = tuple[tuple[str, int], ...]
+
 
 def aligned(x: Tensor, multiple: int) -> Tensor:
     """x with each row on a 16-byte boundary, as vector loads need; zeros fill the rows up."""
@@ -46,7 +48,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _load_function(name: str, constants: tuple[tuple[str, int], ...], device: torch.device, early_start: bool) -> Any:
+def _load_function(name: str, constants: Constants, device: torch.device, early_start: bool) -> Any:
     if obstacle := kernel_obstacle(device):
         raise PtqError(obstacle)
     image = cached_kernel(name, dict(constants), architecture(device))
@@ -101,31 +103,58 @@ def _attributes(early_start: bool, cluster: int) -> list[Any]:
     return attributes
 
 
-@functools.lru_cache(4096)
-def _bound_launch(
-    name: str,
-    constants: tuple[tuple[str, int], ...],
-    device: torch.device,
-    blocks: tuple[int, int],
-    threads: int,
-    shared_bytes: int,
-    early_start: bool,
-    cluster: int,
-    stream: int,
-) -> Callable[[int, int], Any]:
-    """All of a launch but its arguments. Making this takes longer than a small kernel runs."""
-    function = _load_function(name, constants, device, early_start)
-    from cuda.bindings import driver
+class Kernel:
+    """The kernel `name` of csrc/<name>.cu, compiled with `constants`, with all of a launch but its arguments.
 
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
-    config.hStream = driver.CUstream(stream)
-    if attributes := _attributes(early_start and properties(device).major >= 9, cluster):
-        config.attrs = attributes
-        config.numAttrs = len(attributes)
-    return functools.partial(driver.cuLaunchKernelEx, config, function)
+    With `early_start` (programmatic dependent launch, from Hopper on), a kernel may begin before the one
+    ahead of it has finished. It must call `wait_for_inputs` before it touches anything but its weights.
+    A `cluster` of blocks along the first dimension runs together, and can reach each other's shared memory.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        constants: Constants,
+        device: torch.device,
+        blocks: tuple[int, int],
+        threads: int,
+        shared_bytes: int = 0,
+        early_start: bool = False,
+        cluster: int = 1,
+    ) -> None:
+        with torch.cuda.device(device):
+            self.function = _load_function(name, constants, device, early_start)
+        from cuda.bindings import driver
+
+        @functools.cache
+        def config_for(stream: int) -> Any:
+            config = driver.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = *blocks, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.sharedMemBytes = shared_bytes
+            config.hStream = driver.CUstream(stream)
+            if attributes := _attributes(early_start and properties(device).major >= 9, cluster):
+                config.attrs = attributes
+                config.numAttrs = len(attributes)
+            return config
+
+        self.config_for = config_for
+        self.device_index = device.index
+        self.start = driver.cuLaunchKernelEx
+
+    def __call__(self, arguments: tuple[Any, ...], tensor_map: Any = None) -> None:
+        """Any `tensor_map` is the kernel's first parameter."""
+        slots = array("q", map(_argument, arguments))
+        address, count = slots.buffer_info()
+        pointers = array("q", range(address, address + 8 * count, 8))
+        if tensor_map is not None:
+            pointers.insert(0, ctypes.addressof(tensor_map))
+        config = self.config_for(torch._C._cuda_getCurrentRawStream(self.device_index))
+        with torch.cuda._DeviceGuard(self.device_index):
+            checked(self.start(config, self.function, pointers.buffer_info()[0], 0))
+
+
+_cached_kernel = functools.lru_cache(4096)(Kernel)  # making one takes longer than a small kernel runs
 
 
 def launch(
@@ -138,29 +167,16 @@ def launch(
     shared_bytes: int = 0,
     early_start: bool = False,
     cluster: int = 1,
-    first_argument: Any = None,
 ) -> None:
-    """Run the kernel `name` of csrc/<name>.cu, compiled with `constants`.
-
-    With `early_start` (programmatic dependent launch, from Hopper on), a kernel may begin before the one
-    ahead of it has finished. It must call `wait_for_inputs` before it touches anything but its weights.
-    A `cluster` of blocks along the first dimension runs together, and can reach each other's shared memory.
-    A `first_argument`, such as a tensor map, is passed by value ahead of the others.
-    """
-    slots = array("q", map(_argument, arguments))
-    address, count = slots.buffer_info()
-    pointers = array("q", range(address, address + 8 * count, 8))
-    if first_argument is not None:
-        pointers.insert(0, ctypes.addressof(first_argument))
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    with torch.cuda._DeviceGuard(device.index):
-        settings = (blocks, threads, shared_bytes, early_start, cluster, stream)
-        checked(_bound_launch(name, tuple(constants.items()), device, *settings)(pointers.buffer_info()[0], 0))
+    """See Kernel."""
+    kernel = _cached_kernel(name, tuple(constants.items()), device, blocks, threads, shared_bytes, early_start, cluster)
+    kernel(arguments)
 
 
 def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
     """Describes a matrix to Hopper's TMA, in swizzled tiles 128 bytes wide."""
-    return _tensor_map(matrix.data_ptr(), len(matrix), matrix.shape[1] * matrix.itemsize, tile_rows)
+    rows, columns = matrix.shape
+    return _tensor_map(matrix.data_ptr(), rows, columns * matrix.itemsize, tile_rows)
 
 
 @functools.lru_cache(1024)

@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
     tokens: int  # in an output tile
     split_k: int  # blocks that share one output tile, each taking some of the input columns
     resident: int  # blocks on a multiprocessor
-    panels: int = 1  # of 128 rows, in an output tile
+    sharers: int = 0  # blocks that share the steps of the last wave's tiles; see STREAMED in gemm.cu
 
 
 def prefers_single_warps(tile_tokens: int, layout: Layout) -> bool:
@@ -72,6 +72,8 @@ def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multip
             best = Tiling(tile_tokens, split_k, resident)
             best_occupancy = occupancy
     assert best is not None
+    if not hopper and best.split_k > 1:
+        return Tiling(tile_tokens, 1, best.resident, best.split_k * tiles)
     return best
 
 
@@ -81,15 +83,13 @@ def expert_tiling(tokens: int, experts: int, layout: Layout, hopper: bool) -> Ti
     return Tiling(tile_tokens, 1, _resident_choices(tile_tokens, layout, hopper)[0])
 
 
-def pipeline_size(
-    tiling: Tiling, layout: Layout, tile_bytes: int, steps: int, memory: int, hopper: bool
-) -> tuple[int, int]:
+def pipeline_size(tiling: Tiling, layout: Layout, tile_bytes: int, steps: int, memory: int) -> tuple[int, int]:
     """The number of stages, and the shared memory to ask for. What is left lets the next kernel start early."""
     scale_bytes = 4 * SIDE // layout.run if layout.x_group else 0
-    stage_bytes = tiling.panels * tile_bytes + tiling.tokens * (SIDE * layout.x_bits // 8 + scale_bytes)
+    stage_bytes = tile_bytes + tiling.tokens * (SIDE * layout.x_bits // 8 + scale_bytes)
     inbox_bytes = 0
-    if hopper and tiling.split_k > 1:
-        inbox_bytes = 4 * SIDE * tiling.panels * (tiling.tokens + padding_to(tiling.tokens, tiling.split_k))
+    if tiling.split_k > 1:
+        inbox_bytes = 4 * SIDE * (tiling.tokens + padding_to(tiling.tokens, tiling.split_k))
     own_inbox_bytes = inbox_bytes if has_own_inbox(tiling) else 0
     available = memory // tiling.resident - BARRIER_BYTES - DRIVER_BYTES - own_inbox_bytes
     stages = max(2, min(MAX_STAGES, steps, available // stage_bytes))

@@ -115,7 +115,7 @@ def graph_decoder(model: Any, sequences: int, capacity: int) -> Decoder | None:
         return None
     decoder = None
     sees_all_positions = all(layer.max_cache_len == capacity for layer in cache.layers)
-    if sees_all_positions and has_kernels(model.device) and model.config.dtype in (torch.float16, torch.bfloat16):
+    if sees_all_positions and has_kernels(model.device) and model.dtype in (torch.float16, torch.bfloat16):
         decoder = fused_decoder(model, sequences, capacity)
     if decoder is None and model._can_compile_fullgraph:
         # A sliding layer counts its tokens in Python, which a graph would miss. The mask alone makes the window.

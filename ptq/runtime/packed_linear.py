@@ -46,13 +46,17 @@ class PackedLinear(nn.Linear):
         return None if self.packed.bias is None else self.packed.bias[self.start : self.stop : self.step]
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.strided(x).contiguous()
+
+    def strided(self, x: Tensor) -> Tensor:
+        """The output, as a view of all that its launch computed."""
         if self.latest is None:
             return self.packed.forward(x)
         call = self.latest.input_and_output
         if self.start == 0 or call is None or call[0] is not x:
             call = (x, self.packed.forward(x))
         self.latest.input_and_output = None if self.is_last else call
-        return call[1][..., self.start : self.stop : self.step].contiguous()
+        return call[1][..., self.start : self.stop : self.step]
 
 
 def reference_layers(model: nn.Module) -> list[str]:

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ptq.kernels import block_ops
 from ptq.kernels.block_ops import Cache, Norm, Rotary
 from ptq.model.norms import rms_norm_epsilon
+from ptq.runtime.packed_linear import PackedLinear
 
 PROBE_TOKENS = 8
 # What the projections give while probing: q and k so large that a soft cap shows, and v so large that a clamp does.
@@ -156,13 +157,13 @@ class FusedBlocks:
         ]
         self.caches = []
         for parts in self.blocks:
-            heads, kv_heads = (layer.out_features // parts.head_size for layer in parts.projections[:2])
-            like = parts.norms[0].gain
-            self.caches.append(block_ops.empty_cache(sequences, heads, kv_heads, capacity, parts.head_size, like))
+            kv_heads = parts.projections[1].out_features // parts.head_size
+            self.caches.append(Cache(*parts.norms[0].gain.new_empty(2, sequences, kv_heads, capacity, parts.head_size)))
 
     def _attention(self, parts: PlainBlock, x: Tensor, rotary: Rotary, cache: Cache) -> Tensor:
-        q, k, v, output = parts.projections
-        queries = block_ops.rope(q(x), k(x), v(x), tuple(parts.head_norms), rotary, cache)
+        *inputs, output = parts.projections
+        q, k, v = (layer.strided(x) if isinstance(layer, PackedLinear) else layer(x) for layer in inputs)
+        queries = block_ops.rope(q, k, v, tuple(parts.head_norms), rotary, cache)
         tokens = x.shape[1]
         if tokens == 1:
             return output(block_ops.attend(queries, cache, rotary.positions, parts.scale))

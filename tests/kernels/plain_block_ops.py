@@ -29,6 +29,6 @@ def rope(q, k, v, head_norms, rotary, cache):
 
 
 def attend(queries, cache, position, scale):
-    keys, values = (x[:, :, : int(position) + 1].double() for x in cache[:2])
+    keys, values = (x[:, :, : int(position) + 1].double() for x in cache)
     grouped = queries.double().view(*keys.shape[:2], -1, keys.shape[-1])
     return ((grouped @ keys.mT * scale).softmax(-1) @ values).view_as(queries).to(queries.dtype)

@@ -17,10 +17,7 @@ def random(dtype, *shape):
 
 
 def random_cache(dtype, *sizes):
-    cache = block_ops.empty_cache(*sizes, random(dtype, 1))
-    cache.keys.normal_()
-    cache.values.normal_()
-    return cache
+    return block_ops.Cache(*random(dtype, 2, *sizes))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -37,10 +34,11 @@ def test_add_norm(size, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("head_size", block_ops.HEAD_SIZES)
 def test_rope_fills_only_its_positions(head_size, dtype):
-    q, k, v = (random(dtype, 2, 5, heads * head_size) for heads in (9, 3, 3))
+    q, k = random(dtype, 2, 5, 12 * head_size).split(9 * head_size, 2)
+    v = random(dtype, 2, 5, 3 * head_size)
     rotary = Rotary(random(dtype, 1, 5, head_size), random(dtype, 1, 5, head_size), torch.arange(4, 9).cuda()[None])
     for norms in ((), (Norm(random(dtype, head_size), 0.1), Norm(random(dtype, head_size), 0.1))):
-        cache = random_cache(dtype, 2, 9, 3, 11, head_size)
+        cache = random_cache(dtype, 2, 3, 11, head_size)
         expected_cache = block_ops.Cache(*(tensor.clone() for tensor in cache))
         expected = plain_block_ops.rope(q, k, v, norms, rotary, expected_cache)
         assert gap(block_ops.rope(q, k, v, norms, rotary, cache), expected) < TOLERANCE[dtype]
@@ -61,7 +59,7 @@ def test_rope_fills_only_its_positions(head_size, dtype):
     ],
 )
 def test_attention_reads_nothing_past_its_position(sequences, heads, kv_heads, head_size, capacity, dtype):
-    cache = random_cache(dtype, sequences, heads, kv_heads, capacity, head_size)
+    cache = random_cache(dtype, sequences, kv_heads, capacity, head_size)
     queries = random(dtype, sequences, 1, heads * head_size)
     for last in (capacity - 1, capacity // 2, 1, 0):
         cache.keys[:, :, last + 1 :] = torch.nan

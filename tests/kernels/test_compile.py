@@ -13,9 +13,10 @@ CAST = {"BF16": 1, "FLOAT": 0, "GROUP": 0, "STATIC": 0, "ZEROS": 0, "THREADS": 1
 W4A16 = {"BF16": 1, "BITS": 4, "EXPONENT_BITS": 0, "RUN": 128, "ZEROS": 0, "X_BITS": 16, "X_FLOAT": 0, "X_GROUP": 0}
 INT8 = W4A16 | {"BITS": 8, "RUN": 0, "ZEROS": 1, "X_BITS": 8}
 FP8 = W4A16 | {"BF16": 0, "BITS": 8, "EXPONENT_BITS": 4, "X_BITS": 8, "X_FLOAT": 1, "X_GROUP": 128}
-FEW = {"TOKENS": 8, "PRODUCERS": 128, "RESIDENT": 1, "GATED": 0, "ROUTED": 0, "SPLIT": 1, "OWN_INBOX": 1, "FINISH": 0}
-FEW |= {"PANELS": 1, "ELECT": 0, "OVERLAPS": 0}
-MANY = FEW | {"TOKENS": 128, "SPLIT": 0}
+FEW = {"TOKENS": 8, "PRODUCERS": 128, "RESIDENT": 1, "GATED": 0, "ROUTED": 0, "SPLIT": 0, "OWN_INBOX": 1, "FINISH": 0}
+FEW |= {"STREAMED": 1}
+MANY = FEW | {"TOKENS": 128, "STREAMED": 0}
+ATTENTION = {"HEAD": 128, "GROUP": 4, "THREADS": 128, "AT_ONCE": 4, "SPLIT": 0}
 GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_MANTISSA": 7, "SCALE_EXPONENT": -126}
 GRID |= {"OFFSETS": 0, "HIGHEST_MULTIPLE": 0}
 Q4_K = GRID | {"ZEROS": 1, "SIGNED": 0, "OFFSETS": 1, "HIGHEST_MULTIPLE": 63}
@@ -33,7 +34,7 @@ VARIANTS = {
     ],
     "add_norm": [{"BF16": 1, "THREADS": 256, "CHUNKS": 2}],
     "rope": [{"BF16": 0, "HEAD": size} for size in (16, 256)],
-    "attention": [{"HEAD": 128, "GROUP": 4, "THREADS": 128}, {"HEAD": 16, "GROUP": 1, "THREADS": 512}],
+    "attention": [ATTENTION, ATTENTION | {"HEAD": 16, "GROUP": 1}],
     "signs": [{"BF16": 1}],
     "binary_gemm": [{"OCTETS": 8}],
     "dequantize": [
@@ -42,7 +43,9 @@ VARIANTS = {
         W4A16 | {"BITS": 8},
         W4A16 | {"BITS": 8, "EXPONENT_BITS": 4},
     ],
-    "large_gemm": [kind | {"PANELS": 2, "STAGES": 4, "PING": 1, "RS": 1} for kind in (INT8, FP8)],
+    "large_gemm": [
+        kind | {"PANELS": 2, "STAGES": 4, "PING": 1, "RS": 1, "BULK": 1, "BAND_HEIGHT": 16} for kind in (INT8, FP8)
+    ],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [grid | {"CANDIDATES": 20} for grid in (GRID, Q4_K, IQ4_XS)],
@@ -58,6 +61,12 @@ def test_every_source_compiles(arch):
             image = compiler.compile_kernel(name, constants | gpu, arch)
             assert image.startswith(b"\x7fELF")
             assert f".text.{name}".encode() in image
+
+
+@pytest.mark.parametrize(("name", "constants"), [("gemm", W4A16 | FEW | {"STREAMED": 0}), ("attention", ATTENTION)])
+def test_clusters_compile_for_hopper(name, constants):
+    hopper = {"SPLIT": 1, "EMULATE_FP8": 0, "HOPPER": 1, "WARPGROUPS": 1}
+    assert compiler.compile_kernel(name, constants | hopper, "sm_90a").startswith(b"\x7fELF")
 
 
 def test_a_failure_quotes_the_compiler():

@@ -51,6 +51,7 @@ def paths(request, monkeypatch):
     if request.param == "older GPUs":
         monkeypatch.setattr(gemm, "lacks_fp8", lambda _: True)
         monkeypatch.setattr(gemm, "is_hopper", lambda _: False)
+        monkeypatch.setattr(gemm, "plan_run", gemm.plan_run.__wrapped__)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

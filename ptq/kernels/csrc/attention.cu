@@ -1,55 +1,68 @@
 // Attention of one new token in each sequence, over the cache up to `position`.
 //
 // A block takes GROUP query heads that share their keys. Within it, a reader is the LANES threads that hold one
-// position's channels, and keeps a softmax of its own. The gridDim.y blocks of a group take turns at the positions.
-// The last of them to finish adds their shares in a fixed order, so results repeat.
+// position's channels, AT_ONCE positions at a time. With SPLIT, a cluster's blocks take turns at the positions.
+// Only the newest key and value depend on the kernels just ahead, so the others are fetched while those run.
 
-constexpr int LANES = HEAD / 8, READERS = THREADS / LANES, AT_ONCE = 4, TURN = READERS * AT_ONCE;
+constexpr int WARPS = THREADS / 32, LANES = HEAD / 8, READERS = THREADS / LANES, TURN = READERS * AT_ONCE, MAX_SPLITS = 8;
 constexpr float NO_SCORE = -1e30f, LOG2_E = 1.44269504f;
 
-// A softmax over some positions: the sums are of 2^(score - peak), with and without the values.
-struct Share {
-  float peak, total, sums[HEAD];
+// A softmax over some positions: the sums are of 2^(score - peak), with the values and without.
+struct alignas(16) Share {
+  float sums[HEAD], total, peak;
 };
 
-// Joins the shares, and returns one channel's sum.
-INLINE float join(const Share* shares, int count, int channel, float& peak, float& total) {
-  float sum = 0.f;
-  peak = NO_SCORE, total = 0.f;
-  _Pragma("unroll 8") for (int i = 0; i < count; ++i) peak = fmaxf(peak, shares[i].peak);
-  _Pragma("unroll 8") for (int i = 0; i < count; ++i) {
-    const float weight = exp2f(shares[i].peak - peak);
-    total += weight * shares[i].total;
-    sum += weight * shares[i].sums[channel];
+// One channel of the softmax over all the shares' positions.
+struct Joined {
+  float sum = 0.f, total = 0.f, peak = NO_SCORE;
+
+  template <int CAPACITY>
+  INLINE Joined(const Share (&shares)[CAPACITY], int count, int channel) {
+    UNROLL for (int i = 0; i < CAPACITY; ++i) if (i < count) peak = fmaxf(peak, shares[i].peak);
+    UNROLL for (int i = 0; i < CAPACITY; ++i) if (i < count) {
+      const float weight = exp2f(shares[i].peak - peak);
+      total += weight * shares[i].total;
+      sum += weight * shares[i].sums[channel];
+    }
   }
-  return sum;
+};
+
+#if SPLIT
+INLINE void store_in_first_block(float& place, float value) {
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, 0; st.shared::cluster.f32 [there], %1; }"
+               ::"r"(u32(__cvta_generic_to_shared(&place))), "f"(value) : "memory");
 }
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention(const uint4* queries, const uint4* keys, const uint4* values, const u64* position, Share* shares, u32* arrivals,
-              u16* out, int heads_per_key, int capacity, float scale) {
-  __shared__ Share by_reader[GROUP][READERS];
-  const int lane = threadIdx.x % LANES, reader = threadIdx.x / LANES, first_head = GROUP * blockIdx.x;
+    attention(const uint4* queries, const uint4* keys, const uint4* values, const u64* position, u16* out, int heads_per_key,
+              int capacity, int splits, float scale) {
+  __shared__ Share by_warp[GROUP][WARPS];
+  const int lane = threadIdx.x % LANES, reader = threadIdx.x / LANES;
+  const int split = blockIdx.x % splits, first_head = blockIdx.x / splits * GROUP, last = *position;
   const u64 start = u64(first_head / heads_per_key) * capacity * LANES + lane;
-  keys += start, values += start;
-  UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-    const int ahead = min(TURN * int(blockIdx.y) + READERS * i + reader, capacity - 1) * LANES;
-    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(keys + ahead), "l"(values + ahead));
-  }
-  wait_for_inputs();
+#if SPLIT
+  __shared__ Share by_block[GROUP][MAX_SPLITS];
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");  // tells the others that this block has started
+#endif
 
-  const int last = *position;
+  uint4 key[AT_ONCE] = {}, value[AT_ONCE] = {};
+  int base = TURN * split;
+  auto fetch = [&](int from, int to) {
+    UNROLL for (int i = 0; i < AT_ONCE; ++i)
+      if (const int place = base + READERS * i + reader; from <= place && place <= to)
+        key[i] = __ldcg(keys + start + place * LANES), value[i] = __ldcg(values + start + place * LANES);
+  };
+  fetch(0, last - 1);
+  wait_for_inputs();
+  fetch(last, last);
+
   float query[GROUP][8], sums[GROUP][8] = {}, peaks[GROUP], totals[GROUP] = {};
   UNROLL for (int g = 0; g < GROUP; ++g) {
     unpack(queries[u64(first_head + g) * LANES + lane], query[g]);
     peaks[g] = NO_SCORE;
   }
-  for (int base = TURN * blockIdx.y; base <= last; base += TURN * gridDim.y) {
-    uint4 key[AT_ONCE], value[AT_ONCE];
-    UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-      const int place = min(base + READERS * i + reader, last) * LANES;
-      key[i] = keys[place], value[i] = values[place];
-    }
+  for (; base <= last; base += TURN * splits, fetch(0, last)) {
     float scores[GROUP][AT_ONCE], channels[8];
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       unpack(key[i], channels);
@@ -63,6 +76,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLL for (int g = 0; g < GROUP; ++g) {
       const float earlier = peaks[g];
       UNROLL for (int i = 0; i < AT_ONCE; ++i) peaks[g] = fmaxf(peaks[g], scores[g][i]);
+      // A warp's readers keep one peak, so that their sums can simply be added.
+      UNROLL for (int gap = LANES; gap < 32; gap *= 2) peaks[g] = fmaxf(peaks[g], __shfl_xor_sync(WHOLE_WARP, peaks[g], gap));
       const float decay = exp2f(earlier - peaks[g]);
       totals[g] *= decay;
       UNROLL for (int c = 0; c < 8; ++c) sums[g][c] *= decay;
@@ -78,33 +93,31 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   UNROLL for (int g = 0; g < GROUP; ++g) {
-    Share& own = by_reader[g][reader];
-    if (lane == 0) own.peak = peaks[g], own.total = totals[g];
-    UNROLL for (int c = 0; c < 8; ++c) own.sums[8 * lane + c] = sums[g][c];
-  }
-  __syncthreads();
-  float peak, total;
-  out += u64(first_head) * HEAD;
-  shares += u64(first_head) * gridDim.y;
-  for (int i = threadIdx.x; i < GROUP * HEAD; i += THREADS) {
-    const float sum = join(by_reader[i / HEAD], READERS, i % HEAD, peak, total);
-    if (gridDim.y == 1) {
-      out[i] = to_half(sum / total);
-    } else {
-      Share& own = shares[i / HEAD * gridDim.y + blockIdx.y];
-      if (i % HEAD == 0) own.peak = peak, own.total = total;
-      own.sums[i % HEAD] = sum;
+    UNROLL for (int gap = LANES; gap < 32; gap *= 2) {
+      totals[g] += __shfl_xor_sync(WHOLE_WARP, totals[g], gap);
+      UNROLL for (int c = 0; c < 8; ++c) sums[g][c] += __shfl_xor_sync(WHOLE_WARP, sums[g][c], gap);
     }
+    Share& own = by_warp[g][threadIdx.x / 32];
+    if (threadIdx.x % 32 == 0) own.peak = peaks[g], own.total = totals[g];
+    if (threadIdx.x % 32 < LANES) UNROLL for (int c = 0; c < 8; ++c) own.sums[8 * lane + c] = sums[g][c];
   }
-  if (gridDim.y == 1) return;
-
   __syncthreads();
-  u32 earlier = 0;  // the count returns to zero by itself, for the next launch
-  if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals + blockIdx.x), "r"(gridDim.y - 1) : "memory");
-  if (!__syncthreads_or(earlier == gridDim.y - 1)) return;
+#if SPLIT
+  asm volatile("barrier.cluster.wait;" ::: "memory");
   for (int i = threadIdx.x; i < GROUP * HEAD; i += THREADS) {
-    const float sum = join(shares + i / HEAD * gridDim.y, gridDim.y, i % HEAD, peak, total);
-    out[i] = to_half(sum / total);
+    const Joined joined(by_warp[i / HEAD], WARPS, i % HEAD);
+    Share& own = by_block[i / HEAD][split];
+    store_in_first_block(own.sums[i % HEAD], joined.sum);
+    if (i % HEAD == 0) store_in_first_block(own.peak, joined.peak), store_in_first_block(own.total, joined.total);
+  }
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (split) return;
+  const auto& shares = by_block;
+#else
+  const auto& shares = by_warp;
+#endif
+  for (int i = threadIdx.x; i < GROUP * HEAD; i += THREADS) {
+    const Joined joined(shares[i / HEAD], SPLIT ? splits : WARPS, i % HEAD);
+    out[u64(first_head) * HEAD + i] = to_half(joined.sum / joined.total);
   }
 }

@@ -1,21 +1,24 @@
 // out[M, N] = x[M, K] * W[N, K]^T + bias, for every kind of weight in weights.cuh. An odd N pads out's rows.
 //
-// A tile is PANELS of 128 rows by TOKENS tokens. W is the tensor cores' larger operand, so that as few as 8 tokens
-// fill the other. PRODUCERS threads keep a ring of stages full, while eight warps a panel decode and multiply.
+// A tile is 128 rows by TOKENS tokens. W is the tensor cores' larger operand, so that as few as 8 tokens
+// fill the other. PRODUCERS threads keep a ring of stages full, while eight warps decode and multiply.
 // The weights do not depend on earlier kernels, so the ring fills with them while those finish.
 //
 // X_GROUP   columns to a scale of x, whose scales are [group][token]; 0 for one to a token
 // GATED     rows alternate between a gate and its value, and out[M, N / 2] = silu(gate) * value
 // ROUTED    W holds many experts, and x is sorted by them: `ends` says where each one's tokens end
-// SPLIT     gridDim.x blocks share a tile's K, and add their shares in a fixed order, so results repeat:
-//           with HOPPER in each other's shared memory, else in `scratch` by a second launch, with FINISH
+//
+// Where whole tiles would leave multiprocessors idle, blocks share a tile's K. Shares are added in a fixed order, so
+// results repeat.
+// SPLIT     a cluster of gridDim.x blocks shares each tile, and adds the shares in its own shared memory
+// STREAMED  after the `whole_tiles`, `sharers` blocks take equal runs of all remaining steps (stream-K).
+//           Their shares go to `scratch`, and a second launch adds them, with FINISH units to a warp
 
 #include "pipeline.cuh"
 #include "tensor_cores.cuh"
 #include "weights.cuh"
 
-constexpr int CREW = WARPS * PANELS, CONSUMERS = 32 * CREW, ROWS = SIDE * PANELS;
-constexpr int MAX_STAGES = 32, OCTETS = TOKENS / 8, UNITS_OF_TILE = OCTETS * CREW, X_TILES = X_BITS / 8;
+constexpr int CONSUMERS = 32 * WARPS, MAX_STAGES = 32, OCTETS = TOKENS / 8, X_TILES = X_BITS / 8;
 // Sums move to float32 totals where scales change, and in FP8, whose tensor cores keep few bits of a long sum.
 #define PROMOTE (X_BITS == 8 && (RUN || X_FLOAT))
 constexpr int WIDEST = WARPGROUPS ? 128 : 32, WIDTH = TOKENS < WIDEST ? TOKENS : WIDEST, PARTS = TOKENS / WIDTH;
@@ -30,7 +33,7 @@ struct Inputs {
 };
 
 struct Weights {
-  WeightTile weight_tiles[PANELS];
+  WeightTile weight_tile;
 #if X_GROUP
   float x_scales[RUNS][TOKENS];
 #endif
@@ -38,6 +41,7 @@ struct Weights {
 
 struct Tile {
   int panel, stored_panel, first_token, end_token, first_step, end_step;
+  int slot = -1;  // in `scratch`, for a streamed share
 };
 
 // The expert, first token and end of the token tile `slot`; no tokens if it is left over. For a whole warp.
@@ -62,8 +66,8 @@ struct Cursor {
   int pitch, tokens_left;
 
   INLINE Cursor(u16* out, int N, const Tile& tile, int unit) {
-    const int lane = threadIdx.x % 32, n = SIDE * tile.panel + 16 * (unit % CREW) + lane / 4 * 2;
-    const int token = tile.first_token + unit / CREW * 8 + lane % 4 * 2;
+    const int lane = threadIdx.x % 32, n = SIDE * tile.panel + 16 * (unit % WARPS) + lane / 4 * 2;
+    const int token = tile.first_token + unit / WARPS * 8 + lane % 4 * 2;
     pitch = GATED ? N / 2 : N + N % 2;
     place = out + u64(token) * pitch + (GATED ? n / 2 : n);
     tokens_left = n < N ? tile.end_token - token : 0;
@@ -79,12 +83,11 @@ struct Cursor {
   }
 };
 
+INLINE void add(float4& sum, float4 share) { sum.x += share.x, sum.y += share.y, sum.z += share.z, sum.w += share.w; }
+
 INLINE float4 add_shares(const float4* shares) {
   float4 sum = {};
-  for (int rank = 0; rank < gridDim.x; ++rank) {
-    const float4 share = shares[32 * rank + threadIdx.x % 32];
-    sum.x += share.x, sum.y += share.y, sum.z += share.z, sum.w += share.w;
-  }
+  _Pragma("unroll 4") for (int rank = 0; rank < gridDim.x; ++rank) add(sum, shares[32 * rank + threadIdx.x % 32]);
   return sum;
 }
 
@@ -100,67 +103,87 @@ INLINE void send(float4* to, u32 rank, float4 v, u64& barrier) {
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PRODUCERS, RESIDENT)
     gemm(const __grid_constant__ TensorMap x_map, const u8* x, const float* x_scales, const float* x_zeros,
             const WeightTile* weight_tiles, const float2* row_scales, const int2* row_sums, const u16* bias, const int* ends,
-            float4* scratch, u16* out, int M, int N, int K, int experts, int token_tiles, int stages) {
+            float4* scratch, u16* out, int M, int N, int K, int experts, int token_tiles, int whole_tiles,
+            int sharers, int stages) {
   extern __shared__ __align__(1024) u8 memory[];  // the copy engine's swizzle needs that alignment
   u64 *full = reinterpret_cast<u64*>(memory), *empty = full + MAX_STAGES, &delivered = empty[MAX_STAGES];
   Inputs* inputs = reinterpret_cast<Inputs*>(memory + 1024);
   Weights* weights = reinterpret_cast<Weights*>(inputs + stages);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int panels = (N + SIDE - 1) / SIDE, steps = (K + SIDE - 1) / SIDE;
-  const int row_tiles = (N + ROWS - 1) / ROWS, tiles = token_tiles * row_tiles;
+  const u32 streamed_steps = (token_tiles * panels - whole_tiles) * steps;
 
   auto find = [&](int index) {
-    const int2 place = locate<2048 / TOKENS>(index, token_tiles, row_tiles);
+    const int2 place = locate<2048 / TOKENS>(index, token_tiles, panels);
     const int3 tokens = ROUTED ? route(ends, experts, place.x) : int3{0, TOKENS * place.x, M};
     const int first = SPLIT ? steps * blockIdx.x / gridDim.x : 0, end = SPLIT ? steps * (blockIdx.x + 1) / gridDim.x : steps;
-    return Tile{PANELS * place.y, tokens.x * panels + PANELS * place.y, tokens.y, tokens.z, first, end};
+    return Tile{place.y, tokens.x * panels + place.y, tokens.y, tokens.z, first, end};
   };
-  // A tile that reaches past the last panel reads that one again.
-  auto stored_panel = [&](const Tile& tile, int offset) { return tile.stored_panel + min(offset, panels - 1 - tile.panel); };
-  auto shares_of = [&](int unit) { return scratch + (u64(blockIdx.y) * UNITS_OF_TILE + unit) * gridDim.x * 32; };
 
 #if FINISH
+  // A block takes FINISH octets of a streamed tile. Sharer b's share of the tile t lies in the slot b + t.
+  auto sharer_of = [&](u32 step) { return int(((step + 1) * sharers - 1) / streamed_steps); };
+  const int first = sharer_of(blockIdx.y * steps), last = sharer_of((blockIdx.y + 1) * steps - 1), octet = FINISH * blockIdx.x;
+  Cursor cursor(out, N, find(whole_tiles + blockIdx.y), WARPS * octet + warp);
+  scratch += (blockIdx.y * OCTETS + octet) * CONSUMERS + threadIdx.x;
   wait_for_inputs();
-  for (int unit = blockIdx.x + gridDim.x * warp; unit < UNITS_OF_TILE; unit += gridDim.x * WARPS)
-    Cursor(out, N, find(blockIdx.y), unit).store(add_shares(shares_of(unit)));
+  float4 sums[FINISH] = {};
+  constexpr int AT_ONCE = 4;
+  for (int base = first; base <= last; base += AT_ONCE) {
+    float4 shares[AT_ONCE][FINISH];
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j < FINISH; ++j)
+      shares[i][j] = base + i <= last ? __ldcg(scratch + ((base + i) * OCTETS + j) * CONSUMERS) : float4{};
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j < FINISH; ++j) add(sums[j], shares[i][j]);
+  }
+  UNROLL for (int j = 0; j < FINISH; ++j) cursor.store(sums[j]);
 #else
+  // A block's jobs are its whole tiles, and then its run of streamed steps, which may reach into two tiles.
+  const int whole_jobs = (whole_tiles + gridDim.y - 1 - blockIdx.y) / gridDim.y;
+  const bool streams = STREAMED && blockIdx.y < sharers;
+  const int run_start = streams ? streamed_steps * blockIdx.y / sharers : 0, run_end = streams ? streamed_steps * (blockIdx.y + 1) / sharers : 0;
+  const int jobs = SPLIT ? 1 : whole_jobs + (streams ? (run_end - 1) / steps - run_start / steps + 1 : 0);
+  auto job = [&](int index) {
+    if (!STREAMED || index < whole_jobs) return find(blockIdx.y + index * gridDim.y);
+    const int streamed = run_start / steps + index - whole_jobs;
+    Tile tile = find(whole_tiles + streamed);
+    tile.first_step = max(run_start - streamed * steps, 0);
+    tile.end_step = min(run_end - streamed * steps, steps);
+    tile.slot = blockIdx.y + streamed;
+    return tile;
+  };
+
   if (threadIdx.x < stages) {
     set_up(full[threadIdx.x], !HOPPER ? PRODUCERS : X_GROUP ? 33 : 1);
-    set_up(empty[threadIdx.x], ELECT ? CREW : CONSUMERS);
+    set_up(empty[threadIdx.x], CONSUMERS);
   }
-#if SPLIT && HOPPER
+#if SPLIT
   if (threadIdx.x == 32) {
-    set_up(delivered, 1);
-    arrive_expecting(delivered, (UNITS_OF_TILE - blockIdx.x + gridDim.x - 1) / gridDim.x * gridDim.x * 512);
+    set_up(delivered, 1 + CONSUMERS);
+    arrive_expecting(delivered, (OCTETS * WARPS - blockIdx.x + gridDim.x - 1) / gridDim.x * (gridDim.x - 1) * 512);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 #endif
   __syncthreads();
-#if SPLIT && HOPPER
+#if SPLIT
   if (OWN_INBOX) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");  // tells the others that this block has started
 #endif
 
-  auto release = [&](int stage) {
-    if (ELECT) __syncwarp();
-    if (!ELECT || lane == 0) arrive(empty[stage]);
-  };
   Turn turn;
-  if (warp >= CREW) {
+  if (warp >= WARPS) {
 #if HOPPER && PRODUCERS == 128
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PANELS == 1 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 #endif
     const int thread = threadIdx.x - CONSUMERS;
     auto fetch_weights = [&](int stage, const Tile& tile, int step) {
+      const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
 #if HOPPER
       if (thread) return;
-      arrive_expecting(full[stage], PANELS * sizeof(WeightTile) + sizeof(Inputs));
-      UNROLL for (int p = 0; p < PANELS; ++p)
-        copy_bytes(&weights[stage].weight_tiles[p], weight_tiles + u64(stored_panel(tile, p)) * steps + step, sizeof(WeightTile), full[stage]);
+      arrive_expecting(full[stage], sizeof(WeightTile) + sizeof(Inputs));
+      copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
 #else
-      const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
       for (int i = 16 * thread; i < sizeof(WeightTile); i += 16 * PRODUCERS)
         copy_async<16>(reinterpret_cast<u8*>(&weights[stage]) + i, reinterpret_cast<const u8*>(weight_tile) + i);
 #endif
@@ -187,18 +210,18 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       if (!HOPPER || X_GROUP) arrive_after_copies(full[stage]);
     };
 
-    if (!HOPPER || warp == CREW) {
+    if (!HOPPER || warp == WARPS) {
       int ahead = 0;
       if (!ROUTED) {
-        const Tile tile = find(blockIdx.y);
+        const Tile tile = job(0);
         for (; ahead < min(stages, tile.end_step - tile.first_step); ++ahead) fetch_weights(ahead, tile, tile.first_step + ahead);
       }
 #if HOPPER
       asm volatile("prefetch.tensormap [%0];" ::"l"(&x_map) : "memory");
 #endif
       wait_for_inputs();
-      for (int index = blockIdx.y; index < tiles; index += gridDim.y) {
-        const Tile tile = find(index);
+      for (int index = 0; index < jobs; ++index) {
+        const Tile tile = job(index);
         if (ROUTED && tile.first_token >= tile.end_token) continue;
         for (int step = tile.first_step; step < tile.end_step; ++step, turn.next(stages)) {
           if (ahead) --ahead;
@@ -209,36 +232,35 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       }
       if (!HOPPER || X_GROUP) asm volatile("cp.async.wait_all;" ::: "memory");
     }
-#if SPLIT && HOPPER
+#if SPLIT
     if (!OWN_INBOX) arrive_in_cluster();
     wait_for_cluster();
 #endif
   } else {
 #if HOPPER && PRODUCERS == 128
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PANELS == 1 ? 232 : 112));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 #endif
     wait_for_inputs();
-    for (int index = blockIdx.y; index < tiles; index += gridDim.y) {
-      const Tile tile = find(index);
+    for (int index = 0; index < jobs; ++index) {
+      const Tile tile = job(index);
       if (ROUTED && tile.first_token >= tile.end_token) continue;
       Total totals[PARTS][WIDTH / 2] = {};
       int last_stage = 0;
       _Pragma("unroll 1") for (int step = tile.first_step; step < tile.end_step; ++step, turn.next(stages)) {
         const Weights& here = weights[turn.stage];
-        const WeightTile& weight_tile = here.weight_tiles[PANELS == 1 ? 0 : warp / WARPS];
         const u32 x_tiles = shared_address(&inputs[turn.stage]);
         Operand w[SLICES];
         wait(full[turn.stage], turn.lap);
 #if PROMOTE
         constexpr int LENGTH = RUN ? RUN / 32 : SLICES;
-        decode(w, weight_tile, 0), decode(w + 2, weight_tile, 1);
+        decode(w, here.weight_tile, 0), decode(w + 2, here.weight_tile, 1);
         UNROLL for (int run = 0; run < SLICES / LENGTH; ++run) UNROLL for (int part = 0; part < PARTS; ++part) {
           Sum sums[WIDTH / 2];
           begin_mma();
           multiply<WIDTH, LENGTH>(sums, w + run * LENGTH, x_tiles + 128 * WIDTH * part, run * LENGTH, false);
           commit_mma();
 #if RUN
-          const float2 rows = weight_tile.qparams[run][panel_thread() / 4];
+          const float2 rows = here.weight_tile.qparams[run][threadIdx.x / 4];
 #else
           const float2 rows = {1.f, 1.f};
 #endif
@@ -253,32 +275,32 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
             totals[part][i] += float(sums[i]) * (i % 2 ? tokens.y : tokens.x) * (i / 2 % 2 ? rows.y : rows.x);
           }
         }
-        release(turn.stage);
+        arrive(empty[turn.stage]);
 #else
         // One half is decoded while the other is multiplied.
         UNROLL for (int half = 0; half < 2; ++half) {
           const int first = half * SLICES / 2;
-          decode(w + first, weight_tile, half);
+          decode(w + first, here.weight_tile, half);
           begin_mma();
           UNROLL for (int part = 0; part < PARTS; ++part)
             multiply<WIDTH, SLICES / 2>(totals[part], w + first, x_tiles + 128 * (first / 4 * TOKENS + part * WIDTH), first % 4, true);
           commit_mma();
-          wait_for_mma<OVERLAPS>();
-          if (OVERLAPS && half == 0 && step > tile.first_step) release(last_stage);
+          wait_for_mma<1>();
+          if (WARPGROUPS && half == 0 && step > tile.first_step) arrive(empty[last_stage]);
         }
-        if (!OVERLAPS) release(turn.stage);
+        if (!WARPGROUPS) arrive(empty[turn.stage]);
         last_stage = turn.stage;
 #endif
       }
 #if WARPGROUPS && !PROMOTE
       wait_for_mma<0>();
       UNROLL for (int part = 0; part < PARTS; ++part) pin(totals[part]);
-      if (OVERLAPS) release(last_stage);
+      arrive(empty[last_stage]);
 #endif
 
       // Scaling is linear, so each share of K is scaled by itself, and only the first takes the offsets.
-      const int n = SIDE * tile.panel + threadIdx.x / 4 * 2, pair = stored_panel(tile, warp / WARPS) * (SIDE / 2) + panel_thread() / 4;
-      const bool leads = !SPLIT || blockIdx.x == 0;
+      const int n = SIDE * tile.panel + threadIdx.x / 4 * 2, pair = tile.stored_panel * (SIDE / 2) + threadIdx.x / 4;
+      const bool leads = tile.first_step == 0;
       const float2 scales = RUN && !BYTE_SCALES ? float2{1.f, 1.f} : row_scales[pair];
       const int2 sums = X_BITS == 8 && ZEROS && leads ? row_sums[pair] : int2{};
       const float2 offsets = bias && leads ? float2{to_float(bias[min(n, N - 1)]), to_float(bias[min(n + 1, N - 1)])} : float2{};
@@ -294,10 +316,12 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       }
       auto four = [&](int j) { return float4{values[j][0], values[j][1], values[j][2], values[j][3]}; };
 #if !SPLIT
-      Cursor cursor(out, N, tile, warp);
-      UNROLL for (int j = 0; j < OCTETS; ++j) cursor.store(four(j));
-#elif !HOPPER
-      UNROLL for (int j = 0; j < OCTETS; ++j) shares_of(WARPS * j + warp)[32 * blockIdx.x + lane] = four(j);
+      if (STREAMED && tile.slot >= 0) {
+        UNROLL for (int j = 0; j < OCTETS; ++j) scratch[(tile.slot * OCTETS + j) * CONSUMERS + threadIdx.x] = four(j);
+      } else {
+        Cursor cursor(out, N, tile, warp);
+        UNROLL for (int j = 0; j < OCTETS; ++j) cursor.store(four(j));
+      }
 #else
       // Units are dealt to the blocks in turn. A large inbox takes the ring's place, once all are done with it.
       float4* inbox = OWN_INBOX ? reinterpret_cast<float4*>(weights + stages) : reinterpret_cast<float4*>(inputs);
@@ -305,14 +329,16 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, RESIDENT)
       if (!OWN_INBOX) arrive_in_cluster();
       wait_for_cluster();
       UNROLL for (int j = 0; j < OCTETS; ++j) {
-        const u32 unit = CREW * j + warp, round = unit * inverse >> 16;
-        send(inbox + (round * gridDim.x + blockIdx.x) * 32 + lane, unit - round * gridDim.x, four(j), delivered);
+        const u32 unit = WARPS * j + warp, round = unit * inverse >> 16, rank = unit - round * gridDim.x;
+        float4* place = inbox + (round * gridDim.x + blockIdx.x) * 32 + lane;
+        if (rank == blockIdx.x) *place = four(j);
+        else send(place, rank, four(j), delivered);
       }
+      arrive(delivered);
       wait(delivered, 0);
-      for (int round = warp, unit; (unit = round * gridDim.x + blockIdx.x) < UNITS_OF_TILE; round += CREW)
+      for (int round = warp, unit; (unit = round * gridDim.x + blockIdx.x) < OCTETS * WARPS; round += WARPS)
         Cursor(out, N, tile, unit).store(add_shares(inbox + round * gridDim.x * 32));
 #endif
-      if (SPLIT) break;
     }
   }
 #endif

@@ -21,7 +21,7 @@ struct Shared {
   struct {
     u8 x[TOKENS][SIDE], w[ROWS][SIDE];
   } stages[STAGES];
-  u32 staging[WARPS][16][36];  // 16 tokens x 64 outputs, padded to spread the banks
+  u32 staging[WARPS][16][68];  // 16 tokens x 128 outputs, padded to spread the banks
   u64 full[STAGES], empty[STAGES];
 };
 
@@ -37,14 +37,14 @@ INLINE void multiply_stage(Sum (&sums)[64], const void* x, const void* w, bool a
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     large_gemm(const __grid_constant__ TensorMap x, const float* x_scales, const float* x_zeros, const WeightTile* weight_tiles,
                  const float* w_scales, const int* w_sums, const u16* bias, u16* out, int M, int N, int K) {
-  extern __shared__ u8 unaligned[];
-  Shared& shared = *reinterpret_cast<Shared*>(unaligned + (-shared_address(unaligned) & 1023));
+  extern __shared__ __align__(1024) u8 memory[];  // the copy engine's swizzle needs that alignment
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), g = lane / 4, t = lane % 4;
   const int token_tiles = (M + TOKENS - 1) / TOKENS, row_tiles = (N + ROWS - 1) / ROWS, steps = (K + SIDE - 1) / SIDE;
 
   // A tile's first token and first row.
   auto find = [&](int tile) {
-    const int2 place = locate<16>(tile, token_tiles, row_tiles);
+    const int2 place = locate<BAND_HEIGHT>(tile, token_tiles, row_tiles);
     return int2{TOKENS * place.x, ROWS * place.y};
   };
   auto panel_at = [&](int row) { return weight_tiles + u64(min(row, N - 1) / SIDE) * steps; };
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    if (PING && warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
+    if (PING && (X_FLOAT || RUN) && warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
     for (int tile = blockIdx.x; tile < token_tiles * row_tiles; tile += gridDim.x) {
       const int2 first = find(tile);
       const int tokens[2] = {min(first.x + 16 * warp + g, M - 1), min(first.x + 16 * warp + g + 8, M - 1)};
@@ -116,11 +116,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       for (int step = 0; step < steps; ++step, last_stage = turn.stage, turn.next(STAGES)) {
         const auto& stage = shared.stages[turn.stage];
         wait(shared.full[turn.stage], turn.lap);
+#if RS
+        Operand a[4];
+        UNROLL for (int half = 0; half < 2; ++half) {
+          UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(a[i][0]), "=r"(a[i][1]), "=r"(a[i][2]), "=r"(a[i][3])
+                       : "r"(shared_address(stage.x) + swizzled(16 * warp + lane % 16, 2 * i + lane / 16)) : "memory");
+          begin_mma();
+          UNROLL for (int p = 0; p < PANELS; ++p) multiply<128, 2>(totals[p], a + 2 * half, shared_address(stage.w[SIDE * p]), 2 * half, true);
+          commit_mma();
+          wait_for_mma<1>();
+          if (half == 0 && step && lane == 0) arrive(shared.empty[last_stage]);
+        }
+#else
         begin_mma();
         UNROLL for (int p = 0; p < PANELS; ++p) multiply_stage(totals[p], stage.x[64 * (warp / 4)], stage.w[SIDE * p], true);
         commit_mma();
         wait_for_mma<1>();
         if (step && lane == 0) arrive(shared.empty[last_stage]);
+#endif
       }
       wait_for_mma<0>();
       UNROLL for (int p = 0; p < PANELS; ++p) pin(totals[p]);
@@ -135,6 +149,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         token_zeros[i] = ZEROS ? int(x_zeros[tokens[i]]) : 0;
       }
       UNROLL for (int part = 0; part < 2 * PANELS; ++part) {
+        if (BULK && part % 2 == 0) {
+          asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+          __syncwarp();
+        }
         UNROLL for (int j = 0; j < 8; ++j) {
           const int n = min(first.y + 64 * part + 8 * j, N - 8) + 2 * t;
           const float2 scales = RUN ? float2{1.f, 1.f} : __ldg(reinterpret_cast<const float2*>(w_scales + n));
@@ -142,10 +160,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
           const float2 offsets = bias ? float2{to_float(__ldg(bias + n)), to_float(__ldg(bias + n + 1))} : float2{};
           UNROLL for (int i = 0; i < 2; ++i) {
             const Total* pair = &totals[part / 2][32 * (part % 2) + 4 * j + 2 * i];
-            shared.staging[warp][g + 8 * i][4 * j + t] =
+            shared.staging[warp][g + 8 * i][(BULK ? 32 * (part % 2) : 0) + 4 * j + t] =
                 to_halves(float(pair[0] - token_zeros[i] * sums.x) * (scales.x * token_scales[i]) + offsets.x,
                           float(pair[1] - token_zeros[i] * sums.y) * (scales.y * token_scales[i]) + offsets.y);
           }
+        }
+        if (BULK) {
+          if (part % 2 == 0) continue;
+          asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+          __syncwarp();
+          if (const int token = first.x + 16 * warp + lane, n = first.y + SIDE * (part / 2); lane < 16 && token < M && n < N)
+            asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+                         ::"l"(out + u64(token) * N + n), "r"(shared_address(shared.staging[warp][lane])), "r"(2 * min(SIDE, N - n)) : "memory");
+          continue;
         }
         __syncwarp();
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -157,5 +184,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         __syncwarp();
       }
     }
+    if (BULK) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 }

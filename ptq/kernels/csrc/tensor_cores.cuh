@@ -48,6 +48,12 @@ using Sum = float;
 
 #if WARPGROUPS
 
+#ifdef X_IN_REGISTERS  // and the weights in shared memory
+#define OPERAND_TYPES "." X_TYPE "." W_TYPE
+#else
+#define OPERAND_TYPES "." W_TYPE "." X_TYPE
+#endif
+
 constexpr float FP8_EMULATION_FACTOR = 1.f;
 
 // Rows of 128 bytes, swizzled, with 1,024 bytes from one set of eight to the next.
@@ -58,7 +64,7 @@ INLINE void multiply(Sum (&sums)[WIDTH / 2], const u32 (*w)[4], u32 tile, int fi
 #define WGMMA(tokens, count, operands, flag)                                                                      \
   if constexpr (WIDTH == tokens)                                                                                  \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #tokens DEPTH \
-               "." SUM_TYPE "." W_TYPE "." X_TYPE " {" NAMES_##count "}, " operands ", add" FACTORS "; }"         \
+               "." SUM_TYPE OPERAND_TYPES " {" NAMES_##count "}, " operands ", add" FACTORS "; }"         \
                : SUMS_##count(0)                                                                                  \
                : "r"(w[s][0]), "r"(w[s][1]), "r"(w[s][2]), "r"(w[s][3]), "l"(describe(tile, first + s)), "r"(int(accumulate || s)))
   UNROLL for (int s = 0; s < COUNT; ++s) {

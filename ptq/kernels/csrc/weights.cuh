@@ -48,9 +48,6 @@ struct WeightTile {
 #endif
 };
 
-// A thread's place among the eight warps that share a weight tile.
-INLINE u32 panel_thread() { return threadIdx.x % (32 * WARPS); }
-
 INLINE u32 mask_or(u32 value, u32 mask, u32 other) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
@@ -133,17 +130,17 @@ INLINE u32 weights_of(const Words (&codes)[LOADS], int pair, QParams qparams) {
 
 INLINE QParams qparams_of(const WeightTile& weight_tile, int half, int column) {
 #if BYTE_SCALES
-  const uint2 words = weight_tile.scales[half][panel_thread() / 4];
+  const uint2 words = weight_tile.scales[half][threadIdx.x / 4];
   const u32 word = column < 32 ? words.x : words.y;
   return {mask_or(__funnelshift_r(word, word, column / 16 % 2 * 8), both(0x0ff0), both(0x6000))};
 #else
-  return weight_tile.qparams[(64 * half + column) / RUN][panel_thread() / 4];
+  return weight_tile.qparams[(64 * half + column) / RUN][threadIdx.x / 4];
 #endif
 }
 
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
   Words codes[LOADS];
-  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = weight_tile.codes[half][i][panel_thread()];
+  UNROLL for (int i = 0; i < LOADS; ++i) codes[i] = weight_tile.codes[half][i][threadIdx.x];
   UNROLL for (int pair = 0; pair < 16; ++pair)
     slices[pair / 4][pair % 4] = weights_of(codes, pair, qparams_of(weight_tile, half, pair / 2 * 8));
 }
@@ -151,7 +148,7 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
 #elif BITS == 8
 
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
-  const int lane = threadIdx.x % 32, row = panel_thread() / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
+  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
   UNROLL for (int i = 0; i < 2; ++i)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(slices[i][0]), "=r"(slices[i][1]), "=r"(slices[i][2]), "=r"(slices[i][3])
@@ -162,7 +159,7 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
 
 // Codes become bytes: E4M3 by table, or INT8 with the code in its top bits, which the scales make up for.
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
-  const Words codes = weight_tile.codes[half][0][panel_thread()];
+  const Words codes = weight_tile.codes[half][0][threadIdx.x];
   UNROLL for (int i = 0; i < 8; ++i) {
     constexpr int PER_BYTE = 8 / BITS;
     const u32 word = codes.word[i / PER_BYTE];
