@@ -106,6 +106,7 @@ DEFAULTS = replace(
     block_scales="power-of-two",  # DeepGEMM would round the weights a second time under any others
     static_fp8_with_experts="tensor",  # vLLM loads static experts in no other way
     weight_only_fp8="channel",  # vLLM fails on blocks without FP8 activations
+    tokens_per_column=18,
     fewest_tokens_on_gpu=2**18,
     self_text="varied",
     rotate=True,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq.kernels.weighing import weigh_tokens
 from ptq.util.arithmetic import ceil_div, odd_stride
 from ptq.util.distributed import all_gather, all_reduce
 
@@ -78,13 +79,9 @@ class HessianAccumulator:
         self.drift: Tensor | None = None
         self.drift_is_of_outputs = True
 
-    def _weighted(self, x: Tensor, token_weights: Tensor) -> Tensor:
-        # Token weights need no precision, and multiplying within one dtype is twice as fast.
-        return torch.mul(x, token_weights.to(self.dtype), out=torch.empty_like(x, dtype=self.dtype))
-
     def add(self, x: Tensor, token_weights: Tensor, with_peaks: bool = False) -> Tensor:
         """Returns the weighted tokens."""
-        weighted = self._weighted(x, token_weights)
+        weighted = weigh_tokens(x, token_weights, self.dtype)
         for start, panel in self.panels.items():
             _add_gemm(panel, weighted[:, start : start + self.panel_rows], weighted[:, start:])
         self.tokens += len(x)
@@ -106,7 +103,7 @@ class HessianAccumulator:
             gap = gap + residual_gap
         if self.drift is None:
             self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
-        gap = self._weighted(gap, token_weights)
+        gap = weigh_tokens(gap, token_weights, self.dtype)
         for total, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
             _add_gemm(total, x, y)
 

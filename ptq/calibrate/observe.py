@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
 from ptq.calibrate.input_rounding import RoundInput
 from ptq.formats.histogram import Histogram
+from ptq.kernels.weighing import input_gap
 from ptq.model.attention import on_kv_cache
-from ptq.model.call import BlockCall
-from ptq.model.hooks import capture, on_inputs
+from ptq.model.hooks import capture, on_inputs, recording
 from ptq.model.linears import weight_of
-from ptq.model.stream import Stream
+from ptq.model.stream import Batch, Stream
 from ptq.model.structure import BLOCK_INPUT, Residual, SharedInput
 from ptq.util.dtypes import dtype_name
 from ptq.util.errors import PtqError
@@ -32,6 +32,7 @@ class BlockRun:
     block: nn.Module
     stream: Stream
     finished: Sequence[str] = ()  # its children whose outputs will not change again
+    is_last_pass: bool = False  # which then takes each batch on through the block
 
 
 class Activations(NamedTuple):
@@ -55,10 +56,16 @@ def _sum_residual(terms: Residual, outputs: Mapping[str, Tensor]) -> Tensor | No
     return total
 
 
-def _read_activations(run: BlockRun, call: BlockCall, inputs: Sequence[SharedInput]) -> dict[SharedInput, Activations]:
+def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]) -> dict[SharedInput, Activations]:
     """An expert that gets no tokens has no entry."""
     terms = {name for shared in inputs for name, _ in shared.residual} - {BLOCK_INPUT}
-    received, outputs = capture(run.block, call, [shared.name for shared in inputs], terms, run.finished)
+    names = [shared.name for shared in inputs]
+    call = run.stream.call_for(batch)
+    if run.is_last_pass:
+        with recording(run.block, names, terms) as (received, outputs):
+            run.stream.advance_batch(batch, call, run.block)
+    else:
+        received, outputs = capture(run.block, call, names, terms, run.finished)
     outputs[BLOCK_INPUT] = call.hidden_states
     return {
         shared: Activations(received[shared.name].flatten(0, -2), _sum_residual(shared.residual, outputs))
@@ -84,12 +91,12 @@ def observe_hessians(
     """Over every `stride`th batch."""
     accumulators = _accumulators(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
 
-    def add_batch(call: BlockCall) -> None:
-        for shared, activations in _read_activations(run, call, inputs).items():
+    def add_batch(batch: Batch) -> None:
+        for shared, activations in _read_activations(run, batch, inputs).items():
             accumulators[shared].add(activations.x, activations.token_weights(), with_peaks)
 
-    for call in run.stream.calls(stride):
-        add_batch(call)
+    for batch in run.stream.batches[::stride]:
+        add_batch(batch)
     return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
 
 
@@ -117,12 +124,6 @@ def _blend_sensitivity(token_weights: Tensor, sensitivity: Tensor, seq_len: int)
     return blended
 
 
-def _input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Tensor:
-    if input_scales is None:
-        return original_x - x
-    return torch.addcdiv(-x, original_x, input_scales, out=torch.empty_like(x))
-
-
 def observe_with_drift(
     run: BlockRun,
     original: BlockRun,
@@ -139,27 +140,29 @@ def observe_with_drift(
     """
     accumulators = _accumulators(run.block, inputs, len(run.stream.batches), with_drift=True)
 
-    def add_batch(index: int, call: BlockCall) -> None:
-        current = _read_activations(run, call, inputs)
-        wanted = _read_activations(original, original.stream.call_for(original.stream.batches[index]), inputs)
+    def add_batch(index: int, batch: Batch) -> None:
+        current = _read_activations(run, batch, inputs)
+        wanted = _read_activations(original, original.stream.batches[index], inputs)
         for shared, (x, residual) in current.items():
             if round_input:
                 x = round_input(x)
             original_x, original_residual = wanted[shared]
             token_weights = wanted[shared].token_weights()
             if shared in sensitivities:
-                seq_len = call.hidden_states.shape[-2]
+                seq_len = batch.tokens.shape[1]
                 token_weights = _blend_sensitivity(token_weights, sensitivities[shared][index], seq_len)
             weighted = accumulators[shared].add(x, token_weights)
-            input_gap = _input_gap(x, original_x, input_scales.get(shared.name))
+            gap = input_gap(x, original_x, input_scales.get(shared.name))
             residual_gap = None
             if residual is not None and original_residual is not None:
                 residual_gap = original_residual - residual
-            accumulators[shared].add_drift(weighted, token_weights, input_gap, residual_gap)
+            accumulators[shared].add_drift(weighted, token_weights, gap, residual_gap)
 
     with _same_routing(run.block, original.block, inputs):
-        for index, call in enumerate(run.stream.calls()):
-            add_batch(index, call)
+        for index, batch in enumerate(run.stream.batches):
+            add_batch(index, batch)
+    if original.is_last_pass:
+        original.stream.position += 1
     return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
 
 

@@ -38,6 +38,24 @@ def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Ten
         yield
 
 
+@contextmanager
+def recording(
+    block: nn.Module, inputs_of: Iterable[str], outputs_of: Iterable[str]
+) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor]]]:
+    """Gives the inputs and outputs of the named modules, as the block runs."""
+    inputs: dict[str, Tensor] = {}
+    outputs: dict[str, Tensor] = {}
+
+    def keep_input(name: str, x: Tensor) -> None:
+        inputs.setdefault(name, x)
+
+    def keep_output(name: str, y: Tensor) -> None:
+        outputs[name] = y.clone()  # some blocks add to an output in place
+
+    with on_inputs(block, inputs_of, keep_input), on_outputs(block, outputs_of, keep_output):
+        yield inputs, outputs
+
+
 def capture(
     block: nn.Module,
     call: BlockCall,
@@ -51,25 +69,15 @@ def capture(
     """
     wanted = set(inputs_of)
     to_cache = set(finished) if call.can_cache_outputs else set()
-    inputs: dict[str, Tensor] = {}
-    outputs: dict[str, Tensor] = {}
 
     def stop_if_done(*_: object) -> None:
         if len(inputs) == len(wanted) and to_cache.issubset(call.cache or ()):
             raise StopForward
 
-    def keep_input(name: str, x: Tensor) -> None:
-        inputs[name] = x
-        stop_if_done()
-
-    def keep_output(name: str, y: Tensor) -> None:
-        outputs[name] = y.clone()  # some blocks add to an output in place
-
     stopping_points = [name for name, _ in block.named_children()] if to_cache else []
     with (
-        on_inputs(block, wanted, keep_input),
-        on_inputs(block, stopping_points, stop_if_done),
-        on_outputs(block, outputs_of, keep_output),
+        recording(block, wanted, outputs_of) as (inputs, outputs),
+        on_inputs(block, [*wanted, *stopping_points], stop_if_done),
         suppress(StopForward),
     ):
         call.run(block, finished)

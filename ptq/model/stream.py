@@ -107,18 +107,21 @@ class Stream:
             batch.call = call
         return call
 
-    def calls(self, stride: int = 1) -> Iterator[BlockCall]:
-        return map(self.call_for, self.batches[::stride])
+    def calls(self) -> Iterator[BlockCall]:
+        return map(self.call_for, self.batches)
+
+    def advance_batch(self, batch: Batch, call: BlockCall, block: nn.Module) -> None:
+        """Once all batches have passed, the caller moves `position` on."""
+        output = call.run(block)
+        shared_state = {name: dict(mapping) for name, mapping in call.shared_state().items()}
+        batch.fetch = _no_block_passed  # first, so that its room in the store can be used again
+        batch.fetch = self.store.keep((output, shared_state), self.device)
+        batch.cache = {}
+        batch.call = None
 
     def advance(self, block: nn.Module) -> None:
         for batch in self.batches:
-            call = self.call_for(batch)
-            output = call.run(block)
-            shared_state = {name: dict(mapping) for name, mapping in call.shared_state().items()}
-            batch.fetch = _no_block_passed  # first, so that its room in the store can be used again
-            batch.fetch = self.store.keep((output, shared_state), self.device)
-            batch.cache = {}
-            batch.call = None
+            self.advance_batch(batch, self.call_for(batch), block)
         self.position += 1
 
     def snapshot(self) -> Snapshot:

@@ -123,7 +123,12 @@ def _observe_stage(
     # The original's weights never change, so it can finish this stage at once, unless it must follow our routing.
     original_index = index if stage[0].experts else index + 1
     run = BlockRun(job.block, job.stream, job.structure.finished_children(index))
-    original = BlockRun(job.original, job.original_stream, job.structure.finished_children(original_index))
+    is_last_pass = original_index == len(job.structure.stages) and not any(
+        each[0].experts for each in job.structure.stages
+    )
+    original = BlockRun(
+        job.original, job.original_stream, job.structure.finished_children(original_index), is_last_pass
+    )
     scheme, *other_schemes = {job.schemes[name] for name in stage[0].layers}
     rounding = None  # if the layers would round their one input in several ways
     if not other_schemes:

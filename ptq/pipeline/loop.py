@@ -122,8 +122,8 @@ def _restore(plan: Plan, index: int, block: nn.Module, work: Work) -> None:
 
 def _advance(job: BlockJob, is_last: bool, head_follows: bool) -> None:
     """Take the streams through the block, and free it before the next is loaded."""
-    if job.original and job.original_stream:
-        if not is_last:
+    if job.stream and job.original and job.original_stream:
+        if not is_last and job.original_stream.position == job.stream.position:  # or else its last pass took it on
             job.original_stream.advance(job.original)
         job.original.to("meta")
     if job.stream and (head_follows or not is_last):

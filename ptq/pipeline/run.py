@@ -12,6 +12,7 @@ from ptq.model.loader import load_outside_blocks
 from ptq.model.stream_check import check_streamable
 from ptq.pipeline.loop import quantize_layers
 from ptq.pipeline.mixed_precision import choose_bit_widths
+from ptq.pipeline.rotation import with_learned_rotation
 from ptq.pipeline.tuning import tune
 from ptq.pipeline.work import Work, read_findings
 from ptq.planning.plan import Plan
@@ -47,6 +48,7 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
         note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {sources}.")
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
+        plan = with_learned_rotation(plan, store, work)
         load_outside_blocks(plan.skeleton, plan.device)
         if sequences or plan.recipe.validate:
             check_streamable(plan.skeleton, plan.device)

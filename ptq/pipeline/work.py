@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from ptq.export.shards import Schemes, block_shard, outside_shard, restore_block, shard_paths
 from ptq.formats.grid import QuantizedLayer
@@ -25,6 +25,7 @@ from ptq.util.progress import note
 from ptq.util.text import examples
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
+ROTATION = ".rotation.safetensors"
 SPILL_PREFIX = ".spill-"
 WRITER_THREADS_BESIDE_GPU = 8
 
@@ -87,6 +88,18 @@ class Work:
 
     def is_tuned(self) -> bool:
         return bool(broadcast(self.folder and (self.folder / TUNED).exists(), self.device))
+
+    def saved_rotation(self) -> Tensor | None:
+        if self.folder and (self.folder / ROTATION).exists():
+            return load_file(self.folder / ROTATION)["rotation"].clone()
+        return None
+
+    def save_rotation(self, matrix: Tensor) -> None:
+        """Whatever was solved under another is dropped."""
+        if self.folder:
+            for path in (*shard_paths(self.folder, self.skeleton), self.folder / TUNED):
+                path.unlink(missing_ok=True)
+            write_tensors(self.folder / ROTATION, {"rotation": matrix.cpu().contiguous()})
 
     def restore_block(self, index: int, block: nn.Module, schemes: Schemes) -> dict[str, QuantizedLayer]:
         shard = load_file(shard_paths(self.folder, self.skeleton)[index]) if self.folder else None

@@ -11,6 +11,7 @@ from ptq.recipe import Recipe, defaults_of
 from ptq.util.errors import PtqError
 
 MAX_EFFORT_TUNING_STEPS = 400
+ROTATION_STEPS = {"low": 0, "default": 24, "max": 120}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Method:
     track: bool
     output_weighting: bool
     tune: int  # steps
+    rotation_steps: int  # of learning, if the model is rotated
     weight_calibrator: str
     activation_calibrator: str
     kv_calibrator: str | None  # None without a quantized KV cache
@@ -161,6 +163,7 @@ def choose_method(
         track=track,
         output_weighting=is_full_solver and track,
         tune=tune,
+        rotation_steps=ROTATION_STEPS[recipe.effort] if track and scheme.weights.element.bits < 8 else 0,
         weight_calibrator="mse" if scheme.static else calibrator,
         activation_calibrator=calibrator,
         kv_calibrator=kv_calibrator,

@@ -19,7 +19,9 @@ WORST_LAYERS = 5
 
 
 def _describe_method(plan: Plan) -> str:
-    return f"rotation, {plan.method}" if plan.is_rotated else str(plan.method)
+    if not plan.is_rotated:
+        return str(plan.method)
+    return f"{'a learned rotation' if plan.method.rotation_steps else 'rotation'}, {plan.method}"
 
 
 def _whole_model_figures(plan: Plan, quantized: Iterable[str], tensor_bytes: int) -> dict[str, float]:

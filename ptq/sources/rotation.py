@@ -1,7 +1,7 @@
 """A model with orthogonal matrices fused into its weights. It computes the same, with its outliers spread out."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -51,17 +51,31 @@ def rotate(values: Tensor) -> Tensor:
     return spectrum.real - spectrum.imag
 
 
-def _rotate_part_(matrix: Tensor, step: Rotate, gain: Tensor | None, device: torch.device) -> None:
+def _rotate_part_(
+    matrix: Tensor, step: Rotate, gain: Tensor | None, device: torch.device, learned: Tensor | None
+) -> None:
     vectors = (matrix.T if step.dim == ROWS else matrix)[:, step.start :]
     for part in vectors.split(max(1, VALUES_AT_ONCE // vectors.shape[1])):
         values = part.to(device).float()
         if gain is not None:
             values = values * gain
-        part.copy_(rotate(values.unflatten(1, (-1, step.size))).flatten(1).to(part.dtype))
+        values = rotate(values.unflatten(1, (-1, step.size)))
+        if learned is not None and len(learned) == step.size:
+            values = values @ learned
+        part.copy_(values.flatten(1).to(part.dtype))
 
 
-def apply_steps(tensor: Tensor, steps: Sequence[Step], read: Callable[[str], Tensor], device: torch.device) -> Tensor:
-    """Returns a new tensor like `tensor`, computed on `device`. `read` gives a norm's original weight."""
+def apply_steps(
+    tensor: Tensor,
+    steps: Sequence[Step],
+    read: Callable[[str], Tensor],
+    device: torch.device,
+    learned: Tensor | None = None,
+) -> Tensor:
+    """Returns a new tensor like `tensor`, computed on `device`. `read` gives a norm's original weight.
+
+    A `learned` matrix follows each rotation of its size.
+    """
     result = tensor.clone(memory_format=torch.contiguous_format)
     gain = None
     for step in steps:
@@ -70,16 +84,21 @@ def apply_steps(tensor: Tensor, steps: Sequence[Step], read: Callable[[str], Ten
         elif isinstance(step, AbsorbGain):  # it waits for the rotation, so that the weight is rounded only once
             gain = read(step.norm_weight).to(device).float() + step.offset
         else:
-            _rotate_part_(result.view(len(result), -1), step, gain, device)
+            _rotate_part_(result.view(len(result), -1), step, gain, device, learned)
             gain = None
     return result
 
 
 class RotatedSource(WrappedSource):
-    def __init__(self, inner: Source, rotation: Rotation, device: torch.device) -> None:
+    def __init__(self, inner: Source, rotation: Rotation, device: torch.device, learned: Tensor | None = None) -> None:
         super().__init__(inner)
         self.rotation = rotation
         self.device = device
+        self.learned = None if learned is None else learned.to(device)
+        self.stream = None
+        if device.type == "cuda":  # a block is read while another is solved, and its copies would hold up that work
+            torch.cuda.synchronize(device)
+            self.stream = torch.cuda.Stream(device)
 
     @property
     def size(self) -> int:
@@ -88,9 +107,18 @@ class RotatedSource(WrappedSource):
     def stored_size(self, key: str) -> int:
         return self.inner.stored_size(key)
 
+    def _rotated(self, key: str, tensor: Tensor) -> Tensor:
+        return apply_steps(
+            tensor, self.rotation[key], lambda norm: self.inner.read([norm])[norm], self.device, self.learned
+        )
+
+    def read_on_device(self, key: str) -> Tensor:
+        """Of a tensor that is rotated."""
+        return self._rotated(key, self.inner.read([key])[key].to(self.device))
+
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = self.inner.read(keys)
-        read_norm = cache(lambda key: self.inner.read([key])[key])
-        for key in tensors.keys() & self.rotation.keys():
-            tensors[key] = apply_steps(tensors[key], self.rotation[key], read_norm, self.device)
+        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            for key in tensors.keys() & self.rotation.keys():
+                tensors[key] = self._rotated(key, tensors[key])
         return tensors

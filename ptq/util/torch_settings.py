@@ -44,7 +44,9 @@ def deterministic_gradients() -> Iterator[None]:
     """Enables gradients. Attention's backward pass would otherwise add in a different order each time."""
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_filling = torch._C._get_deterministic_fill_uninitialized_memory()
     torch._C._set_deterministic_algorithms(True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)  # a pass over every new tensor, only for debugging
     try:
         # Autograd's own thread would start without a CUDA context, and warn of it.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -55,3 +57,4 @@ def deterministic_gradients() -> Iterator[None]:
         raise
     finally:
         torch._C._set_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)
+        torch._C._set_deterministic_fill_uninitialized_memory(was_filling)

@@ -35,6 +35,7 @@ VARIANTS = {
     "add_norm": [{"BF16": 1, "THREADS": 256, "CHUNKS": 2}],
     "rope": [{"BF16": 0, "HEAD": size} for size in (16, 256)],
     "attention": [ATTENTION, ATTENTION | {"HEAD": 16, "GROUP": 1}],
+    "weigh": [{"BF16": 1, "THREADS": 256}],
     "signs": [{"BF16": 1}],
     "binary_gemm": [{"OCTETS": 8}],
     "dequantize": [

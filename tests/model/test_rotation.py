@@ -4,10 +4,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import ptq
+from ptq.methods.learned_rotation import learn_rotation, unit_vectors
 from ptq.model.loader import load_whole_model
 from ptq.model.rotation import NotRotatableError, find_rotation
 from ptq.model.skeleton import build_skeleton, with_untied_head
 from ptq.model.stacked_experts import with_experts_split
+from ptq.pipeline import loop
 from ptq.sources.opening import open_source
 from ptq.sources.rotation import Rotate, RotatedSource, rotate
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
@@ -133,3 +135,40 @@ def test_which_methods_an_adapter_for_the_original_still_fits(method, fits, llam
     ptq.quantize(llama, tmp_path, method=method, bits=8, **quick)
     assert (gap(adapted_logits(ptq.load(tmp_path, device="cpu")), adapted_logits(stock(llama))) < 0.03) == fits
     assert ("LoRA" not in (tmp_path / "README.md").read_text()) == fits
+
+
+def test_learning_finds_light_tails_that_a_random_rotation_hides():
+    signs = torch.randint(2, (4000, 16)) * 2.0 - 1
+    vectors = unit_vectors(rotate(signs))
+    assert vectors.float().pow(4).mean() > 2.5
+    matrix = learn_rotation([lambda: vectors[:1000], lambda: vectors[1000:]], 120, torch.float32)
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(16), atol=1e-5, rtol=0)
+    assert (vectors.float() @ matrix).pow(4).mean() < 1.05
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_a_learned_rotation_keeps_the_logits(family, tmp_path):
+    source = save_tiny(tmp_path, family)
+    matrix = torch.linalg.qr(torch.randn(128, 128)).Q
+    learned = RotatedSource(untied(source).source, rotation_of(source), CPU, matrix)
+    model = load_whole_model(build_skeleton(learned), CPU)
+    assert gap(logits(model), logits(stock(source))) < 1e-4
+    assert gap(model.model.embed_tokens.weight, rotated_model(source).model.embed_tokens.weight @ matrix) < 1e-5
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_resumed_run_never_mixes_two_rotations(is_lost, llama, tmp_path, quick, monkeypatch):
+    def stop_at_the_second(job, config):
+        if job.prefix.endswith(".1."):
+            raise KeyboardInterrupt
+        return solve_block(job, config)
+
+    solve_block, settings = loop.solve_block, quick | {"bits": 6, "dtype": "float32"}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(loop, "solve_block", stop_at_the_second)
+        ptq.quantize(llama, tmp_path, **settings)
+    if is_lost:
+        next(tmp_path.glob("*/.rotation.safetensors")).write_bytes(b"damaged")
+    monkeypatch.setattr("ptq.methods.learned_rotation.ANGLE", 0.5)  # as another processor would end elsewhere
+    assert "a learned rotation" in ptq.quantize(llama, tmp_path, **settings)["method"]
+    assert gap(logits(stock(tmp_path)), logits(stock(llama))) < 0.1

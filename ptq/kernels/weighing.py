@@ -1,0 +1,42 @@
+"""Elementwise steps ahead of a Hessian. Where an operand is broadcast, PyTorch takes four times as long."""
+
+import torch
+from torch import Tensor
+
+from ptq.kernels.gpu import has_kernels
+from ptq.kernels.launch import aligned, launch
+from ptq.util.arithmetic import ceil_div
+
+THREADS = 256
+VALUES_PER_THREAD = 8
+
+
+def _suits_kernel(x: Tensor, dtype: torch.dtype) -> bool:
+    has_whole_chunks = len(x) > 0 and x.shape[1] % VALUES_PER_THREAD == 0
+    return x.dtype == dtype == torch.bfloat16 and has_whole_chunks and has_kernels(x.device)
+
+
+def _launch(x: Tensor, divisors: Tensor | None, other: Tensor | None, token_weights: Tensor | None) -> Tensor:
+    tokens, columns = x.shape
+    out = x.new_empty(tokens, columns)
+    blocks = (tokens, ceil_div(columns, THREADS * VALUES_PER_THREAD))
+    arguments = (aligned(x, 1), divisors, other, token_weights, out, columns)
+    launch("weigh", {"BF16": 1, "THREADS": THREADS}, x.device, blocks, THREADS, arguments)
+    return out
+
+
+def weigh_tokens(x: Tensor, token_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """x [tokens, channels] times its weights [tokens, 1]."""
+    if _suits_kernel(x, dtype):
+        return _launch(x, None, None, token_weights.float().contiguous())
+    # Token weights need no precision, and multiplying within one dtype is twice as fast.
+    return torch.mul(x, token_weights.to(dtype), out=torch.empty_like(x, dtype=dtype))
+
+
+def input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Tensor:
+    """original_x / input_scales - x."""
+    if input_scales is None:
+        return original_x - x
+    if _suits_kernel(original_x, x.dtype):
+        return _launch(original_x, input_scales.float().clone(), aligned(x, 1), None)
+    return torch.addcdiv(-x, original_x, input_scales, out=torch.empty_like(x))
