@@ -49,6 +49,7 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         plan = with_learned_rotation(plan, store, work)
+        work = Work(work.folder, plan.skeleton, plan.device)  # it copies tensors from the source as it now is
         load_outside_blocks(plan.skeleton, plan.device)
         if sequences or plan.recipe.validate:
             check_streamable(plan.skeleton, plan.device)

@@ -164,9 +164,10 @@ def test_a_resumed_run_never_mixes_two_rotations(is_lost, llama, tmp_path, quick
         return solve_block(job, config)
 
     solve_block, settings = loop.solve_block, quick | {"bits": 6, "dtype": "float32"}
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(loop, "solve_block", stop_at_the_second)
+    monkeypatch.setattr(loop, "solve_block", stop_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
         ptq.quantize(llama, tmp_path, **settings)
+    monkeypatch.setattr(loop, "solve_block", solve_block)
     if is_lost:
         next(tmp_path.glob("*/.rotation.safetensors")).write_bytes(b"damaged")
     monkeypatch.setattr("ptq.methods.learned_rotation.ANGLE", 0.5)  # as another processor would end elsewhere
