@@ -39,7 +39,7 @@ STAND_INS: dict[str, dict[str, Any]] = {
     "llama4": COMMON | {"model_type": "llama4_text", "num_local_experts": 4, "intermediate_size_mlp": 1024},
     "qwen3-vl-moe": {
         "model_type": "qwen3_vl_moe",
-        "text_config": COMMON | EXPERTS | {"rope_parameters": MROPE},
+        "text_config": COMMON | EXPERTS | {"rope_parameters": MROPE, "norm_topk_prob": True},
         "vision_config": VISION,
     },
     "qwen3.5-mtp": COMMON

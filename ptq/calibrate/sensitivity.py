@@ -4,9 +4,9 @@ A random vector at the block's output is backpropagated to its layers, once. Not
 other block is needed, so memory does not grow with depth.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ from ptq.model.hooks import on_inputs, on_outputs
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
 from ptq.model.structure import BLOCK_INPUT, SharedInput
-from ptq.util.distributed import all_reduce, get_rank
+from ptq.util.distributed import all_reduce, get_rank, get_world_size
 from ptq.util.torch_settings import deterministic_gradients
 
 HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
 HEAD_FALLOFF = 4  # the head's share fades with this power of the depth
 SMALLEST_HEAD_SHARE = 0.01
+ENOUGH_TOKENS = 2**16  # of more, some batches are left out, which costs under 1% of KL
+MAX_STRIDE = 4
 MAX_OUTPUT_HESSIAN_SIZE = 3  # in hidden sizes: a fused q/k/v
 
 
@@ -101,31 +103,54 @@ def output_hessian_accumulators(run: BlockRun, inputs: Sequence[SharedInput]) ->
     return accumulators
 
 
+def _batches_to_measure(stream: Stream) -> list[int]:
+    """An even sample, with one of each shape."""
+    stride = max(1, min(MAX_STRIDE, stream.token_count * get_world_size() // ENOUGH_TOKENS))
+    first_of_shape: dict[torch.Size, int] = {}
+    for index, batch in enumerate(stream.batches):
+        first_of_shape.setdefault(batch.tokens.shape, index)
+    return sorted({*range(0, len(stream.batches), stride), *first_of_shape.values()})
+
+
+def _for_all_batches(measured: Mapping[int, Tensor], batches: Sequence[Batch]) -> list[Tensor]:
+    """In a batch that was left out, a token counts as those at its position do on average."""
+
+    @cache
+    def typical(shape: torch.Size) -> Tensor:
+        alike = [values.view(shape) for index, values in measured.items() if batches[index].tokens.shape == shape]
+        return torch.cat(alike).mean(0).repeat(shape[0])[:, None]
+
+    return [
+        measured[index] if index in measured else typical(batch.tokens.shape) for index, batch in enumerate(batches)
+    ]
+
+
 def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput]) -> Sensitivity:
     """Raises RuntimeError if the block has no deterministic, finite backward pass."""
     stream = run.stream
     accumulators = output_hessian_accumulators(run, inputs)
-    by_token: dict[SharedInput, list[Tensor]] = {shared: [] for shared in inputs}
+    by_token: dict[SharedInput, dict[int, Tensor]] = {shared: {} for shared in inputs}
     generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(get_rank())
 
-    def add_batch(batch: Batch) -> None:
+    def add_batch(index: int, batch: Batch) -> None:
         output_gradient = partial(_random_output_gradient, stream, batch, generator)
         gradients, received = backpropagate(run.block, stream.call_for(batch), inputs, output_gradient)
         for shared in inputs:
             input_norms = token_norms(received.pop(shared.name))
             gradient_norms = {name: token_norms(gradients[name]) for name in shared.layers}
-            by_token[shared].append(torch.cat(list(gradient_norms.values()), 1).norm(dim=1, keepdim=True))
+            by_token[shared][index] = torch.cat(list(gradient_norms.values()), 1).norm(dim=1, keepdim=True)
             for name in accumulators.keys() & shared.layers:
                 # Rounding errs in proportion to the input. A token far above the mean is damped.
                 effect = gradient_norms[name] * input_norms
                 damping = (effect / effect.mean().clamp(min=1e-30)).clamp(min=1).rsqrt()
                 accumulators[name].add(gradients[name], input_norms * damping)
 
-    for batch in stream.batches:
-        add_batch(batch)
+    for index in _batches_to_measure(stream):
+        add_batch(index, stream.batches[index])
+    tokens = {shared: _for_all_batches(measured, stream.batches) for shared, measured in by_token.items()}
     output_hessians = {name: accumulator.finish().hessian for name, accumulator in accumulators.items()}
     totals = [hessian.trace() for hessian in output_hessians.values()]
-    totals += [torch.cat(batches).sum() for batches in by_token.values()]
+    totals += [torch.cat(batches).sum() for batches in tokens.values()]
     if not all_reduce(torch.stack(totals)).isfinite().all():
         raise RuntimeError("its gradients are not finite")
-    return Sensitivity(by_token, output_hessians)
+    return Sensitivity(tokens, output_hessians)

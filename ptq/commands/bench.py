@@ -2,6 +2,8 @@
 
 import gc
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from ptq.commands.load import load_model
 from ptq.runtime.decoding import Decoder, eager_decoder, graph_decoder
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
 from ptq.util.devices import measure_seconds
+from ptq.util.graphs import capture_graph
 from ptq.util.torch_settings import without_cudnn_attention
 
 TIMED_ROUNDS = 3  # after one that compiles and warms up
@@ -39,10 +42,15 @@ def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dic
         for _ in range(tokens):
             token = decoder.step(token).argmax(-1, keepdim=True)
 
+    prefill: Callable[[], object] = partial(decoder.prefill, prompt)
+    prefill()
+    # As in a server. Without it, Python would set the pace for prompts of up to about a thousand tokens.
+    if decoder.graph and (graph := capture_graph(prefill, device)):
+        prefill = graph.replay
     prefill_seconds = []
     decode_seconds = []
     for _ in range(1 + TIMED_ROUNDS):
-        prefill_seconds.append(measure_seconds(lambda: decoder.prefill(prompt), device))
+        prefill_seconds.append(measure_seconds(prefill, device))
         decode_seconds.append(measure_seconds(decode, device))
     bytes_by_address = {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
     return {

@@ -20,7 +20,7 @@ from ptq.util.arithmetic import ceil_div
 MAX_TOKENS_BEFORE_CUBLAS = 128
 CONSUMER_THREADS = 256
 LARGE_TILE_TOKENS = 128
-FINISH_OCTETS = 2  # of 8 tokens, for each block that adds streamed shares
+FINISH_OCTETS = 4  # of 8 tokens, for each block that adds streamed shares
 NO_TENSOR_MAP = ctypes.create_string_buffer(128)
 
 
@@ -71,7 +71,7 @@ def _large_gemm_run(problem: Problem) -> Run:
     panels = 2 if double_panels_fill_gpu else 1
     blocks = min(gpu.multi_processor_count, token_tiles * ceil_div(problem.rows, SIDE * panels))
     constants = {"HOPPER": 1, "WARPGROUPS": 1, "X_IN_REGISTERS": 1, "PANELS": panels, "STAGES": 12 // (1 + panels)}
-    constants |= _constants(problem.layout, problem.dtype) | {"PING": 1, "RS": 1, "BULK": 1, "BAND_HEIGHT": 16}
+    constants |= _constants(problem.layout, problem.dtype)
     launch_size = ((blocks, 1), CONSUMER_THREADS + 128, gpu.shared_memory_per_block_optin)
     kernel = Kernel("large_gemm", tuple(constants.items()), problem.device, *launch_size, early_start=True)
     sizes = (problem.tokens, problem.rows, problem.columns)
@@ -120,11 +120,12 @@ def _gemm_run(problem: Problem, tiling: Tiling) -> Run:
         finish = Kernel("gemm", finish_constants, device, finish_blocks, CONSUMER_THREADS, early_start=True)
     sizes = (problem.tokens, problem.rows, problem.columns, experts, token_tiles)
     schedule = (tiles - streamed_tiles, tiling.sharers, stages)
-    scratch_size = (tiling.sharers + streamed_tiles) * tiling.tokens * SIDE
+    # For each thread, a share has four values of each octet and then their scale, in at most 16 bytes each.
+    scratch_bytes = (tiling.sharers + streamed_tiles) * (tiling.tokens // 8 + 1) * CONSUMER_THREADS * 16
 
     def run(x: Tensor, operands: tuple[Tensor | None, ...], expert_ends: Tensor | None, out: Tensor) -> None:
         x_map = tensor_map(x, tiling.tokens) if hopper else NO_TENSOR_MAP
-        scratch = x.new_empty(scratch_size, dtype=torch.float32) if finish else None
+        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8) if finish else None
         arguments = (x, *operands, expert_ends, scratch, out, *sizes, *schedule)
         kernel(arguments, x_map)
         if finish:

@@ -1,6 +1,6 @@
 """How a GEMM is cut into thread blocks, from its shape and the GPU's size."""
 
-from functools import lru_cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptq.kernels.layout import SIDE, Layout
@@ -12,6 +12,14 @@ BARRIER_BYTES = 1024  # of shared memory
 DRIVER_BYTES = 1024
 CLUSTER_PACKING = 0.88  # of a GPU that clusters can fill: one cannot span two groups of multiprocessors
 TALL_TILE_SPEEDUP = 1.1  # a tile of 256 tokens does each token's work this much faster than one of 128
+MAX_MODELLED_TOKENS = 1024  # with more, the last wave hardly counts
+
+# Microseconds on Hopper, fitted to GEMMs of ten shapes. Only their ratios matter. A pair is (fixed, for each token).
+DECODING_STEP = (0.18, 0.0025)
+TENSOR_CORE_STEP = 0.0047  # for each token
+LONE_STEP = 0.52  # the least that a step takes a block which has its multiprocessor to itself
+ADDING_IN_CLUSTER = (0.44, 0.016)
+ADDING_STREAMED = (0.72, 0.021)
 
 
 class Tiling(NamedTuple):
@@ -28,7 +36,7 @@ def prefers_single_warps(tile_tokens: int, layout: Layout) -> bool:
 
 def has_own_inbox(tiling: Tiling) -> bool:
     """Whether split-K partial sums get shared memory of their own, and need not wait for the pipeline's."""
-    return tiling.tokens <= 32
+    return tiling.tokens <= 64
 
 
 def _tile_tokens(tokens: int, layout: Layout, hopper: bool) -> int:
@@ -48,10 +56,8 @@ def _resident_choices(tile_tokens: int, layout: Layout, hopper: bool) -> tuple[i
     return (2, 3)
 
 
-@lru_cache(1024)
-def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multiprocessors: int, hopper: bool) -> Tiling:
-    """Fills the GPU as fully as it can in one wave, so that no multiprocessor gets more than its share."""
-    steps = ceil_div(columns, SIDE)
+def _fullest_wave(tokens: int, panels: int, steps: int, layout: Layout, multiprocessors: int, hopper: bool) -> Tiling:
+    """Where reading the weights sets the pace, the GPU is filled as fully as it can be in one wave."""
     tile_tokens = _tile_tokens(tokens, layout, hopper)
     if hopper and tokens > 128 and not layout.x_group:
         short_waves = ceil_div(panels * ceil_div(tokens, 128), multiprocessors)
@@ -74,7 +80,57 @@ def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multip
     assert best is not None
     if not hopper and best.split_k > 1:
         return Tiling(tile_tokens, 1, best.resident, best.split_k * tiles)
+    if hopper and _is_narrow(layout) and tile_tokens <= 16 and best.resident == 2 and best.split_k > 2:
+        # With room for a third block, clusters pack well enough to give every multiprocessor two.
+        split_k = min(2 * multiprocessors // tiles, MAX_SPLIT_K, steps // 3)
+        if split_k > best.split_k:
+            return Tiling(tile_tokens, split_k, 3)
     return best
+
+
+def _is_narrow(layout: Layout) -> bool:
+    """Whether decoding the weights takes about as long as reading them, and their GEMM is in 16 bits."""
+    return layout.bits < 8 and layout.x_bits == 16
+
+
+def _candidates(tokens: int, panels: int, steps: int, multiprocessors: int) -> Iterator[Tiling]:
+    tallest = min(256, 1 << (tokens - 1).bit_length())
+    for tile_tokens in (tallest, tallest // 2) if tallest > 32 else (tallest,):
+        tiles = ceil_div(tokens, tile_tokens) * panels
+        for resident in {32: (2,), 64: (2, 1)}.get(tile_tokens, (1,)):
+            slots = resident * multiprocessors
+            yield Tiling(tile_tokens, 1, resident)
+            for split_k in range(2, min(MAX_SPLIT_K, steps // 3) + 1):
+                if split_k * tiles <= (slots if split_k == 2 else CLUSTER_PACKING * slots):
+                    yield Tiling(tile_tokens, split_k, resident)
+            if left := tiles % slots:
+                for sharers in (slots // left * left, slots):
+                    if left < sharers <= left * steps // 3:
+                        yield Tiling(tile_tokens, 1, resident, sharers)
+
+
+def _microseconds(tiling: Tiling, tokens: int, panels: int, steps: int, multiprocessors: int) -> float:
+    tiles = ceil_div(tokens, tiling.tokens) * panels
+    step = max(DECODING_STEP[0] + DECODING_STEP[1] * tiling.tokens, TENSOR_CORE_STEP * tiling.tokens)
+    if tiling.sharers:
+        waves, left = divmod(tiles, tiling.resident * multiprocessors)
+        whole = waves * tiling.resident * steps * step
+        shared = left * steps / tiling.sharers * max(LONE_STEP, ceil_div(tiling.sharers, multiprocessors) * step)
+        shares = tiling.sharers + (left if tiling.sharers % left else 0)
+        return whole + shared + ADDING_STREAMED[0] + ADDING_STREAMED[1] * tiling.tokens * shares / multiprocessors
+    blocks_on_busiest = ceil_div(tiles * tiling.split_k, multiprocessors)
+    multiplying = steps / tiling.split_k * max(LONE_STEP, blocks_on_busiest * step)
+    if tiling.split_k == 1:
+        return multiplying
+    return multiplying + ADDING_IN_CLUSTER[0] + ADDING_IN_CLUSTER[1] * tiling.tokens * blocks_on_busiest
+
+
+def choose_tiling(tokens: int, panels: int, columns: int, layout: Layout, multiprocessors: int, hopper: bool) -> Tiling:
+    steps = ceil_div(columns, SIDE)
+    if not (hopper and _is_narrow(layout) and 16 < tokens <= MAX_MODELLED_TOKENS):
+        return _fullest_wave(tokens, panels, steps, layout, multiprocessors, hopper)
+    candidates = _candidates(tokens, panels, steps, multiprocessors)
+    return min(candidates, key=lambda tiling: _microseconds(tiling, tokens, panels, steps, multiprocessors))
 
 
 def expert_tiling(tokens: int, experts: int, layout: Layout, hopper: bool) -> Tiling:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import ptq
+from ptq.calibrate import sensitivity
 from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
 from ptq.model.call import BlockCall
 from ptq.model.linears import block_linears, names_under
@@ -91,3 +93,17 @@ def test_arguments_that_may_change_or_are_large_are_made_anew(extra):
     hidden = torch.ones(1, 64, 64)
     assert BlockCall((hidden,), {"tables": (torch.ones(64), None)}).can_be_kept
     assert not BlockCall((hidden,), {"extra": extra}).can_be_kept
+
+
+def test_sensitivity_is_sampled_from_much_text(llama, quick, tmp_path, monkeypatch):
+    found = []
+    for_all_batches = sensitivity._for_all_batches
+    monkeypatch.setattr(sensitivity, "ENOUGH_TOKENS", 128)
+    monkeypatch.setattr(sensitivity, "_for_all_batches", lambda *args: found.append(args) or for_all_batches(*args))
+    monkeypatch.setattr("ptq.pipeline.loop.make_batches", lambda rows, _: [row[None] for row in rows])
+    ptq.quantize(llama, tmp_path, **quick | {"dataset": "self", "self_text": "plain", "samples": 8})
+    measured, batches = found[0]
+    assert list(measured) == [0, 2, 4, 6]
+    filled = for_all_batches(measured, batches)
+    assert filled[2] is measured[2]
+    torch.testing.assert_close(filled[1], sum(measured.values()) / 4)

@@ -44,9 +44,7 @@ VARIANTS = {
         W4A16 | {"BITS": 8},
         W4A16 | {"BITS": 8, "EXPONENT_BITS": 4},
     ],
-    "large_gemm": [
-        kind | {"PANELS": 2, "STAGES": 4, "PING": 1, "RS": 1, "BULK": 1, "BAND_HEIGHT": 16} for kind in (INT8, FP8)
-    ],
+    "large_gemm": [kind | {"PANELS": 2, "STAGES": 4, "X_IN_REGISTERS": 1} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [grid | {"CANDIDATES": 20} for grid in (GRID, Q4_K, IQ4_XS)],

@@ -8,6 +8,7 @@ import torch
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from ptq.kernels import cast, gemm, reference
 from ptq.kernels.linear import KernelLinear
+from ptq.kernels.tiling import Tiling
 from tests.kernels.layers import random_layer
 from tests.tiny import gap
 
@@ -117,6 +118,30 @@ def test_eight_bits(scheme, dtype):
 def test_every_tiling(scheme, paths):
     check(scheme, torch.bfloat16, [(4100, 4224), (40000, 256)], [1, 16, 20, 64, 100])
     check(scheme, torch.bfloat16, [(2440, 640)], [600, 1100, 2000])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Tiling(8, 1, 2, 100),
+        Tiling(32, 1, 2, 264),
+        Tiling(128, 1, 1, 131),
+        Tiling(256, 1, 1, 77),
+        Tiling(64, 5, 2),
+        Tiling(128, 3, 1),
+    ],
+    ids=str,
+)
+def test_shared_tiles_keep_small_tokens_exact_beside_huge_ones(tiling, dtype, monkeypatch):
+    if not gemm.is_hopper(torch.device("cuda", 0)):
+        pytest.skip("these tilings are Hopper's")
+    monkeypatch.setattr(gemm, "plan_run", lambda problem: gemm._gemm_run(problem, tiling))
+    for rows in (3000, 19000 if tiling.tokens > 32 else 2200):  # with 19,000 a whole wave comes first
+        layer = random_layer(W4A16, rows, 2304, dtype)
+        x = torch.randn(tiling.tokens - 1, 2304, device="cuda").to(dtype)
+        x[0] *= 2000
+        assert gap(KernelLinear([[layer]], None, dtype)(x)[1:], dense_gemm(x, layer)[1:]) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("scheme", SOME, ids=str)

@@ -12,9 +12,10 @@
 // results repeat.
 // SPLIT     a cluster of gridDim.x blocks shares each tile, and adds the shares in its own shared memory
 // STREAMED  after the `whole_tiles`, `sharers` blocks take equal runs of all remaining steps (stream-K).
-//           Their shares go to `scratch`, and a second launch adds them, with FINISH units to a warp
+//           Their shares go to `scratch`, and a second launch adds them, FINISH octets to a block
 
 #include "pipeline.cuh"
+#include "shares.cuh"
 #include "tensor_cores.cuh"
 #include "weights.cuh"
 
@@ -83,32 +84,17 @@ struct Cursor {
   }
 };
 
-INLINE void add(float4& sum, float4 share) { sum.x += share.x, sum.y += share.y, sum.z += share.z, sum.w += share.w; }
-
-INLINE float4 add_shares(const float4* shares) {
-  float4 sum = {};
-  _Pragma("unroll 4") for (int rank = 0; rank < gridDim.x; ++rank) add(sum, shares[32 * rank + threadIdx.x % 32]);
-  return sum;
-}
-
-#if HOPPER
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// Writes to the same place in the block `rank`, and counts the bytes on its barrier.
-INLINE void send(float4* to, u32 rank, float4 v, u64& barrier) {
-  asm volatile("{ .reg .b32 there, counter; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 counter, %1, %2;"
-               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3,%4,%5,%6}, [counter]; }"
-               ::"r"(shared_address(to)), "r"(shared_address(&barrier)), "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
-}
-#endif
+// For each thread, a row for each octet and then one for their scale.
+using Slot = Stored[OCTETS + 1][CONSUMERS];
 
 extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PRODUCERS, RESIDENT)
     gemm(const __grid_constant__ TensorMap x_map, const u8* x, const float* x_scales, const float* x_zeros,
             const WeightTile* weight_tiles, const float2* row_scales, const int2* row_sums, const u16* bias, const int* ends,
-            float4* scratch, u16* out, int M, int N, int K, int experts, int token_tiles, int whole_tiles,
+            Slot* scratch, u16* out, int M, int N, int K, int experts, int token_tiles, int whole_tiles,
             int sharers, int stages) {
-  extern __shared__ __align__(1024) u8 memory[];  // the copy engine's swizzle needs that alignment
+  extern __shared__ __align__(1024) u8 shared[];  // the copy engine's swizzle needs that alignment
+  // The shuffle keeps the compiler from working this address out anew, slowly, at each step.
+  u8* memory = WARPGROUPS ? static_cast<u8*>(__cvta_shared_to_generic(__shfl_sync(WHOLE_WARP, shared_address(shared), 0))) : shared;
   u64 *full = reinterpret_cast<u64*>(memory), *empty = full + MAX_STAGES, &delivered = empty[MAX_STAGES];
   Inputs* inputs = reinterpret_cast<Inputs*>(memory + 1024);
   Weights* weights = reinterpret_cast<Weights*>(inputs + stages);
@@ -128,15 +114,14 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
   auto sharer_of = [&](u32 step) { return int(((step + 1) * sharers - 1) / streamed_steps); };
   const int first = sharer_of(blockIdx.y * steps), last = sharer_of((blockIdx.y + 1) * steps - 1), octet = FINISH * blockIdx.x;
   Cursor cursor(out, N, find(whole_tiles + blockIdx.y), WARPS * octet + warp);
-  scratch += (blockIdx.y * OCTETS + octet) * CONSUMERS + threadIdx.x;
   wait_for_inputs();
   float4 sums[FINISH] = {};
   constexpr int AT_ONCE = 4;
   for (int base = first; base <= last; base += AT_ONCE) {
-    float4 shares[AT_ONCE][FINISH];
-    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j < FINISH; ++j)
-      shares[i][j] = base + i <= last ? __ldcg(scratch + ((base + i) * OCTETS + j) * CONSUMERS) : float4{};
-    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j < FINISH; ++j) add(sums[j], shares[i][j]);
+    Stored shares[AT_ONCE][FINISH + 1];
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j <= FINISH; ++j)
+      shares[i][j] = base + i <= last ? scratch[base + i + blockIdx.y][j < FINISH ? octet + j : OCTETS][threadIdx.x] : Stored{};
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) UNROLL for (int j = 0; j < FINISH; ++j) add(sums[j], shares[i][j].values(shares[i][FINISH]));
   }
   UNROLL for (int j = 0; j < FINISH; ++j) cursor.store(sums[j]);
 #else
@@ -246,6 +231,7 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
       if (ROUTED && tile.first_token >= tile.end_token) continue;
       Total totals[PARTS][WIDTH / 2] = {};
       int last_stage = 0;
+      __builtin_assume(tile.first_step < tile.end_step);  // or else the compiler may wait for each wgmma in turn
       _Pragma("unroll 1") for (int step = tile.first_step; step < tile.end_step; ++step, turn.next(stages)) {
         const Weights& here = weights[turn.stage];
         const u32 x_tiles = shared_address(&inputs[turn.stage]);
@@ -317,7 +303,11 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
       auto four = [&](int j) { return float4{values[j][0], values[j][1], values[j][2], values[j][3]}; };
 #if !SPLIT
       if (STREAMED && tile.slot >= 0) {
-        UNROLL for (int j = 0; j < OCTETS; ++j) scratch[(tile.slot * OCTETS + j) * CONSUMERS + threadIdx.x] = four(j);
+        float peak = 0.f;
+        UNROLL for (int j = 0; j < OCTETS; ++j) UNROLL for (int i = 0; i < 4; ++i) peak = fmaxf(peak, fabsf(values[j][i]));
+        const float scale = Stored::scale_for(peak), inverse = 1.f / scale;
+        UNROLL for (int j = 0; j < OCTETS; ++j) scratch[tile.slot][j][threadIdx.x] = Stored::of(four(j), inverse);
+        scratch[tile.slot][OCTETS][threadIdx.x] = Stored::of_scale(scale);
       } else {
         Cursor cursor(out, N, tile, warp);
         UNROLL for (int j = 0; j < OCTETS; ++j) cursor.store(four(j));

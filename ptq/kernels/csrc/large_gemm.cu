@@ -11,7 +11,8 @@
 
 constexpr int TOKENS = 128, ROWS = SIDE * PANELS;
 
-#if X_FLOAT || RUN
+#define PROMOTE (X_FLOAT || RUN)  // as in gemm.cu
+#if PROMOTE
 using Total = float;
 #else
 using Total = int;
@@ -21,30 +22,43 @@ struct Shared {
   struct {
     u8 x[TOKENS][SIDE], w[ROWS][SIDE];
   } stages[STAGES];
-  u32 staging[WARPS][16][68];  // 16 tokens x 128 outputs, padded to spread the banks
+  u32 staging[WARPS][16][36];  // 16 tokens x 64 outputs, padded to spread the banks
   u64 full[STAGES], empty[STAGES];
 };
 
-// Starts sums[64 x 128] = x * w^T over one stage, added to them if `accumulate`.
-INLINE void multiply_stage(Sum (&sums)[64], const void* x, const void* w, bool accumulate) {
+// Starts sums[64 x 128] += x * w^T over one stage.
+INLINE void multiply_stage(Sum (&sums)[64], const void* x, const void* w) {
   UNROLL for (int slice = 0; slice < SLICES; ++slice)
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32." SUM_TYPE "." X_TYPE
                  "." W_TYPE " {" NAMES_64 "}, %64, %65, add" FACTORS "; }"
                  : SUMS_64(0)
-                 : "l"(describe(shared_address(x), slice)), "l"(describe(shared_address(w), slice)), "r"(int(accumulate || slice)));
+                 : "l"(describe(shared_address(x), slice)), "l"(describe(shared_address(w), slice)), "r"(1));
 }
+
+// A warp's 16 tokens of a stage. From registers they serve every panel, and leave shared memory to the weights.
+INLINE void load_tokens(Operand (&slices)[SLICES], const void* x, int warp) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int i = 0; i < SLICES; ++i)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(slices[i][0]), "=r"(slices[i][1]), "=r"(slices[i][2]), "=r"(slices[i][3])
+                 : "r"(shared_address(x) + swizzled(16 * warp + lane % 16, 2 * i + lane / 16)) : "memory");
+}
+
+// The warpgroups take turns at the tensor cores, so that one scales its sums while the other multiplies.
+INLINE void wait_for_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+INLINE void end_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     large_gemm(const __grid_constant__ TensorMap x, const float* x_scales, const float* x_zeros, const WeightTile* weight_tiles,
                  const float* w_scales, const int* w_sums, const u16* bias, u16* out, int M, int N, int K) {
-  extern __shared__ __align__(1024) u8 memory[];  // the copy engine's swizzle needs that alignment
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  extern __shared__ u8 unaligned[];
+  Shared& shared = *reinterpret_cast<Shared*>(unaligned + (-shared_address(unaligned) & 1023));
   const int lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), g = lane / 4, t = lane % 4;
   const int token_tiles = (M + TOKENS - 1) / TOKENS, row_tiles = (N + ROWS - 1) / ROWS, steps = (K + SIDE - 1) / SIDE;
 
   // A tile's first token and first row.
   auto find = [&](int tile) {
-    const int2 place = locate<BAND_HEIGHT>(tile, token_tiles, row_tiles);
+    const int2 place = locate<16>(tile, token_tiles, row_tiles);
     return int2{TOKENS * place.x, ROWS * place.y};
   };
   auto panel_at = [&](int row) { return weight_tiles + u64(min(row, N - 1) / SIDE) * steps; };
@@ -70,12 +84,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    if (PING && (X_FLOAT || RUN) && warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
+    if (PROMOTE && warp / 4 == 1) end_turn(1);
     for (int tile = blockIdx.x; tile < token_tiles * row_tiles; tile += gridDim.x) {
       const int2 first = find(tile);
       const int tokens[2] = {min(first.x + 16 * warp + g, M - 1), min(first.x + 16 * warp + g + 8, M - 1)};
       Total totals[PANELS][64] = {};
-#if X_FLOAT || RUN
+#if PROMOTE
       // Scales are asked for a step ahead: they take longer to come than an mma takes.
       float coming[2 + PANELS];
       auto ask = [&](int step) {
@@ -88,19 +102,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       for (int step = 0; step < steps; ++step, turn.next(STAGES)) {
         const auto& stage = shared.stages[turn.stage];
         float scales[PANELS][2];
+        Operand slices[SLICES];
         wait(shared.full[turn.stage], turn.lap);
-        Operand a[4];
-        if (RS) UNROLL for (int i = 0; i < 4; ++i)
-          asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(a[i][0]), "=r"(a[i][1]), "=r"(a[i][2]), "=r"(a[i][3])
-                       : "r"(shared_address(stage.x) + swizzled(16 * warp + lane % 16, 2 * i + lane / 16)) : "memory");
+        load_tokens(slices, stage.x, warp);
         UNROLL for (int p = 0; p < PANELS; ++p) {
           Sum sums[64];
-          if (PING) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
+          wait_for_turn(warp / 4);
           begin_mma();
-          if (RS) multiply<128, 4>(sums, a, shared_address(stage.w[SIDE * p]), 0, false);
-          else multiply_stage(sums, stage.x[64 * (warp / 4)], stage.w[SIDE * p], false);
+          multiply<SIDE, SLICES>(sums, slices, shared_address(stage.w[SIDE * p]), 0, false);
           commit_mma();
-          if (PING) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
+          end_turn(warp / 4);
           if (p == 0) {
             UNROLL for (int i = 0; i < 2 * PANELS; ++i) scales[i / 2][i % 2] = coming[i % 2] * (RUN ? coming[2 + i / 2] : 1.f);
             ask(min(step + 1, steps - 1));
@@ -116,25 +127,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       for (int step = 0; step < steps; ++step, last_stage = turn.stage, turn.next(STAGES)) {
         const auto& stage = shared.stages[turn.stage];
         wait(shared.full[turn.stage], turn.lap);
-#if RS
-        Operand a[4];
-        UNROLL for (int half = 0; half < 2; ++half) {
-          UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(a[i][0]), "=r"(a[i][1]), "=r"(a[i][2]), "=r"(a[i][3])
-                       : "r"(shared_address(stage.x) + swizzled(16 * warp + lane % 16, 2 * i + lane / 16)) : "memory");
-          begin_mma();
-          UNROLL for (int p = 0; p < PANELS; ++p) multiply<128, 2>(totals[p], a + 2 * half, shared_address(stage.w[SIDE * p]), 2 * half, true);
-          commit_mma();
-          wait_for_mma<1>();
-          if (half == 0 && step && lane == 0) arrive(shared.empty[last_stage]);
-        }
-#else
         begin_mma();
-        UNROLL for (int p = 0; p < PANELS; ++p) multiply_stage(totals[p], stage.x[64 * (warp / 4)], stage.w[SIDE * p], true);
+        UNROLL for (int p = 0; p < PANELS; ++p) multiply_stage(totals[p], stage.x[64 * (warp / 4)], stage.w[SIDE * p]);
         commit_mma();
         wait_for_mma<1>();
         if (step && lane == 0) arrive(shared.empty[last_stage]);
-#endif
       }
       wait_for_mma<0>();
       UNROLL for (int p = 0; p < PANELS; ++p) pin(totals[p]);
@@ -149,10 +146,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         token_zeros[i] = ZEROS ? int(x_zeros[tokens[i]]) : 0;
       }
       UNROLL for (int part = 0; part < 2 * PANELS; ++part) {
-        if (BULK && part % 2 == 0) {
-          asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-          __syncwarp();
-        }
         UNROLL for (int j = 0; j < 8; ++j) {
           const int n = min(first.y + 64 * part + 8 * j, N - 8) + 2 * t;
           const float2 scales = RUN ? float2{1.f, 1.f} : __ldg(reinterpret_cast<const float2*>(w_scales + n));
@@ -160,19 +153,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
           const float2 offsets = bias ? float2{to_float(__ldg(bias + n)), to_float(__ldg(bias + n + 1))} : float2{};
           UNROLL for (int i = 0; i < 2; ++i) {
             const Total* pair = &totals[part / 2][32 * (part % 2) + 4 * j + 2 * i];
-            shared.staging[warp][g + 8 * i][(BULK ? 32 * (part % 2) : 0) + 4 * j + t] =
+            shared.staging[warp][g + 8 * i][4 * j + t] =
                 to_halves(float(pair[0] - token_zeros[i] * sums.x) * (scales.x * token_scales[i]) + offsets.x,
                           float(pair[1] - token_zeros[i] * sums.y) * (scales.y * token_scales[i]) + offsets.y);
           }
-        }
-        if (BULK) {
-          if (part % 2 == 0) continue;
-          asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-          __syncwarp();
-          if (const int token = first.x + 16 * warp + lane, n = first.y + SIDE * (part / 2); lane < 16 && token < M && n < N)
-            asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
-                         ::"l"(out + u64(token) * N + n), "r"(shared_address(shared.staging[warp][lane])), "r"(2 * min(SIDE, N - n)) : "memory");
-          continue;
         }
         __syncwarp();
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -184,6 +168,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
         __syncwarp();
       }
     }
-    if (BULK) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    if (PROMOTE && warp / 4 == 0) wait_for_turn(0);  // the last one that was offered
   }
 }
