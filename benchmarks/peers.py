@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "auto-round")
+PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "llm-compressor-awq-gptq", "auto-round")
+DISTILLATION_EPOCHS = 3
 
 
-def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights: Any, batch: int) -> None:
+def _llm_compressor(
+    name: str, model: Any, tokenizer: Any, ids: Tensor, weights: Any, batch: int, distill: float | None
+) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.qad import QADModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
@@ -23,7 +27,10 @@ def _llm_compressor(name: str, model: Any, tokenizer: Any, ids: Tensor, weights:
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head", "re:.*mlp.gate$"],
     }
-    recipe = [AWQModifier(), QuantizationModifier(**scheme)] if name.endswith("awq") else [GPTQModifier(**scheme)]
+    recipe = [AWQModifier()] if "awq" in name else []
+    recipe.append(GPTQModifier(**scheme) if "gptq" in name else QuantizationModifier(**scheme))
+    if distill:
+        recipe.append(QADModifier(lr=distill, num_epochs=DISTILLATION_EPOCHS))
     oneshot(
         model=model,
         processor=tokenizer,
@@ -45,11 +52,14 @@ def run_peer(
     symmetric: bool = True,
     batch: int = 1,
     weights: str | None = None,
+    observer: str | None = None,
+    distill: float | None = None,
     output: Path | None = None,
 ) -> None:
-    """Quantize `model` at the peer's defaults. With `output`, save a form that stock transformers loads.
+    """With `output`, save a form that stock transformers loads.
 
-    `weights` is nvfp4 or mxfp4, for llm-compressor.
+    For llm-compressor, `weights` is nvfp4 or mxfp4, `observer` its range search (imatrix_mse), and `distill` the
+    learning rate of its distillation. All else is at the peer's defaults.
     """
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if name == "auto-round":
@@ -63,8 +73,9 @@ def run_peer(
         from compressed_tensors.quantization import preset_name_to_scheme
 
         grid: Any = {"num_bits": bits, "group_size": group_size, "symmetric": symmetric, "strategy": "group"}
+        grid |= {"observer": observer} if observer else {}
         grid = preset_name_to_scheme(f"{weights}a16", ["Linear"]).weights if weights else grid
-        _llm_compressor(name, model, tokenizer, ids, grid, batch)
+        _llm_compressor(name, model, tokenizer, ids, grid, batch, distill)
     if output:
         model.save_pretrained(output)
         tokenizer.save_pretrained(output)

@@ -79,7 +79,9 @@ def whole_command(run: str, root: Path, arguments: argparse.Namespace) -> str:
     model = saved_model(root, arguments.shape, arguments.blocks, arguments.vocabulary)
     data = ["--dataset", saved_ids(root, arguments.samples, arguments.seq_len), "--samples", arguments.samples]
     with tempfile.TemporaryDirectory(dir=root) as output:
-        flags = ["-o", output, "--method", *run.split(), *data, "--seq-len", arguments.seq_len, "--no-validate"]
+        flags: list[object] = ["-o", output]
+        if run != "no-flags":
+            flags += ["--method", *run.split(), *data, "--seq-len", arguments.seq_len, "--no-validate"]
         command, started = [sys.executable, "-m", "ptq", "quantize", str(model), *map(str, flags), "--json"], now()
         inside = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["seconds"]
         seconds, plain = now() - started, plain_copy_seconds(model, Path(output))
@@ -94,7 +96,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--runs", nargs="+", default=["gptq", "gptq,track=false", "awq", "auto", *PEERS])
-    parser.add_argument("--whole", action="store_true", help="a run is then what follows --method")
+    parser.add_argument("--whole", action="store_true", help="a run is then what follows --method, or no-flags")
     parser.add_argument("--vocabulary", type=int, default=SMALL_VOCABULARY, help="for --whole")
     parser.add_argument("--folder", type=Path, help="keep the random models here")
     arguments = parser.parse_args()

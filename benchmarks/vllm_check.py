@@ -30,7 +30,7 @@ from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.windows import evaluation_windows
 
 TOLERANCE = 0.015  # of the perplexity
-MIN_CORRELATION = 0.95  # of the tokens' losses
+MIN_CORRELATION = 0.975  # of the tokens' losses
 SCORER = Path(__file__).with_name("vllm_score.py")
 
 

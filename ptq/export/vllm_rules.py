@@ -93,6 +93,8 @@ def _architecture_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
         for name in (name for name in schemes if name.endswith(("q_proj", "k_proj"))):
             if not schemes[name].weights.symmetric or schemes[name].weights.granularity == "block":
                 return "it reorders Llama 4's queries and keys, but not their zero points or block scales"
+        if any(not schemes[name].activations for name in expert_owners(skeleton).keys() & schemes.keys()):
+            return "its Marlin kernels apply Llama 4's router weights twice, so it needs --moe-backend triton"
     if skeleton.embedding_matrix in schemes:
         if model_type not in PACKED_EMBEDDINGS:
             return "it takes quantized embeddings only for some architectures, and this is not known to be one"
