@@ -39,6 +39,7 @@ def _llm_compressor(
         num_calibration_samples=len(ids),
         max_seq_length=ids.shape[1],
         batch_size=batch,
+        pipeline="sequential" if distill else "independent",
     )
 
 
