@@ -24,7 +24,7 @@ from ptq.model.linears import is_plain_linear
 from ptq.model.norms import fuse_norms
 from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
-from ptq.util.devices import CPU
+from ptq.util.devices import CPU, copy_into, copy_to
 from ptq.util.errors import PtqError
 
 
@@ -59,7 +59,7 @@ def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.dev
             )
         dtype = next((dtype for pattern, dtype in kept_in_float32.items() if re.search(pattern, name)), expected.dtype)
         # Always a copy: the file's pages are released, and the weights may be changed in place.
-        value = torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned).copy_(tensor)
+        value = copy_into(torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned), tensor)
         assign(skeleton.model, name, value)
 
 
@@ -121,7 +121,7 @@ def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch
         keys = layer_keys(stored_name, skeleton.source.headers)
         module: Any = skeleton.model.get_submodule(name)
         stored = skeleton.source.read(keys.values())
-        tensors = {suffix: stored[key].to(device, copy=True) for suffix, key in keys.items()}
+        tensors = {suffix: copy_to(stored[key], device) for suffix, key in keys.items()}
         layer = decode_layer(stored_name, tensors, scheme, *module.weight.shape)
         twins = [copy for copy, original in skeleton.tied.items() if original == f"{name}.weight"]
         for parameter in (f"{name}.weight", *twins):

@@ -15,7 +15,7 @@ from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.skeleton import Skeleton
 from ptq.planning.text_size import HELD_OUT_TOKENS, self_text_of
 from ptq.recipe import Recipe, sources_of
-from ptq.runtime.sampling import sample_from_model
+from ptq.runtime.sampling import SampleRequest, sample_from_model
 
 EVAL_DATASET_FACTOR = 4  # a dataset given for validation is read this much further
 HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 bits
@@ -46,10 +46,14 @@ def gather_sequences(
             return [], []
         if dataset != "self":
             return draw_sequences(dataset, encoder, samples, held_out, seq_len, recipe.seed)
-        counts_by_seed = {recipe.seed: samples, recipe.seed + HELD_OUT_SEED_OFFSET: held_out}
-        sampled = sample_from_model(skeleton, encoder, counts_by_seed, seq_len, device, memory_limit, keep_in)
+        is_varied = self_text_of(recipe) == "varied"
+        requests = [
+            SampleRequest(samples, recipe.seed, with_documents=is_varied),
+            SampleRequest(held_out, recipe.seed + HELD_OUT_SEED_OFFSET),
+        ]
+        sampled = sample_from_model(skeleton, encoder, requests, seq_len, device, memory_limit, keep_in)
         calibration = sampled[:samples]
-        if self_text_of(recipe) == "varied":
+        if is_varied:
             calibration = vary_starts(calibration, encoder.opening, recipe.seed)
         return calibration, list(map(to_window, sampled[samples:]))
 

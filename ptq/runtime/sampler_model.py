@@ -1,4 +1,4 @@
-"""The model that samples text: the original if it fits, or else a copy rounded to fewer bits.
+"""The model that samples text: the original, or a copy rounded to fewer bits where that alone fits or is quick.
 
 Every choice depends on the device's total memory and the limit, never on what is free, so the text repeats.
 """
@@ -18,7 +18,7 @@ from ptq.kernels.linear import ReferenceLinear
 from ptq.model.architecture import parameter_count
 from ptq.model.attention import can_intercept, intercept_attention
 from ptq.model.kv_cache import cache_bytes_per_sequence
-from ptq.model.linears import block_linears, names_under
+from ptq.model.linears import block_linears, expert_owners, names_under
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.fusion import move_to_kernels
@@ -45,8 +45,13 @@ class SamplerModel:
         self.dtype = fastest_dtype(skeleton.stored_dtype, device)
         self.memory = min(total_memory(device), memory_limit or total_memory(device))
         self.shapes = {name: shape for name, shape in block_linears(skeleton).items() if shape[1] % GROUP_SIZE == 0}
-        fitting = (bits for bits in (None, *ROUNDED_BITS) if self.size(bits) <= MAX_MODEL_SHARE * self.memory)
-        self.bits = next(fitting, ROUNDED_BITS[-1])
+        self.can_use_kernels = has_kernels(device) and self.dtype != torch.float32
+        # Dense experts are launched one by one, which at a few tokens each is many times slower than the grouped GEMM.
+        experts = expert_owners(skeleton).keys()
+        packs_experts = self.can_use_kernels and experts and experts <= self.shapes.keys()
+        self.bits = None
+        if packs_experts or not self.fits(None):
+            self.bits = next(filter(self.fits, ROUNDED_BITS), ROUNDED_BITS[-1])
 
     def size(self, bits: int | None) -> int:
         size = parameter_count(self.skeleton.model) * self.dtype.itemsize
@@ -55,9 +60,12 @@ class SamplerModel:
         rounded = weight_count(self.shapes)
         return size - rounded * self.dtype.itemsize + rounded * bits // 8 + rounded // GROUP_SIZE * self.dtype.itemsize
 
+    def fits(self, bits: int | None) -> bool:
+        return self.size(bits) <= MAX_MODEL_SHARE * self.memory
+
     @property
     def obstacle(self) -> str | None:
-        if self.size(self.bits) <= MAX_MODEL_SHARE * self.memory:
+        if self.fits(self.bits):
             return None
         return (
             f"Even in {self.bits} bits the model takes {format_memory(self.size(self.bits))}, too much of "
@@ -67,9 +75,10 @@ class SamplerModel:
     def notes(self) -> list[str]:
         if self.obstacle:
             return [self.obstacle]
-        if self.bits:
-            return [f"The model does not fit {self.device} whole, so its text is sampled from a {self.bits}-bit copy."]
-        return []
+        if not self.bits:
+            return []
+        reason = "Experts run faster packed" if self.fits(None) else f"The model does not fit {self.device} whole"
+        return [f"{reason}, so the text is sampled from a copy in {self.bits} bits."]
 
     def _round_(self, block: nn.Module, layers: list[str]) -> None:
         grid = Grid(ELEMENTS[f"int{self.bits}"], "group", GROUP_SIZE)
@@ -101,7 +110,7 @@ class SamplerModel:
             if self.bits:
                 self._round_(block, names_under(skeleton.prefix(index), layers))
             skeleton.blocks[index] = block
-        if self.bits and has_kernels(self.device) and self.dtype != torch.float32:
+        if self.bits and self.can_use_kernels:
             move_to_kernels(skeleton.model)
         elif self.bits and self.device.type == "cpu":
             move_to_cpu_kernels(skeleton.model)

@@ -1,17 +1,19 @@
 """Calibration text that the model writes itself, so that no dataset is needed."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
 from ptq.calibrate.data.chats import Chat
 from ptq.calibrate.data.encoding import MARKER, Encoder, check_token_ids
+from ptq.calibrate.data.variety import with_plain_documents
 from ptq.model.kv_cache import preallocated_cache
 from ptq.model.skeleton import Skeleton
 from ptq.runtime.decoding import Decoder, graph_decoder
@@ -20,6 +22,14 @@ from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError
 from ptq.util.files import write_tensors
 from ptq.util.progress import progress
+
+NOT_GIVEN = -1  # pads the shorter prompts of a batch
+
+
+class SampleRequest(NamedTuple):
+    sequences: int
+    seed: int
+    with_documents: bool = False  # whether a chat model writes plain documents too
 
 
 def check_can_sample(skeleton: Skeleton) -> None:
@@ -67,8 +77,8 @@ def _decode_in_transformers(model: Any, start: Tensor, steps: int, choose: Choos
 
 
 @torch.no_grad()
-def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
-    """`draws` [sequences, new tokens] are uniform random numbers.
+def _generate(model: Any, start: Tensor, given: Tensor, draws: Tensor, bar: Any) -> Tensor:
+    """`draws` [sequences, new tokens] are uniform random numbers. The rest of a longer prompt is `given` instead.
 
     There is no end token: a sequence runs on into another document, as in training.
     """
@@ -79,57 +89,74 @@ def _generate(model: Any, prompt: list[int], draws: Tensor, bar: Any) -> Tensor:
         if not cumulative[:, -1].isfinite().all():
             raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
         bar.update(len(logits))
-        return torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])
+        tokens = torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])
+        if step < given.shape[1]:
+            tokens = torch.where(given[:, step, None] == NOT_GIVEN, tokens, given[:, step, None])
+        return tokens
 
     sequences, steps = draws.shape
-    start = torch.tensor(prompt, device=draws.device).repeat(sequences, 1)
-    if decoder := graph_decoder(model, sequences, len(prompt) + steps):
+    if decoder := graph_decoder(model, sequences, start.shape[1] + steps):
         return _decode(decoder, start, steps, choose).cpu()
     return _decode_in_transformers(model, start, steps, choose).cpu()
 
 
-def _batch_path(folder: Path, prompt: list[int], draws: Tensor) -> Path:
-    """For the batch that starts these remaining `draws`."""
-    digest = hashlib.sha256(f"{prompt}{draws.shape}".encode() + draws.numpy().tobytes()).hexdigest()
-    return folder / f".sampled-{digest[:16]}.safetensors"
+def _inputs(request: SampleRequest, prompt: list[int], encoder: Encoder, seq_len: int) -> list[Tensor]:
+    """The three tensors that `_generate` takes, with a row for each sequence."""
+    prompts = [prompt] * request.sequences
+    if request.with_documents and encoder.template:
+        prompts = with_plain_documents(prompts, encoder, request.seed)
+    padded = pad_sequence([torch.tensor(each) for each in prompts], batch_first=True, padding_value=NOT_GIVEN)
+    shortest = min(map(len, prompts))
+    draws = torch.rand(request.sequences, seq_len - shortest, generator=torch.Generator().manual_seed(request.seed))
+    return [padded[:, :shortest], padded[:, shortest:], draws]
+
+
+def _batch_path(folder: Path, remaining: Sequence[Tensor]) -> Path:
+    """For the batch that starts these `remaining` inputs."""
+    digest = hashlib.sha256()
+    for tensor in remaining:
+        digest.update(str(tensor.shape).encode() + tensor.numpy().tobytes())
+    return folder / f".sampled-{digest.hexdigest()[:16]}.safetensors"
 
 
 def sample_from_model(
     skeleton: Skeleton,
     encoder: Encoder,
-    counts_by_seed: Mapping[int, int],
+    requests: Sequence[SampleRequest],
     seq_len: int,
     device: torch.device,
     memory_limit: int | None = None,
     keep_in: Path | None = None,
 ) -> list[Tensor]:
-    """So many sequences for each seed, in order. Each batch is kept in the folder `keep_in`, and read from it if there.
+    """The sequences of each request, in order. Each batch is kept in the folder `keep_in`, and read from it if there.
 
-    Seeds share no batch, since a batch's size changes how its sums are rounded, and so in the end its text.
+    Requests share no batch, since a batch's size changes how its sums are rounded, and so in the end its text.
     """
     check_can_sample(skeleton)
     prompt = _prompt(encoder, skeleton.text_config)
-    check_token_ids([torch.tensor(prompt)], skeleton.text_config.vocab_size, "The start of a chat or document")
     if len(prompt) >= seq_len:
         raise PtqError(f"The chat template alone takes {len(prompt)} tokens. Raise --seq-len.")
+    check_token_ids([torch.tensor(prompt)], skeleton.text_config.vocab_size, "The start of a chat or document")
+    all_inputs = [_inputs(request, prompt, encoder, seq_len) for request in requests if request.sequences]
     sampler = SamplerModel(skeleton, device, memory_limit)
     model = None
     sequences: list[Tensor] = []
-    new_tokens = seq_len - len(prompt)
-    with progress(None, "Sampling text", sum(counts_by_seed.values()) * new_tokens) as bar:
-        for seed, count in counts_by_seed.items():
-            draws = torch.rand(count, new_tokens, generator=torch.Generator().manual_seed(seed))
-            while len(draws):
-                path = _batch_path(keep_in, prompt, draws) if keep_in else None
+    with progress(None, "Sampling text", sum(draws.numel() for *_, draws in all_inputs)) as bar:
+        for inputs in all_inputs:
+            remaining, new_tokens = inputs[-1].shape
+            while remaining:
+                path = _batch_path(keep_in, inputs) if keep_in else None
                 if path and path.exists():
                     tokens = load_file(path)["tokens"].clone()
                     bar.update(len(tokens) * new_tokens)
                 else:
                     model = model or sampler.load()
-                    batches_left = ceil_div(len(draws), sampler.batch_size(model, len(draws), seq_len))
-                    tokens = _generate(model, prompt, draws[: ceil_div(len(draws), batches_left)].to(device), bar)
+                    batches_left = ceil_div(remaining, sampler.batch_size(model, remaining, seq_len))
+                    start, given, draws = (each[: ceil_div(remaining, batches_left)].to(device) for each in inputs)
+                    tokens = _generate(model, start, given, draws, bar)
                     if path:
                         write_tensors(path, {"tokens": tokens})
                 sequences += tokens
-                draws = draws[len(tokens) :]
+                inputs = [each[len(tokens) :] for each in inputs]
+                remaining -= len(tokens)
     return sequences

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ptq.sources.source import Source, WrappedSource
+from ptq.util.devices import copy_to
 
 ROWS, COLUMNS = 0, 1
 VALUES_AT_ONCE = 2**23
@@ -114,7 +115,7 @@ class RotatedSource(WrappedSource):
 
     def read_on_device(self, key: str) -> Tensor:
         """Of a tensor that is rotated."""
-        return self._rotated(key, self.inner.read([key])[key].to(self.device))
+        return self._rotated(key, copy_to(self.inner.read([key])[key], self.device))
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = self.inner.read(keys)

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 import psutil
 import torch
+from torch import Tensor
 
 from ptq.util.errors import PtqError
 
 CPU = torch.device("cpu")
+PINNED_BYTES_AT_ONCE = 2**25
 
 
 def choose_device(request: str | torch.device) -> torch.device:
@@ -36,6 +38,21 @@ def choose_device(request: str | torch.device) -> torch.device:
 def tokens_per_batch(device: torch.device) -> int:
     """Enough to fill a GPU; on a CPU, few enough to stay near the cache."""
     return 16384 if device.type == "cuda" else 2048
+
+
+def copy_into(target: Tensor, values: Tensor) -> Tensor:
+    """`target` is contiguous. CUDA would read a file's pages on one core, so for a GPU all cores stage them."""
+    if not (target.is_cuda and values.is_cpu):
+        return target.copy_(values)
+    size = PINNED_BYTES_AT_ONCE // values.element_size()
+    with torch.cuda.device(target.device):
+        for destination, piece in zip(target.view(-1).split(size), values.reshape(-1).split(size), strict=True):
+            destination.copy_(piece.pin_memory(), non_blocking=True)
+    return target
+
+
+def copy_to(values: Tensor, device: torch.device) -> Tensor:
+    return copy_into(torch.empty(values.shape, dtype=values.dtype, device=device), values)
 
 
 def synchronize(device: torch.device) -> None:

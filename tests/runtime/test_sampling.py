@@ -7,19 +7,22 @@ from ptq.calibrate.data.variety import vary_starts, with_long_sequences
 from ptq.kernels.linear import QuantizedLinear
 from ptq.model.kv_cache import cache_bytes_per_sequence
 from ptq.model.skeleton import build_skeleton
+from ptq.model.stacked_experts import with_experts_split
 from ptq.runtime import sampling
+from ptq.runtime.decoding import graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.sources.opening import open_source
-from tests.tiny import gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
+from tests.tiny import WORDS, gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def sample(folder, count=6, device="cpu", **options):
+def sample(folder, count=6, device="cpu", tokenizer=None, **options):
     skeleton = build_skeleton(open_source(folder))
-    encoder = Encoder(tiny_tokenizer())
-    return torch.stack(sampling.sample_from_model(skeleton, encoder, {0: count}, 24, torch.device(device), **options))
+    encoder = Encoder(tokenizer or tiny_tokenizer())
+    requests = [sampling.SampleRequest(count, seed=0, with_documents=True)]
+    return torch.stack(sampling.sample_from_model(skeleton, encoder, requests, 24, torch.device(device), **options))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -30,6 +33,40 @@ def test_each_token_is_the_one_that_a_pass_without_a_cache_would_draw(family, de
     draws = torch.rand(6, 23, generator=torch.Generator().manual_seed(0))
     expected = torch.searchsorted(cumulative, draws[..., None])[..., 0]
     assert (tokens[:, 1:] == expected).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_chat_model_writes_plain_documents_beside_its_chats(llama, device):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "<s> w7 w8 w9 <user> {{ messages[0].content }}"
+    tokens = sample(llama, 8, device, tokenizer)
+    chat_prompt = torch.tensor(tokenizer.convert_tokens_to_ids(["<s>", "w7", "w8", "w9", "<user>"]))
+    is_chat = (tokens[:, :5] == chat_prompt).all(1)
+    assert is_chat.tolist() == [True, True, False, False] * 2
+    documents = tokens[~is_chat]
+    assert (documents[:, 0] == tokenizer.bos_token_id).all()
+    assert set(tokenizer.convert_ids_to_tokens(documents[:, 1])) <= set(WORDS)
+    assert len(documents[:, 1].unique()) == 4
+
+    cumulative = stock(llama)(tokens).logits[:, 1:-1].softmax(-1).cumsum(-1)
+    draws = torch.rand(8, 22, generator=torch.Generator().manual_seed(0))
+    was_drawn = tokens[:, 2:] == torch.searchsorted(cumulative, draws[..., None])[..., 0]
+    assert was_drawn[~is_chat].float().mean() > 0.97
+    assert was_drawn[is_chat, 3:].float().mean() > 0.97
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
+def test_experts_are_sampled_packed_in_a_graph(family, tmp_path):
+    source = save_tiny(tmp_path, family, dtype=torch.bfloat16)
+    sampler = SamplerModel(with_experts_split(build_skeleton(open_source(source))), torch.device("cuda"), None)
+    assert sampler.notes() == ["Experts run faster packed, so the text is sampled from a copy in 8 bits."]
+    model = sampler.load()
+    with torch.no_grad():
+        # The median, as a router's near tie may go either way.
+        errors = (logits(model) - logits(stock(source))).norm(dim=-1) / logits(stock(source)).norm(dim=-1)
+        assert errors.median() < 0.06
+        assert graph_decoder(model, 4, 24) is not None
 
 
 def test_the_cache_is_never_copied(llama, monkeypatch):
@@ -70,11 +107,11 @@ def test_finished_batches_outlive_an_interruption(llama, tmp_path, monkeypatch):
     sizes = []
     generate = sampling._generate
 
-    def stop_at_the_second(model, prompt, draws, bar):
-        sizes.append(len(draws))
+    def stop_at_the_second(model, start, *rest):
+        sizes.append(len(start))
         if len(sizes) == 2:
             raise KeyboardInterrupt
-        return generate(model, prompt, draws, bar)
+        return generate(model, start, *rest)
 
     monkeypatch.setattr(sampling, "_generate", stop_at_the_second)
     with pytest.raises(KeyboardInterrupt):

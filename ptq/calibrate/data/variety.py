@@ -5,7 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ptq.calibrate.data.encoding import Encoder
+
 LONG_SHARE = 8  # one part in so many of the tokens is in long sequences
+COMMON_TOKENS = 8192  # vocabularies list their commonest tokens first
+
+
+def with_plain_documents(prompts: Sequence[list[int]], encoder: Encoder, seed: int) -> list[list[int]]:
+    """Half of a chat's prompts give way to a document's first word. Left to itself, a chat model writes only chats."""
+    tokenizer = encoder.tokenizer
+    texts = tokenizer.batch_decode(torch.arange(min(COMMON_TOKENS, tokenizer.vocab_size))[:, None])
+    words = [token for token, text in enumerate(texts) if text.strip().isalnum()]
+    choices = torch.randint(len(words), (len(prompts),), generator=torch.Generator().manual_seed(seed))
+    documents = [[*encoder.opening, words[choice]] for choice in choices]
+    # In pairs, as `vary_starts` moves every second sequence.
+    return [documents[index] if index // 2 % 2 else prompt for index, prompt in enumerate(prompts)]
 
 
 def vary_starts(sequences: Sequence[Tensor], opening: Sequence[int], seed: int) -> list[Tensor]:

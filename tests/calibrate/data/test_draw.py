@@ -10,7 +10,7 @@ from ptq.calibrate.data.draw import draw_sequences
 from ptq.calibrate.data.encoding import Encoder
 from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.skeleton import build_skeleton
-from ptq.runtime.sampling import sample_from_model
+from ptq.runtime.sampling import SampleRequest, sample_from_model
 from ptq.sources.opening import open_source
 from tests.tiny import WORDS, save_tiny, stock, tiny_model, tiny_tokenizer
 
@@ -120,7 +120,8 @@ def test_the_model_samples_its_own_distribution_by_the_seed(tmp_path):
     skeleton, tokenizer = build_skeleton(open_source(save_tiny(tmp_path, model=model))), tiny_tokenizer()
 
     def sample(count, length, seed):
-        return torch.stack(sample_from_model(skeleton, Encoder(tokenizer), {seed: count}, length, torch.device("cpu")))
+        requests = [SampleRequest(count, seed)]
+        return torch.stack(sample_from_model(skeleton, Encoder(tokenizer), requests, length, torch.device("cpu")))
 
     expected = stock(tmp_path)(torch.tensor([[1]])).logits[0, 0].softmax(0)
     found = torch.bincount(sample(4000, 2, 0)[:, 1], minlength=256) / 4000
