@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-STYLES = (("o", "#0072b2"), ("^", "#009e73"), ("x", "#d55e00"))
+STYLES = (("o", "#0072b2"), ("^", "#009e73"), ("x", "#d55e00"), ("s", "#cc79a7"))
 
 
 def first_table(page: str, heading: str) -> list[list[str]]:
@@ -22,7 +22,7 @@ def plot_accuracy() -> None:
     header, *rows = first_table("accuracy.md", "By size")
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
-    for column, (marker, colour) in enumerate(STYLES, start=2):
+    for column, (marker, colour) in enumerate(STYLES[:3], start=2):
         points = [(float(row[1]), float(row[column].split()[0])) for row in rows if row[column]]
         axes.scatter(*zip(*points, strict=True), marker=marker, color=colour, label=header[column])
     for name, bits, ours, *_ in rows:
@@ -58,16 +58,17 @@ def plot_gguf() -> None:
 
 def plot_kernels() -> None:
     (_, *tokens), (_, *dense), *rows = first_table("kernels.md", "Speed")
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, scheme in zip(figure.subplots(1, 3, sharey=True), ("W4A16", "FP8 blocks", "INT8"), strict=True):
-        tools = (row for row in rows if row[0].startswith(f"{scheme}, "))
-        for (name, *times), (marker, colour) in zip(tools, STYLES, strict=False):
-            gains = [float(whole) / float(time or "nan") for whole, time in zip(dense, times, strict=True)]
-            axes.plot(tokens, gains, marker=marker, color=colour, label=name.partition(", ")[2])
-        axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(title=scheme, xlabel="Tokens", ylim=(0, 3.5))
-        axes.legend(loc="lower left", fontsize=8)
-    figure.supylabel("Speed-up over bf16, H100", size=10)
+    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (name, *times), (marker, colour) in zip(rows, STYLES, strict=True):
+        cells = zip(tokens, dense, times, strict=True)
+        points = [(int(count), float(bf16) / float(time)) for count, bf16, time in cells if time]
+        axes.plot(*zip(*points, strict=True), marker=marker, color=colour, label=name)
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set(xscale="log", xlabel="Tokens", ylabel="Speed-up over bf16", ylim=(0, 3.6), title="W4A16 on an H100")
+    axes.set_xticks(list(map(int, tokens)), tokens)
+    axes.minorticks_off()
+    axes.legend()
     figure.savefig(DOCS / "kernels.png", dpi=110)
 
 
