@@ -1,10 +1,10 @@
-"""Time ptq's GEMMs beside bf16 cuBLAS, Humming and PyTorch's own 8-bit GEMMs.
+"""Time ptq's GEMMs beside bf16 cuBLAS, Humming, Marlin, Machete and PyTorch's own 8-bit GEMMs.
 
 usage: python benchmarks/gemm.py [--tokens 1 16 128 4096] [--model llama-3-8b] [--kernels w4a16 humming-w4a16 ...]
 
 Prints microseconds, summed over a block's four GEMMs. Each is the median over replays of a CUDA
 graph that runs through enough copies of the weights to exceed the L2 cache. Casts are included, except
-in torch-fp8 and torch-int8. Humming is not a dependency of ptq: pip install humming-kernels
+in torch-fp8 and torch-int8. The peers are not dependencies of ptq: pip install humming-kernels vllm
 """
 
 import argparse
@@ -43,7 +43,8 @@ SCHEMES = {
     "ternary-int8": Scheme(Grid(ELEMENTS["ternary"], "channel"), Grid(INT8, "channel")),
     "binary-binary": Scheme(Grid(ELEMENTS["binary"], "channel"), Grid(ELEMENTS["binary"], "channel")),
 }
-KERNELS = ["bf16", *SCHEMES, "humming-w4a16", "humming-fp8", "humming-int8", "torch-fp8", "torch-int8"]
+PEERS = ["humming-w4a16", "marlin", "machete", "humming-fp8", "humming-int8", "torch-fp8", "torch-int8"]
+KERNELS = ["bf16", *SCHEMES, *PEERS]
 REST = 0.05  # seconds before each timing, so that none inherits the last one's heat
 
 
@@ -92,6 +93,10 @@ def humming_layer(scheme: Scheme, weight: Tensor) -> torch.nn.Module:
 def build(name: str, weight: Tensor) -> torch.nn.Module:
     if name.startswith("humming-"):
         return humming_layer(SCHEMES[name.removeprefix("humming-")], weight)
+    if name in ("marlin", "machete"):
+        from vllm_gemm import Machete, Marlin
+
+        return Marlin(weight) if name == "marlin" else Machete(weight)
     if name == "bf16":
         dense = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         dense.weight = torch.nn.Parameter(weight)
@@ -119,11 +124,9 @@ def bare_gemms(name: str, x: Tensor, rows: int, copies: int) -> list[Callable[[]
 
 def time_gemms(name: str, shapes: list[tuple[int, int]], token_counts: list[int]) -> list[float]:
     totals = [0.0] * len(token_counts)
+    is_bare = name.startswith("torch")
     for rows, columns in shapes:
-        weight, is_bare = (
-            torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) * 0.02,
-            name.startswith("torch"),
-        )
+        weight = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) * 0.02
         layer = build("int8" if is_bare else name, weight)
         size = sum(tensor.nbytes for tensor in layer.state_dict().values())
         count = max(4, -(-4 * torch.cuda.get_device_properties().L2_cache_size // size))

@@ -30,7 +30,9 @@ def _llm_compressor(
     recipe = [AWQModifier()] if "awq" in name else []
     recipe.append(GPTQModifier(**scheme) if "gptq" in name else QuantizationModifier(**scheme))
     if distill:
-        recipe.append(QADModifier(lr=distill, num_epochs=DISTILLATION_EPOCHS))
+        # imatrix_mse drops its statistics once it has chosen, so the ranges that it found are kept.
+        can_observe_again = "imatrix_mse" not in str(weights)
+        recipe.append(QADModifier(lr=distill, num_epochs=DISTILLATION_EPOCHS, reobserve_weights=can_observe_again))
     oneshot(
         model=model,
         processor=tokenizer,
