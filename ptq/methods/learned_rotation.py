@@ -12,6 +12,8 @@ from ptq.util.progress import progress
 
 ANGLE = 0.1  # of the first step, in radians; later ones shrink linearly
 MOMENTUM = 0.8
+# Weights that are left out gain nothing, and lose nothing.
+MAX_WEIGHTS = {"cpu": 2**30, "cuda": 2**33}
 
 
 def unit_vectors(vectors: Tensor) -> Tensor:

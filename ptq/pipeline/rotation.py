@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ptq.formats.shapes import weight_count
-from ptq.methods.learned_rotation import learn_rotation, unit_vectors
+from ptq.methods.learned_rotation import MAX_WEIGHTS, learn_rotation, unit_vectors
 from ptq.model.activation_store import ActivationStore
 from ptq.model.linears import names_under
 from ptq.pipeline.work import Work
@@ -17,8 +17,6 @@ from ptq.util.arithmetic import ceil_div
 from ptq.util.distributed import broadcast
 from ptq.util.dtypes import fastest_dtype
 
-# Weights that are left out gain nothing, and lose nothing.
-MAX_WEIGHTS = {"cpu": 2**30, "cuda": 2**33}
 VALUES_PER_PART = 4 * VALUES_AT_ONCE
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ptq.formats.shapes import weight_count
+from ptq.methods.learned_rotation import MAX_WEIGHTS
 from ptq.model.linears import expert_owners
 from ptq.planning.plan import Plan, with_effort
 from ptq.planning.text_size import HELD_OUT_TOKENS
@@ -59,8 +60,11 @@ def _multiply_adds(plan: Plan) -> float:
         token_passes += TARGET_TOKEN_PASSES
     weights = _weights_per_token(plan)
     total = weights * token_passes
+    config = plan.skeleton.text_config
+    if plan.is_rotated:
+        learned_from = min(weight_count(plan.layers.shapes), MAX_WEIGHTS[plan.device.type])
+        total += 2 * plan.method.rotation_steps * learned_from * config.hidden_size
     if plan.recipe.validate:
-        config = plan.skeleton.text_config
         scoring = 2 * HELD_OUT_TOKENS[plan.device.type] * (weights + config.vocab_size * config.hidden_size)
         total += scoring if on_gpu else 4 * scoring  # a CPU scores in float32
     return total
