@@ -14,7 +14,7 @@ from ptq.export.repacking import MisfitError
 from ptq.export.shards import SolvedModel
 from ptq.formats.compressed_config import READABLE_METHODS, check_config
 from ptq.model.loader import stored_schemes
-from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.skeleton import build_skeleton
 from ptq.report.phrases import runtime_warnings
 from ptq.report.record import changed_files, object_at, read_record, recorded_validation, write_export_reports
 from ptq.sources.folder import FolderSource
@@ -35,12 +35,13 @@ def _open_checkpoint(model: str, trust_remote_code: bool, revision: str | None) 
     return source
 
 
-def _choose_exporter(name: str, skeleton: Skeleton, dtype: str) -> Exporter:
+def _choose_exporter(name: str, solved: SolvedModel, dtype: str) -> Exporter:
     if name != "gguf":
-        return choose_exporter(name, skeleton, dtype)
+        return choose_exporter(name, solved.skeleton, dtype)
     from ptq.export.gguf.exporter import Gguf  # which needs an optional package
+    from ptq.export.gguf.repacking import only_type
 
-    return Gguf(skeleton, None, template=None)
+    return Gguf(solved.skeleton, only_type(solved.schemes.values()), template=None)
 
 
 def _check_intact(source: FolderSource, record: dict[str, Any]) -> None:
@@ -53,7 +54,6 @@ def _check_intact(source: FolderSource, record: dict[str, Any]) -> None:
 def _export(
     source: FolderSource, solved: SolvedModel, exporter: Exporter, overwrite: bool, record: dict[str, Any]
 ) -> dict[str, Any]:
-    skeleton = solved.skeleton
     shapes = {name: solved.shape_of(name) for name in solved.schemes}
     for scheme in dict.fromkeys(solved.schemes.values()):
         exporter.check_scheme(scheme)
@@ -61,8 +61,7 @@ def _export(
     check_output(solved.folder, source, overwrite, MOST_GROWTH * (1 + exporter.scratch_copies) * source.size)
     source.fetch()
     _check_intact(source, record)
-    obstacles = exporter.obstacles(skeleton, solved.schemes, shapes, solved.has_kv_scales)
-    conditions = exporter.conditions(skeleton, solved.schemes)
+    obstacles, conditions = exporter.serving(solved.skeleton, solved.schemes, shapes, solved.has_kv_scales)
     with staged_output(solved.folder) as work:
         if visible_files(work) and not overwrite:
             raise PtqError(f"{solved.folder} holds an unfinished run. Choose another with -o, or pass --overwrite.")
@@ -79,7 +78,7 @@ def _export(
                 "bytes": exporter.read_back(staged, CPU).size,
                 "validation": recorded_validation(record),
                 "runtimes": obstacles,
-                "conditions": [line for key, lines in conditions.items() if not obstacles[key] for line in lines],
+                "conditions": conditions,
                 "notes": runtime_warnings(obstacles),
             }
             write_export_reports(work, source, result)
@@ -112,7 +111,7 @@ def export(
     if not solved.schemes:
         raise PtqError(f"{model} has no quantized layer to export.")
     try:
-        result = _export(source, solved, _choose_exporter(format, skeleton, dtype), overwrite, record)
+        result = _export(source, solved, _choose_exporter(format, solved, dtype), overwrite, record)
     except MisfitError as error:
         command = shlex.join(["ptq", "quantize", str(record.get("model", "ORIGINAL")), "--format", format])
         raise PtqError(f"{error.reason}. Quantize the original instead:\n  {command} {error.flags}".rstrip()) from error

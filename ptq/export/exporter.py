@@ -5,6 +5,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,11 @@ REPORT = "report.html"
 REPORT_FILES = (MODEL_CARD, RECORD, REPORT)
 # A source's files that every format keeps.
 TERMS = re.compile(rf"(original-)*{MODEL_CARD}|(licen[cs]e|notice|use_policy)[^/]*", re.IGNORECASE)
+
+
+class Serving(NamedTuple):
+    obstacles: dict[str, str | None]  # by runtime
+    conditions: list[str]  # of the runtimes that have no obstacle
 
 
 class Exporter(ABC):
@@ -78,6 +84,12 @@ class Exporter(ABC):
     @abstractmethod
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
         """By runtime, sentences on the hardware that it needs, and on where it would not compute what ptq does."""
+
+    def serving(self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> Serving:
+        obstacles = self.obstacles(skeleton, schemes, shapes, has_kv_scales)
+        by_runtime = self.conditions(skeleton, schemes)
+        conditions = [line for runtime, lines in by_runtime.items() if not obstacles[runtime] for line in lines]
+        return Serving(obstacles, conditions)
 
     # Called once every layer is solved.
 

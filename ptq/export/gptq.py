@@ -27,6 +27,10 @@ def _layout_settings(scheme: Scheme) -> dict[str, Any]:
     return {"bits": grid.element.bits, "group_size": grid.group_size or -1}
 
 
+def gptq_scale_codec(dtype: torch.dtype) -> Float16Scales:
+    return Float16Scales(dtype, keeps_a_level_below_zero=True)
+
+
 def gptq_config(solved: SolvedModel) -> dict[str, Any]:
     skeleton = solved.skeleton
     first = next(iter(solved.schemes.values()))
@@ -56,8 +60,7 @@ class Gptq(Repacker):
     bit_widths: tuple[int, ...] = (2, 3, 4, 8)
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
-        codec = Float16Scales(dtype, keeps_a_level_below_zero=True)
-        return replace(super().quant_spec(scheme, dtype), codec=codec)
+        return replace(super().quant_spec(scheme, dtype), codec=gptq_scale_codec(dtype))
 
     def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
         super().check_model(schemes, shapes, has_kv_scales)
@@ -95,9 +98,6 @@ class Gptq(Repacker):
         if scheme.weights.group_size not in MARLIN_GROUP_SIZES:
             obstacle = "it takes this layout in groups of 32, 64 or 128, or whole channels"
         return {"vllm": obstacle or vllm_obstacle(skeleton, schemes, shapes)}
-
-    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        return {"vllm": ["ptq's files in this layout have not been run in vLLM, unlike its compressed-tensors."]}
 
     def write(self, solved: SolvedModel) -> None:
         config = {"quantization_config": gptq_config(solved)}

@@ -257,6 +257,10 @@ class ShardSource(WrappedSource):
         self.quantization = encode_config(targets, ignored, solved.has_kv_scales)
         self.config = skeleton.source.config | {"quantization_config": self.quantization}
 
+    @property
+    def size(self) -> int:
+        return sum(header.nbytes for header in self.headers.values())
+
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         return read_tensors(self.files, keys)
 

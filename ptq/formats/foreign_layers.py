@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.formats.grid import QuantizedTensor, expand_to_rows
+from ptq.formats.grid import QuantizedTensor, expand_to_groups
 from ptq.formats.packing import pack, to_fields, unpack
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # which of eight neighbouring outputs each of a word's nibbles holds
@@ -30,8 +30,9 @@ def to_unsigned(weight: QuantizedTensor, group_size: int | None = None) -> Unsig
     rows, columns = weight.codes.shape
     element = weight.grid.element
     zeros = torch.zeros_like(weight.scales) if weight.zeros is None else weight.zeros
-    repeats = weight.grid.columns_per_scale(columns) // group_size if group_size else 1
-    zeros, scales = (expand_to_rows(t, weight.grid, rows).repeat_interleave(repeats, 1) for t in (zeros, weight.scales))
+    group_size = group_size or weight.grid.columns_per_scale(columns)
+    zeros = expand_to_groups(zeros, weight.grid, rows, columns, group_size)
+    scales = expand_to_groups(weight.scales, weight.grid, rows, columns, group_size)
     return Unsigned(to_fields(weight.codes, element), to_fields(zeros, element), scales, element.bits)
 
 

@@ -196,6 +196,11 @@ def expand_to_rows(table: Tensor, grid: Grid, rows: int) -> Tensor:
     return table.repeat_interleave(height, 0)[:rows]
 
 
+def expand_to_groups(table: Tensor, grid: Grid, rows: int, columns: int, group_size: int) -> Tensor:
+    """A table of scales or zero points, for a format with smaller groups. Their size must divide the grid's."""
+    return expand_to_rows(table, grid, rows).repeat_interleave(grid.columns_per_scale(columns) // group_size, 1)
+
+
 def expand_to_values(table: Tensor, grid: Grid, rows: int, columns: int) -> Tensor:
     """A table of scales or zero points, repeated so that it broadcasts against the matrix."""
     table = expand_to_rows(table, grid, rows)

@@ -79,6 +79,11 @@ def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     return words.flatten(-2)[..., : ceil_div(count * bits, word_bits)].contiguous()
 
 
+def pack_bytes(fields: Tensor, bits: int) -> Tensor:
+    """As `pack`, in as few uint8 as hold a row."""
+    return pack(fields, bits).view(torch.uint8)[..., : ceil_div(fields.shape[-1] * bits, 8)].contiguous()
+
+
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields of each row of 32-bit words, as uint8."""
     period = 32 // math.gcd(bits, 32)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from ptq.formats.grid import QuantizedLayer
+from ptq.formats.grid import QuantizedLayer, expand_to_groups
+from ptq.formats.packing import pack_bytes
 from ptq.formats.scheme import Scheme
 from ptq.kernels.linear import QuantizedLinear
 from ptq.util.arithmetic import padding_to
@@ -36,8 +37,8 @@ class Int4Linear(QuantizedLinear):
         padding = (0, 0, 0, padding_to(rows, INT4_BLOCK_ROWS))
         scales = weight.scales.float()
         offsets = torch.zeros_like(scales) if weight.zeros is None else -weight.zeros * scales
-        repeats = columns // group_size // scales.shape[1]
-        qparams = pad(torch.stack([scales, offsets]).repeat_interleave(repeats, 2), padding)
+        tables = [expand_to_groups(table, weight.grid, rows, columns, group_size) for table in (scales, offsets)]
+        qparams = pad(torch.stack(tables), padding)
         packed = torch._convert_weight_to_int4pack_for_cpu(pad(weight.codes.int() + 8, padding), 1)
         super().__init__([layer], {"codes": packed, "qparams": qparams.permute(2, 1, 0).bfloat16()}, bias, dtype)
         self.group_size = group_size
@@ -73,10 +74,7 @@ class TableLinear(QuantizedLinear):
         weight = layer.weight
         bits = _table_bits(layer.scheme)
         lowest = -(2 ** (bits - 1))
-        fields = weight.codes.T.contiguous().view(torch.uint8) + -lowest
-        fields = pad(fields, (0, padding_to(fields.shape[1], 8 // bits)))
-        codes = sum(fields[:, place :: 8 // bits] << (bits * place) for place in range(8 // bits))
-        assert isinstance(codes, Tensor)
+        codes = pack_bytes(weight.codes.T.contiguous().view(torch.uint8) + -lowest, bits)
         # Each row ends with a scale and an offset of its own, which here only turn its fields into codes.
         ending = torch.tensor([1, lowest], dtype=torch.float32 if bits == 8 else torch.float16).view(torch.uint8)
         tensors = {

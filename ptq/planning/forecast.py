@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ptq.export.exporter import Serving
 from ptq.formats.shapes import weight_count
 from ptq.planning.advice import advice_for_device
 from ptq.planning.breakdown import Kind, break_down
@@ -9,12 +10,6 @@ from ptq.planning.plan import Plan
 from ptq.planning.sizes import bits_per_weight, kept_tensors, with_even_bit_widths
 from ptq.planning.tensor_parallel import USUAL_GPU_COUNTS, tensor_parallel_obstacle
 from ptq.util.text import examples, format_size
-
-
-@dataclass(frozen=True)
-class Serving:
-    obstacles: dict[str, str | None]  # by runtime
-    conditions: list[str]  # of the runtimes that have no obstacle
 
 
 @dataclass(frozen=True)
@@ -41,10 +36,9 @@ def _describe_schemes(plan: Plan) -> str:
 
 
 def forecast_serving(plan: Plan) -> Serving:
-    schemes = plan.layers.schemes
-    obstacles = plan.exporter.obstacles(plan.skeleton, schemes, plan.layers.shapes, bool(plan.recipe.kv_cache))
-    by_runtime = plan.exporter.conditions(plan.skeleton, schemes)
-    conditions = [line for runtime, lines in by_runtime.items() if not obstacles[runtime] for line in lines]
+    layers = plan.layers
+    has_kv_scales = bool(plan.recipe.kv_cache)
+    obstacles, conditions = plan.exporter.serving(plan.skeleton, layers.schemes, layers.shapes, has_kv_scales)
     if plan.method.block_scales == "free" and not obstacles.get("vllm"):
         conditions.append("vLLM's DeepGEMM kernels round free block scales to powers of two, which doubles the error.")
     return Serving(obstacles, conditions)

@@ -91,10 +91,6 @@ class ForeignSource(WrappedSource):
             return len(stored["weight"]), 32 * stored["weight"].shape[1] // self._mlx_bits(layer)
         return stored["scales"].shape[1], len(stored["g_idx" if self.layout == "gptq" else "qweight"])
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
     def _dequantize(self, layer: str) -> Tensor:
         keys = self._keys(layer)
         stored = self.inner.read(keys.values())

@@ -76,13 +76,6 @@ class Fp8Source(WrappedSource):
         self.config = {key: value for key, value in inner.config.items() if key != "quantization_config"}
         self.notes += ("The source's FP8 weights are dequantized first. Its activation and KV scales are dropped.",)
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
-    def stored_size(self, key: str) -> int:
-        return self.inner.stored_size(key)
-
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = self.inner.read(keys)
         for key in tensors.keys() & self.scales.keys():

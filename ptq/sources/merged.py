@@ -39,13 +39,6 @@ class MergedSource(WrappedSource):
         self.origin = replace(base.origin, name=adapter.name, title=title, revision=adapter.revision)
         self.notes += (f"The adapter is merged into {len(changes)} tensors of {base.name}.",)
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
-    def stored_size(self, key: str) -> int:
-        return self.inner.stored_size(key)
-
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = {}
         keys = list(keys)

@@ -49,10 +49,6 @@ class Mxfp4Source(WrappedSource):
         self.config = {key: value for key, value in inner.config.items() if key != "quantization_config"}
         self.notes += ("The source's MXFP4 experts are dequantized first. At 4 bits, they will hardly shrink.",)
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
     def stored_size(self, key: str) -> int:
         parts = (key + CODES, key + SCALES) if key in self.packed else (key,)
         return sum(map(self.inner.stored_size, parts))

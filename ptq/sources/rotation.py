@@ -101,13 +101,6 @@ class RotatedSource(WrappedSource):
             torch.cuda.synchronize(device)
             self.stream = torch.cuda.Stream(device)
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
-    def stored_size(self, key: str) -> int:
-        return self.inner.stored_size(key)
-
     def _rotated(self, key: str, tensor: Tensor) -> Tensor:
         return apply_steps(
             tensor, self.rotation[key], lambda norm: self.inner.read([norm])[norm], self.device, self.learned

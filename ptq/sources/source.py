@@ -113,6 +113,13 @@ class WrappedSource(Source):
         self.notes = inner.notes
         self.dropped_keys = inner.dropped_keys
 
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    def stored_size(self, key: str) -> int:
+        return self.inner.stored_size(key)
+
     def fetch(self) -> None:
         self.inner.fetch()
 

@@ -33,10 +33,6 @@ class SplitExpertsSource(WrappedSource):
         self.headers = {key: header for key, header in inner.headers.items() if key not in stacks}
         self.headers |= {key: ref.take(inner.headers[ref.key]) for key, ref in refs.items()}
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
     def stored_size(self, key: str) -> int:
         if ref := self.refs.get(key):
             return self.inner.stored_size(ref.key) // len(self.inner.headers[ref.key]) // ref.parts

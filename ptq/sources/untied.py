@@ -20,10 +20,6 @@ class UntiedSource(WrappedSource):
         if isinstance(text_config := inner.config.get("text_config"), dict):
             self.config["text_config"] = text_config | UNTIED
 
-    @property
-    def size(self) -> int:
-        return self.inner.size
-
     def stored_size(self, key: str) -> int:
         return 0 if key in self.copies else self.inner.stored_size(key)
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -159,3 +160,12 @@ def test_a_missing_package_is_named_before_any_work(llama, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ptq.PtqError, match="pip install onnxscript"):
         ptq.quantize(llama, tmp_path / "out", format="onnx-qdq")
+
+
+def test_other_formats_are_exported_without_the_gguf_package(llama, tmp_path):
+    ptq.quantize(llama, tmp_path / "out", method="rtn", validate=False)
+    without_gguf = "import sys; sys.modules['gguf'] = None; from ptq.cli import main; main()"
+    command = [sys.executable, "-c", without_gguf, "export", tmp_path / "out", "-o", tmp_path / "exported"]
+    refusal = subprocess.run([*command, "--format", "gguf"], capture_output=True, text=True)
+    assert "pip install gguf" in refusal.stderr
+    subprocess.run([*command, "--format", "gptq"], check=True)

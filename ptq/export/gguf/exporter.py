@@ -52,7 +52,7 @@ class Gguf(Exporter):
     publishes_shards = False
 
     def __init__(self, skeleton: Skeleton, mix: str | None, template: str | None) -> None:
-        """`mix` is None under a target, and for a finished checkpoint."""
+        """`mix` is None under a target, and for a finished checkpoint of several types."""
         self.layout = template_layout(skeleton, template) if template else _layout_with_tokenizer(skeleton)
         self.mix = mix
         self.model_file: str = gguf_file_name(mix)
@@ -71,9 +71,6 @@ class Gguf(Exporter):
         for placement in self.layout.placements:
             if len({types.get(layer) for layer in placement.layers}) > 1:
                 raise MisfitError(f"GGUF stacks {examples(placement.layers)}, so they must be treated alike", "")
-        names = {scheme.weights.element.name for scheme in types.values()}
-        if not any(scheme.weights.element.is_gguf for scheme in schemes.values()) and len(names) == 1:
-            self.model_file = gguf_file_name(names.pop())
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
         grid = scheme.weights

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from ptq.export.exporter import TERMS, copy_assets
-from ptq.export.gptq import Gptq, gptq_config, gptq_tensors
+from ptq.export.gptq import gptq_config, gptq_scale_codec, gptq_tensors
 from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, check_logits, checked_weights, save_graph
 from ptq.export.repacking import MisfitError, Repacker, with_scales_in, write_checkpoint
 from ptq.export.shards import Schemes, SolvedModel
 from ptq.formats.foreign_layers import Unsigned, to_unsigned
-from ptq.formats.packing import pack
+from ptq.formats.grid import QuantSpec
+from ptq.formats.packing import pack_bytes
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
 from ptq.model.architecture import head_size
@@ -98,10 +99,6 @@ def _row_checksums(codes: Tensor, scales: Tensor, zeros: Tensor) -> list[int]:
     return [zlib.crc32(row) for row in torch.cat(parts, 1).numpy()]
 
 
-def _packed_bytes(fields: Tensor, bits: int) -> Tensor:
-    return pack(fields, bits).view(torch.uint8)[:, : ceil_div(fields.shape[1] * bits, 8)].contiguous()
-
-
 def _solved_weight(solved: SolvedModel, name: str) -> Unsigned:
     return to_unsigned(with_scales_in(torch.float16, name, solved.read_layer(name)).weight)
 
@@ -111,7 +108,7 @@ def _check_codes(solved: SolvedModel, nodes: Iterable[ir.Node]) -> None:
     expected = []
     for name in _with_own_head(solved).values():
         codes, zeros, scales, bits = _solved_weight(solved, name)
-        expected += _row_checksums(_packed_bytes(codes, bits), scales, _packed_bytes(zeros, bits))
+        expected += _row_checksums(pack_bytes(codes, bits), scales, pack_bytes(zeros, bits))
     found = []
     for node in nodes:
         rows = node.attributes["N"].as_int()
@@ -123,7 +120,7 @@ def _check_codes(solved: SolvedModel, nodes: Iterable[ir.Node]) -> None:
 def _drop_default_zero_points(node: ir.Node) -> None:
     bits = node.attributes["bits"].as_int()
     groups = ceil_div(node.attributes["K"].as_int(), node.attributes["block_size"].as_int())
-    default = _packed_bytes(torch.full((1, groups), 2 ** (bits - 1), dtype=torch.uint8), bits)
+    default = pack_bytes(torch.full((1, groups), 2 ** (bits - 1), dtype=torch.uint8), bits)
     if (_values(node.inputs[3]).view(-1, default.shape[1]) == default).all():
         node.resize_inputs(3)
 
@@ -140,7 +137,7 @@ def _pack_embeddings(graph: ir.Graph, solved: SolvedModel) -> None:
         graph.register_initializer(value)
         return value
 
-    blocks = constant("qweight", _packed_bytes(codes, bits).view(rows, groups, -1))
+    blocks = constant("qweight", pack_bytes(codes, bits).view(rows, groups, -1))
     stored_scales = constant("scales", scales.float())
     if skeleton.head_matrix == name:
         head = graph.node(f"{HEAD_NODE}NBits")
@@ -163,7 +160,7 @@ def _round_activations(path: Path) -> None:
     ir.save(model, path)
 
 
-class OnnxGenai(Gptq):
+class OnnxGenai(Repacker):
     name = "onnx"
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
@@ -185,23 +182,20 @@ class OnnxGenai(Gptq):
             raise MisfitError(f"{self.title} takes groups of 16 to 256 that are a power of two, not {scheme}", flags)
 
     def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
-        Repacker.check_model(self, schemes, shapes, has_kv_scales)
+        super().check_model(schemes, shapes, has_kv_scales)
         if left := sorted(block_linears(self.skeleton).keys() - schemes.keys()):
             raise MisfitError(
                 f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}", ""
             )
 
-    def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
-        return Repacker.target_options(self, default, columns)
+    def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
+        return replace(super().quant_spec(scheme, dtype), codec=gptq_scale_codec(dtype))
 
     def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         grid = scheme.weights
         rows, groups = grid.scale_shape(*shape)
         zero_bytes = 0 if grid.symmetric else ceil_div(groups * grid.element.bits, 8)
         return math.prod(shape) * grid.element.bits + rows * (32 * groups + 8 * zero_bytes)
-
-    def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
-        return self.layer_bits(scheme, shape, dtype) // 8
 
     def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
         return {key: 4 * skeleton.source.headers[key].numel() for key in super().unquantized_bytes(skeleton)}
