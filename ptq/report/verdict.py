@@ -69,9 +69,8 @@ def _more_bits(plan: Plan) -> str | None:
 def _weaknesses(plan: Plan, kl: float, calibration_tokens: int) -> list[tuple[Any, str, str | None]]:
     """Whether each holds, its cause and its flags, the likeliest first."""
     recipe = plan.recipe
-    usual_samples = calibration_samples(
-        replace(recipe, samples=None), plan.layers.shapes, plan.text.seq_len, plan.device
-    )
+    with_default_text = replace(recipe, samples=None, defaults_version=None)  # a record pins older defaults
+    usual_samples = calibration_samples(with_default_text, plan.layers.shapes, plan.text.seq_len, plan.device)
     usual_tokens = usual_samples * plan.text.seq_len
     more_text = f"--samples {usual_samples}"
     if calibration_tokens < plan.text.tokens:  # the dataset ran out
