@@ -39,7 +39,7 @@ def test_the_main_job_needs_no_flags(llama):
     result = run("quantize", llama, "--method", "awq")
     assert result.exit_code == 0
     assert all(word in result.stdout for word in (f"Wrote {llama.name}-W4A16", "Size", "Perplexity", "KL", "Backend"))
-    assert "Calibrating on 5,120 tokens" in result.stderr
+    assert "Calibrating on 4,608 tokens" in result.stderr
 
 
 def test_flags_override_a_recipe_and_json_is_one_object(llama, data, text, tmp_path):

@@ -25,7 +25,11 @@ def test_every_expert_is_solved_and_the_plan_knows_the_size(family, tmp_path, qu
     assert result["bytes"] == plan["bytes"]
     assert sum(kind["original_bytes"] for kind in plan["kinds"]) == plan["original_bytes"]
     assert 0 < gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(stock(source))) < 0.06
-    assert (inspect(tmp_path / "out")["damage"], result["runtimes"]["vllm"]) == ([], None)
+    assert inspect(tmp_path / "out")["damage"] == []
+    if family == "llama4_text":
+        assert "--moe-backend triton" in result["runtimes"]["vllm"]
+    else:
+        assert result["runtimes"]["vllm"] is None
 
 
 @pytest.mark.parametrize(
