@@ -29,6 +29,9 @@ def _llm_compressor(
     }
     recipe = [AWQModifier()] if "awq" in name else []
     recipe.append(GPTQModifier(**scheme) if "gptq" in name else QuantizationModifier(**scheme))
+    if distill and "awq" in name:
+        # Distillation puts all steps in one pass over the text, and that ruins AWQ ahead of GPTQ (a KL of 1.0).
+        raise ValueError("llm-compressor distills after GPTQ alone: use llm-compressor-gptq.")
     if distill:
         # imatrix_mse drops its statistics once it has chosen, so the ranges that it found are kept.
         can_observe_again = "imatrix_mse" not in str(weights)
