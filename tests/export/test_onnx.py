@@ -135,6 +135,7 @@ def test_static_8_bits_as_qdq(family, settings, tolerance, checkpoint, export):
     source = checkpoint(family, ROPE, **settings)
     folder = export(source, "onnx-qdq")
     check_tensorrt_rules(folder, 14)
+    assert ("session.x64quantprecision" in (folder / "README.md").read_text()) == (settings != FP8)
     expected = ptq_logits(ptq.load(source, device="cpu"))
     assert gap(onnxruntime_logits(folder), expected) < tolerance
     assert gap(onnxruntime_logits(folder, optimized=True, batch=3), expected) < 5 * tolerance

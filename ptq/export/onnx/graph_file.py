@@ -24,6 +24,7 @@ DECODED_TOKENS = 2
 MAX_GAP = 0.05
 MAX_GAP_WITH_ROUNDED_ACTIVATIONS = 0.3
 ERRORS_ONLY = 3
+EXACT_INT8_SUMS = "session.x64quantprecision"
 
 
 def save_graph(model: ir.Model, folder: Path) -> None:
@@ -37,6 +38,7 @@ def open_session(path: Path, for_speed: bool = False) -> onnxruntime.InferenceSe
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ERRORS_ONLY
     options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry(EXACT_INT8_SUMS, "1")
     if not for_speed:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ptq.export.compressed_tensors import config_to_write
 from ptq.export.exporter import copy_assets
-from ptq.export.onnx.graph_file import check_logits, checked_weights, save_graph
+from ptq.export.onnx.graph_file import EXACT_INT8_SUMS, check_logits, checked_weights, save_graph
 from ptq.export.onnx.tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
 from ptq.export.repacking import MisfitError, Repacker, with_scales_in
 from ptq.export.shards import Schemes, SolvedModel
@@ -203,9 +203,15 @@ class OnnxQdq(Repacker):
         return {"onnxruntime": None, "tensorrt": None}
 
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        found = {}
         if self.dtype == torch.float32:
-            return {"tensorrt": ["The graph computes in float32. --dtype float16 gives one that suits a GPU better."]}
-        return {}
+            found["tensorrt"] = ["The graph computes in float32. --dtype float16 gives one that suits a GPU better."]
+        if any(scheme.activations and not scheme.activations.element.is_float for scheme in schemes.values()):
+            found["onnxruntime"] = [
+                "On an x86 CPU without VNNI, ONNX Runtime's INT8 sums overflow "
+                f"unless the session option {EXACT_INT8_SUMS} is 1."
+            ]
+        return found
 
     def write(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
