@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from ptq.runtime import sampling
 from ptq.runtime.decoding import graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.sources.opening import open_source
+from ptq.util.graphs import capture_graph
 from tests.tiny import WORDS, gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
 
 CPU = torch.device("cpu")
@@ -66,7 +69,13 @@ def test_experts_are_sampled_packed_in_a_graph(family, tmp_path):
         # The median, as a router's near tie may go either way.
         errors = (logits(model) - logits(stock(source))).norm(dim=-1) / logits(stock(source)).norm(dim=-1)
         assert errors.median() < 0.06
-        assert graph_decoder(model, 4, 24) is not None
+        if family == "gpt_oss":  # transformers 5.17 waits for the host while it makes the masks of eager attention
+            hidden = torch.ones(4, 1, model.config.hidden_size, dtype=model.dtype, device=model.device)
+            route = partial(model.model.layers[0].mlp, hidden)
+            route()
+            assert capture_graph(route, model.device) is not None
+        else:
+            assert graph_decoder(model, 4, 24) is not None
 
 
 def test_the_cache_is_never_copied(llama, monkeypatch):
