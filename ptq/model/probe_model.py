@@ -1,9 +1,10 @@
 """A stand-in for a whole model, to learn its structure from: it runs the model's code, and is small at any size.
 
-Its weights are random and float32. Each Linear has a low rank, and of the blocks that are built alike only one runs.
+Its weights are random and float32. Each Linear has a low rank, and of the blocks built alike only one or two run.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -98,12 +99,16 @@ def _make_small_and_random_(root: nn.Module, generator: torch.Generator) -> None
 
 
 class ProbeModel:
-    def __init__(self, skeleton: Skeleton) -> None:
+    def __init__(self, skeleton: Skeleton, blocks_per_kind: int = 1) -> None:
         generator = torch.Generator().manual_seed(0)
-        first_of_kind: dict[str, int] = {}
-        # For each block, the one that runs in its place.
-        self.kinds = [first_of_kind.setdefault(block_signature(block), i) for i, block in enumerate(skeleton.blocks)]
-        self.blocks = {index: clone_block(skeleton.blocks[index]) for index in first_of_kind.values()}
+        running: dict[str, list[int]] = defaultdict(list)
+        self.kinds = []  # for each block, the one that runs in its place
+        for index, block in enumerate(skeleton.blocks):
+            alike = running[block_signature(block)]
+            if len(alike) < blocks_per_kind:
+                alike.append(index)
+            self.kinds.append(alike[-1])
+        self.blocks = {index: clone_block(skeleton.blocks[index]) for index in sorted(set(self.kinds))}
         self.skipped = [block for index, block in enumerate(skeleton.blocks) if index not in self.blocks]
 
         configs = [getattr(module, "config", None) for module in skeleton.model.modules()]

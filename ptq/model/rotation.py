@@ -6,9 +6,10 @@ R2 turns each head's values, between the value and output projections.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ptq.model.call import BlockCall
 from ptq.model.folds import TOLERANCE, Fold, is_norm
@@ -16,7 +17,7 @@ from ptq.model.linears import names_under, output_projections, weight_of
 from ptq.model.probe_model import LowRankLinear, ProbeError, ProbeModel, probing
 from ptq.model.skeleton import Skeleton
 from ptq.model.tracer import trace_block
-from ptq.sources.rotation import COLUMNS, ROWS, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps
+from ptq.sources.rotation import COLUMNS, ROWS, STREAM, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps
 from ptq.util.devices import CPU
 
 Steps = list[tuple[str, Step]]  # each with its parameter
@@ -43,10 +44,11 @@ def _value_steps(model: nn.Module, fold: Fold, prefix: str) -> Steps:
     head_size = getattr(attention, "head_dim", None)
     start = int(fold.rows.min())
     value_count = len(weight_of(model, prefix + fold.producer)) - start
-    if not head_size or value_count % head_size or len(fold.rows) % head_size:
+    if not head_size or value_count % head_size or len(fold.rows) % value_count:
         return []
-    steps = _writing(model, prefix + fold.producer, Rotate(ROWS, head_size, start))
-    return steps + [(f"{prefix}{name}.weight", Rotate(COLUMNS, head_size)) for name in fold.consumers]
+    on_heads = partial(Rotate, size=head_size, name=prefix + fold.producer, matrices=value_count // head_size)
+    steps = _writing(model, prefix + fold.producer, on_heads(ROWS, start=start))
+    return steps + [(f"{prefix}{name}.weight", on_heads(COLUMNS)) for name in fold.consumers]
 
 
 def _block_steps(model: nn.Module, prefix: str, call: BlockCall) -> tuple[Steps, Steps]:
@@ -105,12 +107,24 @@ def _by_parameter(steps: Steps) -> dict[str, list[Step]]:
     return grouped
 
 
+def _stand_ins_for_learned(steps: Steps) -> dict[str, Tensor]:
+    """A matrix of its own for each head, as it will learn one. The stream's is one more that all layers share."""
+    generator = torch.Generator().manual_seed(0)
+    by_name = {step.name: step for _, step in steps if isinstance(step, Rotate) and step.name != STREAM}
+    return {
+        name: torch.linalg.qr(torch.randn(step.matrices, step.size, step.size, generator=generator)).Q
+        for name, step in by_name.items()
+    }
+
+
 def _keeps_logits(probe: ProbeModel, steps: Steps) -> bool:
+    learned = _stand_ins_for_learned(steps)
     expected = probe.run()
     grouped = _by_parameter(steps)
     originals = {name: probe.model.get_parameter(name).clone() for name in grouped}
     for name, own_steps in grouped.items():
-        probe.model.get_parameter(name).copy_(apply_steps(originals[name], own_steps, originals.__getitem__, CPU))
+        rotated = apply_steps(originals[name], own_steps, originals.__getitem__, CPU, learned)
+        probe.model.get_parameter(name).copy_(rotated)
     error = probe.run() - expected
     for name, original in originals.items():
         probe.model.get_parameter(name).copy_(original)
@@ -146,6 +160,8 @@ def _for_all_blocks(skeleton: Skeleton, probe: ProbeModel, probe_steps: Steps) -
             for step in real_steps[probed + name]:
                 if isinstance(step, AbsorbGain):
                     step = step._replace(norm_weight=own + step.norm_weight.removeprefix(probed))
+                elif isinstance(step, Rotate) and step.name != STREAM:
+                    step = step._replace(name=own + step.name.removeprefix(probed))
                 steps.append((own + name, step))
     return steps
 
@@ -171,7 +187,7 @@ def find_rotation(skeleton: Skeleton) -> Rotation:
     ends = _ends_of_stream(skeleton)
     try:
         with probing():
-            probe = ProbeModel(skeleton)
+            probe = ProbeModel(skeleton, blocks_per_kind=2)  # which shows if one takes the values of another
             probe_steps = _checked_steps(skeleton, probe, *ends)
     except ProbeError as error:
         raise NotRotatableError(str(error)) from error

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import takewhile
@@ -25,7 +25,7 @@ from ptq.util.progress import note
 from ptq.util.text import examples
 
 TUNED = ".tuned.safetensors"  # once it exists the tuning is over, and shards may hold its scales
-ROTATION = ".rotation.safetensors"
+ROTATIONS = ".rotations.safetensors"
 SPILL_PREFIX = ".spill-"
 WRITER_THREADS_BESIDE_GPU = 8
 
@@ -89,17 +89,17 @@ class Work:
     def is_tuned(self) -> bool:
         return bool(broadcast(self.folder and (self.folder / TUNED).exists(), self.device))
 
-    def saved_rotation(self) -> Tensor | None:
-        if self.folder and (self.folder / ROTATION).exists():
-            return load_file(self.folder / ROTATION)["rotation"].clone()
+    def saved_rotations(self) -> dict[str, Tensor] | None:
+        if self.folder and (self.folder / ROTATIONS).exists():
+            return {name: matrices.clone() for name, matrices in load_file(self.folder / ROTATIONS).items()}
         return None
 
-    def save_rotation(self, matrix: Tensor) -> None:
-        """Whatever was solved under another is dropped."""
+    def save_rotations(self, learned: Mapping[str, Tensor]) -> None:
+        """Whatever was solved under others is dropped."""
         if self.folder:
             for path in (*shard_paths(self.folder, self.skeleton), self.folder / TUNED):
                 path.unlink(missing_ok=True)
-            write_tensors(self.folder / ROTATION, {"rotation": matrix.cpu().contiguous()})
+            write_tensors(self.folder / ROTATIONS, {name: each.to(CPU, copy=True) for name, each in learned.items()})
 
     def restore_block(self, index: int, block: nn.Module, schemes: Schemes) -> dict[str, QuantizedLayer]:
         shard = load_file(shard_paths(self.folder, self.skeleton)[index]) if self.folder else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ptq.formats.shapes import weight_count
-from ptq.methods.learned_rotation import MAX_WEIGHTS
+from ptq.methods.learned_rotation import MAX_WEIGHTS, STRIDE
 from ptq.model.linears import expert_owners
 from ptq.planning.plan import Plan, with_effort
 from ptq.planning.text_size import HELD_OUT_TOKENS
@@ -63,7 +63,7 @@ def _multiply_adds(plan: Plan) -> float:
     config = plan.skeleton.text_config
     if plan.is_rotated:
         learned_from = min(weight_count(plan.layers.shapes), MAX_WEIGHTS[plan.device.type])
-        total += 2 * plan.method.rotation_steps * learned_from * config.hidden_size
+        total += 2 * plan.method.rotation_steps * learned_from * config.hidden_size / STRIDE
     if plan.recipe.validate:
         scoring = 2 * HELD_OUT_TOKENS[plan.device.type] * (weights + config.vocab_size * config.hidden_size)
         total += scoring if on_gpu else 4 * scoring  # a CPU scores in float32

@@ -11,7 +11,7 @@ from ptq.recipe import Recipe, defaults_of
 from ptq.util.errors import PtqError
 
 MAX_EFFORT_TUNING_STEPS = 400
-ROTATION_STEPS = {"low": 0, "default": 24, "max": 120}
+ROTATION_STEPS = {"low": 0, "default": 48, "max": 240}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AttentionInterface, AutoConfig, AutoModelForSequenceClassification
 
 import ptq
-from ptq.methods.learned_rotation import learn_rotation, unit_vectors
+from ptq.methods.learned_rotation import learn_rotations, unit_vectors
+from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_whole_model
 from ptq.model.rotation import NotRotatableError, find_rotation
 from ptq.model.skeleton import build_skeleton, with_untied_head
 from ptq.model.stacked_experts import with_experts_split
 from ptq.pipeline import loop
+from ptq.pipeline.rotation import with_learned_rotation
+from ptq.pipeline.work import Work
+from ptq.planning.plan import make_plan
 from ptq.sources.opening import open_source
-from ptq.sources.rotation import Rotate, RotatedSource, rotate
+from ptq.sources.rotation import STREAM, Rotate, RotatedSource, rotate
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 CPU = torch.device("cpu")
@@ -138,19 +142,58 @@ def test_which_methods_an_adapter_for_the_original_still_fits(method, fits, llam
 
 
 def test_learning_finds_light_tails_that_a_random_rotation_hides():
-    signs = torch.randint(2, (4000, 16)) * 2.0 - 1
-    vectors = unit_vectors(rotate(signs))
-    assert vectors.float().pow(4).mean() > 2.5
-    matrix = learn_rotation([lambda: vectors[:1000], lambda: vectors[1000:]], 120, torch.float32)
-    torch.testing.assert_close(matrix @ matrix.T, torch.eye(16), atol=1e-5, rtol=0)
-    assert (vectors.float() @ matrix).pow(4).mean() < 1.05
+    signs = torch.randint(2, (3, 4000, 16)) * 2.0 - 1
+    vectors = unit_vectors(signs @ torch.linalg.qr(torch.randn(3, 16, 16)).Q)
+    assert vectors.float().pow(4).mean((1, 2)).min() > 2.5
+    matrices = learn_rotations([part.clone for part in vectors.chunk(5, 1)], 120, torch.float32)
+    torch.testing.assert_close(matrices @ matrices.mT, torch.eye(16).expand(3, -1, -1), atol=1e-5, rtol=0)
+    assert (vectors.float() @ matrices).pow(4).mean((1, 2)).max() < 1.05
+
+
+def test_a_head_of_zeros_is_not_turned():
+    vectors = unit_vectors(torch.zeros(1, 40, 16))
+    assert learn_rotations([vectors.clone], 5, torch.float32).equal(torch.eye(16)[None])
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_head_learns_light_tails_of_its_own(family, device, tmp_path):
+    source = save_tiny(tmp_path, family)
+    plan = make_plan(source, ptq.Recipe(device=device), trust_remote_code=False)
+    learned = with_learned_rotation(plan, ActivationStore(), Work(tmp_path, plan.skeleton, plan.device)).skeleton.source
+    model = load_whole_model(build_skeleton(learned), CPU)
+    assert gap(logits(model), logits(stock(source))) < 1e-4
+
+    def fourth_moments(source):
+        layers = load_whole_model(build_skeleton(source), CPU).model.layers
+        by_head = torch.stack([layer.self_attn.o_proj.weight for layer in layers]).unflatten(2, (-1, 32))
+        return unit_vectors(by_head).float().pow(4).mean((1, 3))
+
+    with_random_heads = learned.with_learned({STREAM: learned.learned[STREAM]})
+    assert (fourth_moments(learned) < 0.98 * fourth_moments(with_random_heads)).all()
+
+
+def test_heads_are_left_alone_if_a_block_takes_the_values_of_another(llama, monkeypatch):
+    def attend(module, query, key, value, *args, **kwargs):
+        if module.layer_idx == 0:
+            first_values[:] = [value]
+        return sdpa(module, query, key, value + first_values[0], *args, **kwargs)
+
+    first_values, sdpa = [], AttentionInterface()["sdpa"]
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", attend)
+    assert {step.name for steps in rotation_of(llama).values() for step in steps if isinstance(step, Rotate)} == {
+        STREAM
+    }
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_a_learned_rotation_keeps_the_logits(family, tmp_path):
     source = save_tiny(tmp_path, family)
-    matrix = torch.linalg.qr(torch.randn(128, 128)).Q
-    learned = RotatedSource(untied(source).source, rotation_of(source), CPU, matrix)
+    rotation = rotation_of(source)
+    steps = [step for steps in rotation.values() for step in steps if isinstance(step, Rotate)]
+    matrices = {step.name: torch.linalg.qr(torch.randn(step.matrices, step.size, step.size)).Q for step in steps}
+    matrix = matrices[STREAM][0]
+    learned = RotatedSource(untied(source).source, rotation, CPU, matrices)
     model = load_whole_model(build_skeleton(learned), CPU)
     assert gap(logits(model), logits(stock(source))) < 1e-4
     assert gap(model.model.embed_tokens.weight, rotated_model(source).model.embed_tokens.weight @ matrix) < 1e-5
@@ -169,7 +212,7 @@ def test_a_resumed_run_never_mixes_two_rotations(is_lost, llama, tmp_path, quick
         ptq.quantize(llama, tmp_path, **settings)
     monkeypatch.setattr(loop, "solve_block", solve_block)
     if is_lost:
-        next(tmp_path.glob("*/.rotation.safetensors")).write_bytes(b"damaged")
+        next(tmp_path.glob("*/.rotations.safetensors")).write_bytes(b"damaged")
     monkeypatch.setattr("ptq.methods.learned_rotation.ANGLE", 0.5)  # as another processor would end elsewhere
     assert "a learned rotation" in ptq.quantize(llama, tmp_path, **settings)["method"]
     assert gap(logits(stock(tmp_path)), logits(stock(llama))) < 0.1
