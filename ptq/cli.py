@@ -1,10 +1,12 @@
 """The command line: parse, call, print. torch is imported only once a command runs."""
 
 import errno
+import gc
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -69,6 +71,17 @@ class Main(click.Group):
             raise
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """What torch and transformers make on import lives to the end. Searching it for garbage takes over a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def typed(options: dict[str, Any]) -> dict[str, Any]:
     """Only the flags that were typed, so that the rest can come from a recipe or a default."""
     source = click.get_current_context().get_parameter_source
@@ -107,7 +120,8 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     settings = {name: value for name, value in given.items() if name not in NOT_SETTINGS}
     check_models([model])
     check_run(with_overrides(recipe, settings), output if is_main_process() else None, options["overwrite"])
-    from ptq.commands.quantize import quantize
+    with _importing():
+        from ptq.commands.quantize import quantize
 
     result = quantize(model, output, recipe, **given)
     if not is_main_process():

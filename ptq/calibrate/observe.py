@@ -31,7 +31,7 @@ class BlockRun:
 
     block: nn.Module
     stream: Stream
-    finished: Sequence[str] = ()  # its children whose outputs will not change again
+    finished: Sequence[str] = ()  # its modules whose outputs will not change again
     is_last_pass: bool = False  # which then takes each batch on through the block
 
 

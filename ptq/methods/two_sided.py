@@ -14,6 +14,7 @@ from ptq.methods.ranges import RoundedWeight
 from ptq.util.arithmetic import ceil_div
 
 CHUNKS = 6  # rows within a chunk are rounded together, and cannot help each other
+SMALLEST_GAIN = 0.05  # of the loss; if rows could make up for less, they are all one chunk
 SHRINKAGE = 0.3  # of G towards its diagonal: it is an estimate, from one block
 
 
@@ -39,6 +40,8 @@ def solve_in_row_chunks(
     """For a batch of one. `solve(rows, feedback)` rounds a chunk; the most sensitive rows go first."""
     shrunk = _shrunk(output_hessian)[None]
     row_factors = factorize(shrunk, activation_order(shrunk), USUAL_DAMP)
+    if row_factors.pivots.mean() > (1 - SMALLEST_GAIN) * (1 + USUAL_DAMP):  # the mean diagonal that was factorized
+        return solve(weight, feedback)
     order = row_factors.order[0]
     upper = row_factors.upper[0]
     weight = weight[:, order]

@@ -56,10 +56,10 @@ def _cache_output(cache: OutputCache, name: str, _module: nn.Module, _inputs: ob
 class BlockCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    cache: OutputCache | None = None  # outputs of the block's finished children, which need not run again
+    cache: OutputCache | None = None  # outputs of the block's finished modules, which need not run again
 
     def run(self, block: nn.Module, finished: Iterable[str] = ()) -> Any:
-        """`finished` names children whose weights and inputs will not change again."""
+        """`finished` names modules whose weights and inputs will not change again."""
         with ExitStack() as stack:
             for name, cached in (self.cache or {}).items():
                 if cached.is_intact:
@@ -72,7 +72,7 @@ class BlockCall:
 
     @property
     def can_cache_outputs(self) -> bool:
-        return self.cache is not None and not self.shared_state()  # a child that fills that state must really run
+        return self.cache is not None and not self.shared_state()  # a module that fills that state must really run
 
     @property
     def can_be_kept(self) -> bool:

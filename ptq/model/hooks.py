@@ -65,7 +65,7 @@ def capture(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The inputs and outputs of the named modules.
 
-    The block stops once it has given those inputs, and the outputs of its `finished` children are cached.
+    The block stops once it has given those inputs, and the outputs of its `finished` modules are cached.
     """
     wanted = set(inputs_of)
     to_cache = set(finished) if call.can_cache_outputs else set()

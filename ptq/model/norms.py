@@ -3,6 +3,7 @@
 import copy
 import inspect
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,8 @@ from torch.nn.functional import rms_norm
 PROBE_SIZES = (1e-3, 1.0, 1e5)  # tiny inputs show where epsilon enters, and huge ones any clamp
 
 
-def _fused_forward(norm: nn.Module, epsilon: float, x: Tensor) -> Tensor:
-    weight = norm.get_parameter("weight")
+def _fused_forward(norm: Any, epsilon: float, x: Tensor) -> Tensor:
+    weight = norm.weight  # in tuning it is no parameter
     if x.dtype != weight.dtype or x.shape[-1:] != weight.shape:
         return type(norm).forward(norm, x)
     return rms_norm(x, weight.shape, weight, epsilon)

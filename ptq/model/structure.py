@@ -30,6 +30,7 @@ Stage = tuple[SharedInput, ...]  # what is solved together: one input, or the sa
 class BlockStructure:
     stages: tuple[Stage, ...]  # in running order
     folds: tuple[Fold, ...]
+    repeated: frozenset[str] = frozenset()  # modules that run more than once in a pass, and so have no one output
 
     @property
     def inputs(self) -> list[SharedInput]:
@@ -48,4 +49,14 @@ class BlockStructure:
             is_needed = any(name.startswith(f"{child}.") for name in still_needed)
             if is_nested and not stage[0].experts and not is_needed and child not in finished:
                 finished.append(child)
-        return finished
+        return [child for child in finished if child not in self.repeated]
+
+    def finished_layers(self, stage_index: int) -> list[str]:
+        """Those just ahead of the last stage, such as an MLP's gate and up, which the pass on would run again."""
+        if stage_index == 0 or stage_index + 1 < len(self.stages):
+            return []
+        shared = self.stages[stage_index - 1][0]
+        child = shared.name.partition(".")[0]
+        if shared.experts or child in self.finished_children(stage_index):
+            return []
+        return [name for name in shared.layers if name not in self.repeated]

@@ -3,8 +3,9 @@
 Random weights exercise every channel, and float32 tells an exact identity from a near one.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -84,6 +85,15 @@ def _layers_by_input(probe: nn.Module, call: BlockCall, layers: Collection[str])
     return [tuple(names) for names in readers.values()]
 
 
+def _repeated_modules(probe: nn.Module, call: BlockCall) -> frozenset[str]:
+    calls: Counter[str] = Counter()
+    with ExitStack() as stack:
+        for name, module in probe.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: calls.update([name])))
+        call.run(probe)
+    return frozenset(name for name, count in calls.items() if count > 1)
+
+
 def _owner(name: str, counts: ExpertCounts) -> str | None:
     return next((experts for experts in counts if name.startswith(f"{experts}.")), None)
 
@@ -131,7 +141,7 @@ def trace_block(block: nn.Module, call: BlockCall, layers: Collection[str], with
     if with_folds:
         for fold in find_folds(probe, call):
             folds += _for_all_experts(fold, counts)
-    return BlockStructure(tuple(stages), tuple(folds))
+    return BlockStructure(tuple(stages), tuple(folds), _repeated_modules(probe, call))
 
 
 class BlockTracer:

@@ -34,6 +34,7 @@ from ptq.util.distributed import get_world_size
 from ptq.util.errors import PtqError, first_line
 from ptq.util.torch_settings import NotDifferentiableError
 
+ROOM_FOR_LAYER_OUTPUTS = 3  # times their size, since the children's outputs are cached too
 NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
 FEW_TOKENS = "given their block's statistics, as they saw few tokens"
 NEVER_CALLED = "not quantized, as the model never calls them"
@@ -112,6 +113,15 @@ def _input_rounding(scheme: Scheme, static_qparams: QParams | None) -> RoundInpu
     return input_rounding(scheme, scale, zero)
 
 
+def _worth_caching(job: BlockJob, stream: Stream, index: int) -> list[str]:
+    """The modules whose outputs are final at this stage. An MLP's layers have wide outputs, and need the room."""
+    children = job.structure.finished_children(index)
+    layers = job.structure.finished_layers(index)
+    weights = [weight_of(job.block, name) for name in layers]
+    size = stream.token_count * sum(len(weight) * weight.itemsize for weight in weights)
+    return children + layers if ROOM_FOR_LAYER_OUTPUTS * size <= stream.store.free["device"] else children
+
+
 def _observe_stage(
     job: BlockJob, index: int, measured: Measurements, config: SolverConfig, findings: Findings
 ) -> dict[SharedInput, InputStats]:
@@ -122,7 +132,7 @@ def _observe_stage(
     stage = job.structure.stages[index]
     # The original's weights never change, so it can finish this stage at once, unless it must follow our routing.
     original_index = index if stage[0].experts else index + 1
-    run = BlockRun(job.block, job.stream, job.structure.finished_children(index))
+    run = BlockRun(job.block, job.stream, _worth_caching(job, job.stream, index))
     is_last_pass = original_index == len(job.structure.stages) and not any(
         each[0].experts for each in job.structure.stages
     )

@@ -21,6 +21,7 @@ from ptq.formats.scheme import Grid
 from ptq.model.activation_store import ActivationStore
 from ptq.model.folds import is_norm
 from ptq.model.loader import load_block
+from ptq.model.norms import fuse_norms
 from ptq.model.skeleton import Skeleton
 
 
@@ -99,7 +100,7 @@ class TunableBlock(nn.Module):
     ) -> None:
         """`skeleton` is the original's."""
         super().__init__()
-        self.block = load_block(skeleton, index, device)
+        self.block = fuse_norms(load_block(skeleton, index, device))
         restore_block(skeleton, index, self.block, shard, schemes)
         prefix = skeleton.prefix(index)
         self.dtypes = {name: value.dtype for name, value in self.block.named_parameters()}

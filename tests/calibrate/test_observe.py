@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ptq
 from ptq.calibrate import sensitivity
@@ -13,7 +14,7 @@ from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.model.tracer import BlockTracer
 from ptq.sources.opening import open_source
-from tests.tiny import gap, some_tokens, stock
+from tests.tiny import gap, some_tokens, stock, tensors_in
 
 CPU = torch.device("cpu")
 
@@ -74,6 +75,31 @@ def test_drift_is_the_gap_to_the_original_stream_with_or_without_shortcuts(llama
     assert len(runs) == 2  # the original had finished already
     (wanted,) = inputs_of(stock(llama), rows, "input_layernorm", block=1)
     assert gap(torch.cat([call.hidden_states.flatten(0, 1) for call in streams[1].calls()]), wanted) < 1e-5
+
+
+def test_gate_and_up_are_not_run_again_if_there_is_room(llama, tmp_path, quick, monkeypatch):
+    def count_and_run(layer, x):
+        runs[-1] += layer.out_features == 256 and len(x) > 2  # the tracer's batches are smaller
+        return forward(layer, x)
+
+    runs, forward = [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", count_and_run)
+    for name, room in (("cached", 0), ("not cached", 10**12)):
+        runs.append(0)
+        monkeypatch.setattr("ptq.pipeline.block.ROOM_FOR_LAYER_OUTPUTS", room)
+        ptq.quantize(llama, tmp_path / name, **quick)
+    assert runs[0] < runs[1]
+    cached, not_cached = (tensors_in(tmp_path / name) for name in ("cached", "not cached"))
+    assert all(tensor.equal(not_cached[key]) for key, tensor in cached.items())
+
+
+def test_a_module_that_runs_twice_is_never_cached(llama, monkeypatch):
+    assert first_block(llama)[2].finished_layers(3) == ["mlp.gate_proj", "mlp.up_proj"]
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: torch.cat([forward(mlp, half) for half in x.chunk(2)]))
+    structure = first_block(llama)[2]
+    assert len(structure.stages) == 4
+    assert structure.finished_layers(3) == []
 
 
 @pytest.mark.parametrize("caching", [False, True])

@@ -4,7 +4,8 @@ import torch
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.methods.gptq import sweep_fixed, tracking_feedback
+from ptq.methods import rounding
+from ptq.methods.gptq import sweep_fixed, sweep_searching, tracking_feedback
 from ptq.methods.hessian import activation_order, factorize, gather_columns
 from ptq.methods.ranges import choose_qparams
 from ptq.methods.rounding import EMPTY_HESSIAN, RoundingConfig, RoundingProblem, round_weights
@@ -15,11 +16,11 @@ def correlated(tokens, columns, dtype=torch.float32):
     return (torch.randn(tokens, columns) @ mixing * torch.randn(columns).mul(0.5).exp()).to(dtype)
 
 
-def int_spec(bits=4, symoutput_hessian=True, calibrator="mse", size=32):
+def int_spec(bits=4, symmetric=True, calibrator="mse", size=32):
     return QuantSpec(
-        Grid(ELEMENTS[f"int{bits}"], "group", size, symoutput_hessian),
+        Grid(ELEMENTS[f"int{bits}"], "group", size, symmetric),
         ScaleCodec(torch.float32),
-        symoutput_hessian,
+        symmetric,
         calibrator,
     )
 
@@ -42,11 +43,11 @@ def paper_gptq(weight, hessian, scales, zeros, damp, act_order):
     return codes
 
 
-@pytest.mark.parametrize("symoutput_hessian", [True, False])
+@pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("act_order", [False, True])
-def test_the_codes_are_the_papers(act_order, symoutput_hessian):
+def test_the_codes_are_the_papers(act_order, symmetric):
     weight, x = torch.randn(1, 16, 256, dtype=torch.float64), correlated(512, 256, torch.float64)
-    hessian, spec = (x.T @ x)[None], int_spec(symoutput_hessian=symoutput_hessian, calibrator="minmax")
+    hessian, spec = (x.T @ x)[None], int_spec(symmetric=symmetric, calibrator="minmax")
     ranges = choose_qparams(weight, None, spec)
     expected = paper_gptq(weight[0], hessian[0], *ranges.map(lambda table: table[0])[:2], 0.01, act_order)
     whole = solve(weight, [16], hessian, None, spec, RoundingConfig(True, False, act_order, 0.01))
@@ -129,3 +130,11 @@ def test_rows_make_up_for_each_other_where_the_next_layer_mixes_them(spec):
         return (x @ (rounded.dequantize(spec) - weight)[0].T @ mixer.T).square().sum()
 
     assert error_further_on(mixer.T @ mixer) < 0.6 * error_further_on(None)
+
+
+def test_rows_that_cannot_help_each_other_are_rounded_at_once(monkeypatch):
+    weight, x, gradients = torch.randn(1, 96, 64), correlated(512, 64), torch.randn(4096, 96)
+    sweeps = []
+    monkeypatch.setattr(rounding, "sweep_searching", lambda *args: sweeps.append(1) or sweep_searching(*args))
+    solve(weight, [96], (x.T @ x)[None], None, int_spec(), RoundingConfig(True), gradients.T @ gradients)
+    assert len(sweeps) == 1
