@@ -31,7 +31,8 @@ from ptq.pipeline.solution import Findings, Solution
 from ptq.pipeline.stage import build_problem, round_stage
 from ptq.pipeline.static_scales import input_qparams, kv_scales
 from ptq.util.distributed import get_world_size
-from ptq.util.errors import PtqError, first_line
+from ptq.util.errors import first_line
+from ptq.util.finite import check_finite_weights
 from ptq.util.torch_settings import NotDifferentiableError
 
 ROOM_FOR_LAYER_OUTPUTS = 3  # times their size, since the children's outputs are cached too
@@ -45,7 +46,7 @@ def solve_block(job: BlockJob, config: SolverConfig) -> Solution:
     method = config.method
     solution = Solution()
     measured = Measurements(histograms=dict(job.file_histograms))
-    _check_weights(job)
+    check_finite_weights({job.prefix + name: value for name, value in job.block.named_parameters()})
 
     if job.stream and (method.scaling or (method.gptq and not method.track)):
         measured.stats = _observe_all_inputs(job, job.stream, config)
@@ -65,15 +66,6 @@ def solve_block(job: BlockJob, config: SolverConfig) -> Solution:
         _solve_stage(job, stage, measured, config, solution)
     solution.findings.add_fallback(NEVER_CALLED, [name for name in job.schemes if name not in solution.layers])
     return solution
-
-
-def _check_weights(job: BlockJob) -> None:
-    parameters = dict(job.block.named_parameters())
-    # A norm is finite only if every term is, and takes one pass.
-    norms = torch.stack([torch.linalg.vector_norm(value, torch.inf).float() for value in parameters.values()])
-    for name, is_finite in zip(parameters, norms.isfinite().tolist(), strict=True):
-        if not is_finite:
-            raise PtqError(f"{job.prefix}{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")
 
 
 def _observe_all_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> dict[SharedInput, InputStats]:

@@ -14,7 +14,7 @@ from ptq.pipeline.config import SolverConfig
 from ptq.pipeline.solution import Solution
 from ptq.pipeline.stage import build_problem, round_stage
 from ptq.planning.plan import Plan
-from ptq.util.errors import PtqError
+from ptq.util.finite import check_finite_weights
 
 
 def _observe_head(weight: Tensor, stream: Stream) -> InputStats:
@@ -30,8 +30,7 @@ def solve_outside_blocks(plan: Plan, stream: Stream | None, config: SolverConfig
     solution = Solution()
     for name in filter(None, (plan.head, plan.embeddings)):
         weight = weight_of(plan.skeleton.model, name)
-        if not torch.linalg.vector_norm(weight, torch.inf).isfinite():
-            raise PtqError(f"{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")
+        check_finite_weights({name: weight})
         stats: InputStats | Tensor
         if name == plan.head and stream:
             stats = _observe_head(weight, stream)

@@ -19,6 +19,7 @@ from ptq.sources.rotation import STREAM, VALUES_AT_ONCE, Rotate, RotatedSource
 from ptq.util.arithmetic import ceil_div
 from ptq.util.distributed import broadcast
 from ptq.util.dtypes import fastest_dtype
+from ptq.util.finite import check_finite_weights
 from ptq.util.progress import progress
 
 VALUES_PER_PART = 4 * VALUES_AT_ONCE
@@ -43,7 +44,9 @@ def _uses_by_name(plan: Plan, source: RotatedSource, stride: int = 1) -> dict[st
 def _vectors(source: RotatedSource, uses: Uses) -> Iterator[Tensor]:
     """In parts of [rotations, vectors, size]."""
     for key, step in uses:
-        lines = step.lines_of(source.read_on_device(key))
+        weight = source.read_on_device(key)
+        check_finite_weights({key: weight})  # or what is learned would damage every weight
+        lines = step.lines_of(weight)
         for part in lines.split(max(1, VALUES_PER_PART // lines.shape[1])):
             yield unit_vectors(step.in_runs(part).transpose(0, 1).flatten(1, 2))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ptq.sources.source import Source, WrappedSource
 from ptq.util.devices import CPU, copy_to
+from ptq.util.finite import check_finite_weights
 
 ROWS, COLUMNS = 0, 1
 VALUES_AT_ONCE = 2**23
@@ -110,10 +111,14 @@ class RotatedSource(WrappedSource):
     def with_learned(self, learned: Learned) -> "RotatedSource":
         return RotatedSource(self.inner, self.rotation, self.device, learned)
 
+    def _read_gain(self, key: str) -> Tensor:
+        """A damaged gain would show only in the layers that absorb it."""
+        tensors = self.inner.read([key])
+        check_finite_weights(tensors)
+        return tensors[key]
+
     def _rotated(self, key: str, tensor: Tensor) -> Tensor:
-        return apply_steps(
-            tensor, self.rotation[key], lambda norm: self.inner.read([norm])[norm], self.device, self.learned
-        )
+        return apply_steps(tensor, self.rotation[key], self._read_gain, self.device, self.learned)
 
     def read_on_device(self, key: str) -> Tensor:
         """Of a tensor that is rotated."""

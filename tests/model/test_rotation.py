@@ -106,6 +106,15 @@ def test_an_unused_layer_on_the_stream_rules_it_out(tmp_path, quick):
         ptq.quantize(source, tmp_path / "out", rotate=True, **quick)
 
 
+@pytest.mark.parametrize("module", ["mlp.up_proj", "self_attn.v_proj", "post_attention_layernorm"])
+def test_a_damaged_weight_is_named_and_not_those_that_it_would_spread_to(module, tmp_path, quick):
+    model = tiny_model()
+    model.model.layers[1].get_submodule(module).weight.data.view(-1)[3] = torch.nan
+    source = save_tiny(tmp_path / "in", model=model)
+    with pytest.raises(ptq.PtqError, match=rf"^model\.layers\.1\.{module}\.weight holds inf or NaN"):
+        ptq.quantize(source, tmp_path / "out", **quick | {"method": "auto", "rotate": True})
+
+
 def test_a_calibration_file_rules_it_out(llama, tmp_path, quick):
     text = {key: quick[key] for key in ("dataset", "samples", "seq_len", "device")}
     settings = {"method": "int8", "static": True, "validate": False, "device": "cpu"}
