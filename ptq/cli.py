@@ -143,7 +143,8 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
 def export(checkpoint: str, as_json: bool, **options: Any) -> None:
     """Repack a compressed-tensors CHECKPOINT for another runtime, with no change of any code."""
     check_models([checkpoint])
-    from ptq.commands.export import export
+    with _importing():
+        from ptq.commands.export import export
 
     show(export(checkpoint, **typed(options)), as_json, terminal.export_text)
 
@@ -163,7 +164,8 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
     """Measure the range of every layer's input, for `ptq quantize --calibration`."""
     given = typed(options)
     check_models([model])
-    from ptq.commands.calibrate import collect
+    with _importing():
+        from ptq.commands.calibrate import collect
 
     show(collect(model, **given), as_json, lambda result: terminal.calibrate_text(result, top))
 
@@ -175,7 +177,8 @@ def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
 def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: bool) -> None:
     """Summarize a compressed-tensors checkpoint or a GGUF file, and check it for damage."""
     check_models([model])
-    from ptq.commands.inspect import inspect
+    with _importing():
+        from ptq.commands.inspect import inspect
 
     result = inspect(model, trust_remote_code, revision)
     show(result, as_json, terminal.inspect_text)
@@ -194,7 +197,8 @@ def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: 
 def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     """Stream MODEL's greedy answer to a prompt, and say how fast it came."""
     check_models([model])
-    from ptq.commands.generate import generate
+    with _importing():
+        from ptq.commands.generate import generate
 
     def print_as_it_comes(text: str) -> None:
         if not as_json:
@@ -216,7 +220,8 @@ def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Measure prefill and decoding speed at batch 1, and memory."""
     check_models([model, options["reference"]])
-    from ptq.commands.bench import bench
+    with _importing():
+        from ptq.commands.bench import bench
 
     show(bench(model, **typed(options)), as_json, terminal.bench_text)
 
@@ -250,7 +255,8 @@ def compare(candidates: tuple[str, ...], reference: str, as_json: bool, **option
     """Rank CANDIDATES, any tool's checkpoints or GGUF files, by how near they stay to the original."""
     given = typed(options)
     check_models([*candidates, reference])
-    from ptq.commands.compare import compare
+    with _importing():
+        from ptq.commands.compare import compare
 
     show(compare(candidates, reference, **given), as_json, terminal.compare_text)
 
@@ -276,7 +282,8 @@ def perplexity(model: str, as_json: bool, **options: Any) -> None:
     """Measure perplexity as the papers do: the text is tokenized whole, in windows that do not overlap."""
     given = typed(options)
     check_models([model, options["reference"]])
-    from ptq.commands.perplexity import perplexity
+    with _importing():
+        from ptq.commands.perplexity import perplexity
 
     show(perplexity(model, **given), as_json, terminal.perplexity_text)
 
@@ -291,6 +298,7 @@ def perplexity(model: str, as_json: bool, **options: Any) -> None:
 def evaluate_tasks(model: str, as_json: bool, **options: Any) -> None:
     """Score tasks with lm-evaluation-harness."""
     check_models([model, options["reference"]])
-    from ptq.commands.tasks import evaluate_tasks
+    with _importing():
+        from ptq.commands.tasks import evaluate_tasks
 
     show(evaluate_tasks(model, **typed(options)), as_json, terminal.tasks_text)
