@@ -40,7 +40,8 @@ def solve_in_row_chunks(
     """For a batch of one. `solve(rows, feedback)` rounds a chunk; the most sensitive rows go first."""
     shrunk = _shrunk(output_hessian)[None]
     row_factors = factorize(shrunk, activation_order(shrunk), USUAL_DAMP)
-    if row_factors.pivots.mean() > (1 - SMALLEST_GAIN) * (1 + USUAL_DAMP):  # the mean diagonal that was factorized
+    cost_alone = 1 + USUAL_DAMP  # of the average row's error, as G is factorized with a mean diagonal of one
+    if row_factors.pivots.mean() > (1 - SMALLEST_GAIN) * cost_alone:
         return solve(weight, feedback)
     order = row_factors.order[0]
     upper = row_factors.upper[0]

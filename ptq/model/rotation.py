@@ -46,7 +46,7 @@ def _value_steps(model: nn.Module, fold: Fold, prefix: str) -> Steps:
     value_count = len(weight_of(model, prefix + fold.producer)) - start
     if not head_size or value_count % head_size or len(fold.rows) % value_count:
         return []
-    on_heads = partial(Rotate, size=head_size, name=prefix + fold.producer, matrices=value_count // head_size)
+    on_heads = partial(Rotate, size=head_size, name=prefix + fold.producer, matrix_count=value_count // head_size)
     steps = _writing(model, prefix + fold.producer, on_heads(ROWS, start=start))
     return steps + [(f"{prefix}{name}.weight", on_heads(COLUMNS)) for name in fold.consumers]
 
@@ -112,7 +112,7 @@ def _stand_ins_for_learned(steps: Steps) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     by_name = {step.name: step for _, step in steps if isinstance(step, Rotate) and step.name != STREAM}
     return {
-        name: torch.linalg.qr(torch.randn(step.matrices, step.size, step.size, generator=generator)).Q
+        name: torch.linalg.qr(torch.randn(step.matrix_count, step.size, step.size, generator=generator)).Q
         for name, step in by_name.items()
     }
 

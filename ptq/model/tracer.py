@@ -86,6 +86,7 @@ def _layers_by_input(probe: nn.Module, call: BlockCall, layers: Collection[str])
 
 
 def _repeated_modules(probe: nn.Module, call: BlockCall) -> frozenset[str]:
+    """`on_inputs` would miss a module that is called with keywords alone, as attention is."""
     calls: Counter[str] = Counter()
     with ExitStack() as stack:
         for name, module in probe.named_modules():

@@ -39,7 +39,7 @@ class MemoryPlan:
     limit: int | None  # --max-memory
     batch_tokens: int
     weights_at_once: int  # in the solver
-    outer_weights_at_once: int  # of the head and the embeddings, which may be far larger than any block's layer
+    outer_weights_at_once: int  # of work that may dwarf a block: the head, the embeddings, all blocks' value heads
     working_bytes: int  # the peak, without what waits in the activation store
     stored_bytes: int  # what waits there: hidden states and, in tuning, every code
 

@@ -19,14 +19,14 @@ STREAM = "stream"  # the name of the residual stream's learned matrix
 class Rotate(NamedTuple):
     """Mix the rows or the columns from `start` on, in runs of `size`.
 
-    One size always has one random matrix. Learned `matrices` may follow it, each for an equal share of the runs.
+    One size always has one random matrix. Learned ones may follow it, each for an equal share of the runs.
     """
 
     dim: int
     size: int
     start: int = 0
     name: str = STREAM  # of the learned matrices
-    matrices: int = 1
+    matrix_count: int = 1
 
     def lines_of(self, matrix: Tensor) -> Tensor:
         """A view, with what is mixed along its rows."""
@@ -34,7 +34,7 @@ class Rotate(NamedTuple):
 
     def in_runs(self, lines: Tensor) -> Tensor:
         """[lines, learned matrices, runs, size]"""
-        return lines.unflatten(1, (self.matrices, -1, self.size))
+        return lines.unflatten(1, (self.matrix_count, -1, self.size))
 
 
 class AbsorbGain(NamedTuple):

@@ -200,7 +200,7 @@ def test_a_learned_rotation_keeps_the_logits(family, tmp_path):
     source = save_tiny(tmp_path, family)
     rotation = rotation_of(source)
     steps = [step for steps in rotation.values() for step in steps if isinstance(step, Rotate)]
-    matrices = {step.name: torch.linalg.qr(torch.randn(step.matrices, step.size, step.size)).Q for step in steps}
+    matrices = {step.name: torch.linalg.qr(torch.randn(step.matrix_count, step.size, step.size)).Q for step in steps}
     matrix = matrices[STREAM][0]
     learned = RotatedSource(untied(source).source, rotation, CPU, matrices)
     model = load_whole_model(build_skeleton(learned), CPU)
