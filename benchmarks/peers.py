@@ -60,12 +60,15 @@ def run_peer(
     weights: str | None = None,
     observer: str | None = None,
     distill: float | None = None,
+    iters: int = 200,
+    alg_ext: bool = False,
     output: Path | None = None,
 ) -> None:
     """With `output`, save a form that stock transformers loads.
 
     For llm-compressor, `weights` is nvfp4 or mxfp4, `observer` its range search (imatrix_mse), and `distill` the
-    learning rate of its distillation. All else is at the peer's defaults.
+    learning rate of its distillation. For auto-round, `iters` is its steps a block (1,000 in its best recipe), and
+    `alg_ext` its SignRoundV2. All else is at the peer's defaults.
     """
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if name == "auto-round":
@@ -73,8 +76,9 @@ def run_peer(
 
         scheme = {"bits": bits, "group_size": group_size, "sym": symmetric}
         data = {"dataset": list(ids[:, None]), "nsamples": len(ids), "seqlen": ids.shape[1]}
+        tuning = {"iters": iters, "enable_alg_ext": alg_ext, "enable_torch_compile": False}
         # It leaves the rounded weights in the model, so a plain copy of them stands for its packed file.
-        model, _ = AutoRound(model, tokenizer, **scheme, **data, enable_torch_compile=False).quantize()
+        model, _ = AutoRound(model, tokenizer, **scheme, **data, **tuning).quantize()
     else:
         from compressed_tensors.quantization import preset_name_to_scheme
 
