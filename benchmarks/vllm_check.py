@@ -6,6 +6,7 @@
 
 A run is settings of `ptq quantize`. A model may be a tiny stand-in, which gets random tokens. A model with a
 multi-token-prediction layer is served with it. The exit status is 1 if any promise was false.
+What the plan rules out must fail to load: it may not run and give other figures.
 """
 
 import argparse
@@ -50,6 +51,11 @@ def score_in_vllm(checkpoint: Path, rows: list[list[int]], arguments: argparse.N
         llm_arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     if "vision_config" in json.loads((checkpoint / "config.json").read_text()):
         llm_arguments["language_model_only"] = True
+    flags = json.loads((checkpoint / "ptq.json").read_text())["result"].get("serve_flags", [])
+    if flags and not arguments.no_flags:
+        llm_arguments |= {
+            name[2:].replace("-", "_"): value for name, value in zip(flags[::2], flags[1::2], strict=True)
+        }
     request, answer, log = (arguments.folder / f"{checkpoint.name}.{part}" for part in ("request", "answer", "log"))
     request.write_text(json.dumps({"checkpoint": str(checkpoint), "rows": rows, "llm_arguments": llm_arguments}))
     answer.unlink(missing_ok=True)
@@ -96,8 +102,10 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
         correlation = torch.stack([losses, own_losses(checkpoint, rows)]).corrcoef()[0, 1].item()
         agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE) and correlation >= MIN_CORRELATION
         outcome = [", ".join(served["kernels"]), f"{perplexity:.3f}", f"{gap:+.2%}", f"{correlation:.4f}"]
-    was_true = agrees == (obstacle is None)
-    promise = f"no: {obstacle}" if obstacle else "serves"
+    needs_flags = arguments.no_flags and result.get("serve_flags")
+    may_refuse = obstacle or needs_flags
+    was_true = bool(may_refuse) if "error" in served else agrees and not obstacle
+    promise = f"no: {obstacle}" if obstacle else " ".join(["serves", *result.get("serve_flags", [])])
     return [checkpoint.name, promise, f"{own['perplexity']:.3f}", *outcome, "true" if was_true else "FALSE"], was_true
 
 
@@ -114,6 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=1, help="cases at once; lower vLLM's share of memory to suit")
     parser.add_argument("--vllm-python", default=sys.executable, help="the Python that has vLLM")
     parser.add_argument("--llm-arguments", default="{}", help="JSON, for vllm.LLM")
+    parser.add_argument("--no-flags", action="store_true", help="leave out the flags that ptq's serve command has")
     arguments = parser.parse_args()
     if bool(arguments.runs) != bool(arguments.model) or not (arguments.runs or arguments.checkpoints):
         parser.error("give --checkpoints, or --model with --runs")

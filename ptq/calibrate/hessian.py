@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq.kernels.gpu import FIRST_BFLOAT16_CAPABILITY, capability
 from ptq.kernels.weighing import weigh_tokens
 from ptq.util.arithmetic import ceil_div, odd_stride
 from ptq.util.distributed import all_gather, all_reduce
@@ -43,6 +44,12 @@ class InputStats:
         self.peaks = self.peaks / scales
 
 
+def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 has float32's range, so float16 inputs cannot overflow in it. Before Ampere it has no float32 sums."""
+    is_native = device.type == "cuda" and capability(device) >= FIRST_BFLOAT16_CAPABILITY
+    return torch.bfloat16 if is_native and dtype != torch.float32 else torch.float32
+
+
 def _add_gemm(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += aᵀb, summed in float32."""
     if a.dtype == torch.float32:
@@ -65,8 +72,7 @@ class HessianAccumulator:
         device = weight.device
         self.weight = weight
         self.tokens = 0
-        # bfloat16 has float32's range, so float16 inputs cannot overflow in it.
-        self.dtype = torch.bfloat16 if weight.is_cuda and weight.dtype != torch.float32 else torch.float32
+        self.dtype = gemm_dtype(weight.dtype, device)
         self.panel_rows = _panel_rows(columns, weight.is_cuda)
         self.panels = {
             start: torch.zeros(min(self.panel_rows, columns - start), columns - start, device=device)

@@ -20,7 +20,7 @@ from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
 from ptq.model.structure import BLOCK_INPUT, SharedInput
 from ptq.util.distributed import all_reduce, get_rank, get_world_size
-from ptq.util.torch_settings import deterministic_gradients
+from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
 
 HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
 HEAD_FALLOFF = 4  # the head's share fades with this power of the depth
@@ -126,7 +126,7 @@ def _for_all_batches(measured: Mapping[int, Tensor], batches: Sequence[Batch]) -
 
 
 def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput]) -> Sensitivity:
-    """Raises RuntimeError if the block has no deterministic, finite backward pass."""
+    """Raises NotDifferentiableError if the block has no deterministic, finite backward pass."""
     stream = run.stream
     accumulators = output_hessian_accumulators(run, inputs)
     by_token: dict[SharedInput, dict[int, Tensor]] = {shared: {} for shared in inputs}
@@ -152,5 +152,5 @@ def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput]) -> Sensiti
     totals = [hessian.trace() for hessian in output_hessians.values()]
     totals += [torch.cat(batches).sum() for batches in tokens.values()]
     if not all_reduce(torch.stack(totals)).isfinite().all():
-        raise RuntimeError("its gradients are not finite")
+        raise NotDifferentiableError("its gradients are not finite")
     return Sensitivity(tokens, output_hessians)

@@ -61,7 +61,7 @@ def _export(
     check_output(solved.folder, source, overwrite, MOST_GROWTH * (1 + exporter.scratch_copies) * source.size)
     source.fetch()
     _check_intact(source, record)
-    obstacles, conditions = exporter.serving(solved.skeleton, solved.schemes, shapes, solved.has_kv_scales)
+    obstacles, conditions, flags = exporter.serving(solved.skeleton, solved.schemes, shapes, solved.has_kv_scales)
     with staged_output(solved.folder) as work:
         if visible_files(work) and not overwrite:
             raise PtqError(f"{solved.folder} holds an unfinished run. Choose another with -o, or pass --overwrite.")
@@ -79,6 +79,7 @@ def _export(
                 "validation": recorded_validation(record),
                 "runtimes": obstacles,
                 "conditions": conditions,
+                "serve_flags": flags,
                 "notes": runtime_warnings(obstacles),
             }
             write_export_reports(work, source, result)

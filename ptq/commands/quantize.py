@@ -125,8 +125,11 @@ def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: boo
 
 
 def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) -> dict[str, Any]:
-    written = plan.exporter.read_back(solved_model(plan, work), plan.device)
-    validation = validate(plan, written, sequences.validation) if sequences.validation else None
+    solved = solved_model(plan, work)
+    written = plan.exporter.read_back(solved, plan.device)
+    validation = None
+    if sequences.validation:
+        validation = validate(plan, written, plan.exporter.variants(solved, written), sequences.validation)
     findings = read_findings(work, plan.skeleton)
     calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))
     result = summarize_run(plan, forecast, findings, validation, calibration_tokens, written.size)

@@ -1,18 +1,20 @@
 """The compressed-tensors format, which transformers and vLLM load. The work shards are its weight files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ptq.export.exporter import Exporter, copy_assets
-from ptq.export.fused_layers import Readers, fused_sets, join_overlapping, siblings
+from ptq.export.fused_layers import ALWAYS_FUSED, Readers, fused_sets, join_overlapping, siblings
+from ptq.export.refusals import transformers_refusal, vllm_refusal
 from ptq.export.shards import Schemes, ShardSource, SolvedModel
-from ptq.export.transformers_rules import transformers_obstacle
-from ptq.export.vllm_rules import vllm_conditions, vllm_obstacle
+from ptq.export.transformers_rules import transformers_conditions, transformers_obstacle
+from ptq.export.vllm_rules import vllm_conditions, vllm_fault, vllm_flags, vllm_obstacle
+from ptq.export.vllm_variants import vllm_variants
 from ptq.formats import compressed_layer
-from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS
+from ptq.formats.compressed_config import PTQ_ONLY_ELEMENTS, is_refusal
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import RowE4m3Scales, scale_codec
 from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
@@ -30,12 +32,14 @@ OUTDATED_CONFIG_KEYS = ("torch_dtype", "transformers_weights", "quantization_con
 
 
 def config_to_write(skeleton: Skeleton) -> dict[str, Any]:
-    config = {key: value for key, value in skeleton.source.config.items() if key not in OUTDATED_CONFIG_KEYS}
+    stored = skeleton.source.config
+    config = {key: value for key, value in stored.items() if key not in OUTDATED_CONFIG_KEYS and not is_refusal(value)}
     return config | {"dtype": dtype_name(skeleton.stored_dtype)}
 
 
 class CompressedTensors(Exporter):
     name = "compressed-tensors"
+    fused_layers: Sequence[Sequence[str]] = ALWAYS_FUSED
 
     def check_scheme(self, scheme: Scheme) -> None:
         grid = scheme.weights
@@ -104,7 +108,10 @@ class CompressedTensors(Exporter):
         }
 
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        return {"vllm": vllm_conditions(skeleton, schemes)}
+        return {"transformers": transformers_conditions(skeleton, schemes), "vllm": vllm_conditions(skeleton, schemes)}
+
+    def serve_flags(self, skeleton: Skeleton, schemes: Schemes) -> list[str]:
+        return vllm_flags(skeleton, schemes)
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source
@@ -114,7 +121,12 @@ class CompressedTensors(Exporter):
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
         write_json(solved.folder / "model.safetensors.index.json", index)
         config = config_to_write(solved.skeleton) | {"quantization_config": shards.quantization}
+        config |= transformers_refusal(transformers_obstacle(solved.skeleton, solved.schemes, solved.has_kv_scales))
+        config |= vllm_refusal(vllm_fault(solved.skeleton, solved.schemes))
         write_json(solved.folder / "config.json", config)
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         return FolderSource(str(solved.folder), solved.folder, solved.skeleton.source.trust_remote_code)
+
+    def variants(self, solved: SolvedModel, written: Source) -> dict[str, Source]:
+        return vllm_variants(written, solved.schemes)

@@ -3,7 +3,7 @@
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ TERMS = re.compile(rf"(original-)*{MODEL_CARD}|(licen[cs]e|notice|use_policy)[^/
 class Serving(NamedTuple):
     obstacles: dict[str, str | None]  # by runtime
     conditions: list[str]  # of the runtimes that have no obstacle
+    flags: list[str]  # for the command that serves the result
 
 
 class Exporter(ABC):
@@ -36,6 +37,7 @@ class Exporter(ABC):
     model_file: str | None = None  # if the result is one file, and not the folder
     publishes_shards = True  # whether the work shards are part of the result
     scratch_copies = 0  # of the result, that `write` keeps on disk for a while
+    fused_layers: Sequence[Sequence[str]] = ()  # that its runtimes always run as one
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
     # Asked by the plan, before any weight is read.
@@ -85,11 +87,14 @@ class Exporter(ABC):
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
         """By runtime, sentences on the hardware that it needs, and on where it would not compute what ptq does."""
 
+    def serve_flags(self, skeleton: Skeleton, schemes: Schemes) -> list[str]:
+        return []
+
     def serving(self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> Serving:
         obstacles = self.obstacles(skeleton, schemes, shapes, has_kv_scales)
         by_runtime = self.conditions(skeleton, schemes)
         conditions = [line for runtime, lines in by_runtime.items() if not obstacles[runtime] for line in lines]
-        return Serving(obstacles, conditions)
+        return Serving(obstacles, conditions, self.serve_flags(skeleton, schemes))
 
     # Called once every layer is solved.
 
@@ -100,6 +105,10 @@ class Exporter(ABC):
     @abstractmethod
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         """What `write` wrote, for validation on `device`."""
+
+    def variants(self, solved: SolvedModel, written: Source) -> dict[str, Source]:
+        """The written model as a runtime changes it on some hardware, by a phrase that says where and how."""
+        return {}
 
 
 def asset_name(source: Source, name: str) -> str:

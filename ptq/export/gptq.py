@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptq.export.refusals import vllm_refusal
 from ptq.export.repacking import MisfitError, Repacker, with_scales_in, write_checkpoint
 from ptq.export.shards import Schemes, SolvedModel, unquantized_matrices
-from ptq.export.vllm_rules import MARLIN_GROUP_SIZES, vllm_obstacle
+from ptq.export.vllm_rules import MARLIN_GROUP_SIZES, vllm_conditions, vllm_fault, vllm_obstacle
 from ptq.formats.foreign_layers import encode_awq, encode_gptq, to_unsigned
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import Float16Scales
@@ -99,8 +100,14 @@ class Gptq(Repacker):
             obstacle = "it takes this layout in groups of 32, 64 or 128, or whole channels"
         return {"vllm": obstacle or vllm_obstacle(skeleton, schemes, shapes)}
 
+    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+        return {"vllm": vllm_conditions(skeleton, schemes)}
+
+    def _config(self, solved: SolvedModel, quantization: dict[str, Any]) -> dict[str, Any]:
+        return {"quantization_config": quantization} | vllm_refusal(vllm_fault(solved.skeleton, solved.schemes))
+
     def write(self, solved: SolvedModel) -> None:
-        config = {"quantization_config": gptq_config(solved)}
+        config = self._config(solved, gptq_config(solved))
         write_checkpoint(solved, solved.folder, lambda name: gptq_tensors(solved, name), config)
 
 
@@ -130,4 +137,4 @@ class Awq(Gptq):
         config = {"quant_method": "awq", "version": "gemm", "zero_point": True}
         config |= _layout_settings(next(iter(solved.schemes.values())))
         config["modules_to_not_convert"] = unquantized_matrices(solved.skeleton, solved.schemes)
-        write_checkpoint(solved, solved.folder, encode, {"quantization_config": config})
+        write_checkpoint(solved, solved.folder, encode, self._config(solved, config))

@@ -54,6 +54,7 @@ class Mlx(Repacker):
     name = "mlx"
     title = "MLX"
     bit_widths = (2, 3, 4, 5, 6, 8)
+    fused_layers = ()
 
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(skeleton)

@@ -127,5 +127,8 @@ class Repacker(CompressedTensors):
     def layer_bytes(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
         return self.layer_bits(scheme, shape, dtype) // 8
 
+    def variants(self, solved: SolvedModel, written: Source) -> dict[str, Source]:
+        return {}
+
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         return ForeignSource(FolderSource(str(solved.folder), solved.folder, self.skeleton.source.trust_remote_code))

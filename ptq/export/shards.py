@@ -16,6 +16,7 @@ from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
+from ptq.formats.w4a8 import served_weight
 from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.folds import is_matrix
 from ptq.model.linears import expert_owners, weight_of
@@ -158,7 +159,7 @@ def restore_weights(
             value.copy_(dequantize_blocks(blocks.to(value.device), gguf_type_of(schemes[layer])))
         elif layer in schemes and f"{stored_name}.weight_scale" in shard:
             layers[layer] = read_layer(shard, stored_name, schemes[layer], value)
-            value.copy_(layers[layer].weight.dequantize())
+            value.copy_(served_weight(layers[layer]))
         elif key in shard:
             value.copy_(skeleton.oriented(name, shard[key]))
     return layers
@@ -199,9 +200,8 @@ def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[s
         return {distinct[0]: ["Linear"]}
     experts = expert_owners(skeleton)
     targets: dict[Scheme, list[str]] = {scheme: [] for scheme in distinct}
-    is_multimodal = skeleton.text_config is not skeleton.model.config
     for name, scheme in schemes.items():
-        if name == skeleton.head_name and is_multimodal:
+        if name == skeleton.head_name and skeleton.is_multimodal:
             # vLLM keeps such a model's head inside its language model.
             targets[scheme].append(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$")
             continue

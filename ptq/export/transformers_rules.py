@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from ptq.export.shards import Schemes
 from ptq.formats.compressed_config import format_name, is_packed
 from ptq.formats.scheme import NVFP4
+from ptq.formats.w4a8 import rounds_products
 from ptq.model.attention import has_latent
 from ptq.model.keys import conversion_patterns
 from ptq.model.linears import expert_owners, names_under
@@ -49,19 +50,19 @@ def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     if skeleton.text_config.model_type == "llama4_text":  # whose experts it loads as ordinary Linears
         return None
     if skeleton.foreign_experts:
-        return "it takes this architecture's experts only stacked and unquantized, and gives these random weights"
+        return "it takes this architecture's experts only stacked and unquantized"
     if any(name not in schemes for name in experts):
-        return "it fails on experts that are left out, or gives them random weights without an error"
+        return "it cannot load experts that are left unquantized beside quantized layers"
     scheme, *others = {schemes[name] for name in experts}
     if others:
-        return "it applies one scheme to the experts of all blocks"
+        return "it would apply one scheme to the experts of all blocks"
     grid = scheme.weights
     if not grid.symmetric or grid.granularity == "block" or format_name(scheme) == "int-quantized":
         return "it fails on experts with zero points, block scales or INT8 activations"
     if grid.element == NVFP4:
-        return "it drops the global scale of NVFP4 experts, and gives wrong results without an error"
+        return "it would drop the global scale of NVFP4 experts"
     if scheme.activations:
-        return "it does not round the activations of experts"
+        return "it would not round the activations of experts"
     return None
 
 
@@ -74,7 +75,13 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
     if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
-        return "it skips Conv1D layers, and gives them random weights without an error"
+        return "it cannot load quantized Conv1D layers"
     if _initializer_needs_weights(skeleton, [name for name, scheme in schemes.items() if is_packed(scheme)]):
         return "this architecture's initializer fails on packed layers"
     return _experts_obstacle(skeleton, schemes)
+
+
+def transformers_conditions(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+    if any(rounds_products(scheme, skeleton.stored_dtype) for scheme in set(schemes.values())):
+        return ["Stock transformers leaves out one rounding that vLLM and ptq make: of each W4A8 weight to FP8."]
+    return []

@@ -7,6 +7,7 @@ import torch
 
 from ptq.export.fused_layers import fused_sets
 from ptq.export.shards import Schemes
+from ptq.formats import w4a8
 from ptq.formats.compressed_config import is_packed
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
@@ -14,6 +15,7 @@ from ptq.model.linears import block_linears, expert_owners
 from ptq.model.skeleton import Skeleton
 
 MARLIN_GROUP_SIZES = (None, 32, 64, 128)
+GROUP_SIZE_WITHOUT_MARLIN = 256
 SMALLEST_GROUP = 16
 BLOCK_SIDE = 128  # of FP8 blocks, in every kernel but Humming's
 # vLLM builds the heads of these without the quantization config.
@@ -47,7 +49,7 @@ def _layer_obstacle(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) 
             return "its FP8 blocks need dynamic FP8 activations, and input sizes that the blocks divide"
     elif scheme.is_w8a8 and size:
         return "it takes W8A8 INT8 per channel or tensor"
-    elif scheme.is_w4a8_fp8 and (size != 128 or dtype != torch.bfloat16):
+    elif scheme.is_w4a8_fp8 and (size != w4a8.GROUP_SIZE or dtype != torch.bfloat16):
         return "its W4A8 with FP8 needs bfloat16 and groups of 128"
     elif grid.element.bits == 2 and scheme.activations and not _is_plain_w2a8(scheme):
         return "its W2A8 needs weights per channel or group, and symmetric dynamic activations"
@@ -82,28 +84,42 @@ def _expert_obstacle(scheme: Scheme, shape: tuple[int, int]) -> str | None:
     return None
 
 
-def _architecture_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+def routes_on_inputs(skeleton: Skeleton) -> bool:
+    """Whether the router's weights scale what goes into an expert. Marlin's kernels then apply them a second time."""
+    return skeleton.text_config.model_type == "llama4_text" and bool(expert_owners(skeleton))
+
+
+def _expert_schemes(skeleton: Skeleton, schemes: Schemes) -> list[Scheme]:
+    return list(dict.fromkeys(schemes[name] for name in expert_owners(skeleton) if name in schemes))
+
+
+def _falls_to_marlin(scheme: Scheme) -> bool:
+    grid = scheme.weights
+    return grid.element.is_fp4 or (not scheme.activations and grid.group_size in MARLIN_GROUP_SIZES)
+
+
+def vllm_fault(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    """An obstacle that vLLM would not notice: it would load the checkpoint, and compute something else."""
     model_type = skeleton.text_config.model_type
     if model_type == "gpt_oss":
-        for name in expert_owners(skeleton).keys() & schemes.keys():
-            grid = schemes[name].weights
-            if grid.element.is_float or schemes[name].activations or not grid.symmetric:
+        for scheme in _expert_schemes(skeleton, schemes):
+            if scheme.weights.element.is_float or scheme.activations or not scheme.weights.symmetric:
                 return "it takes gpt-oss's experts, with their biases, only as symmetric weight-only integers"
     if model_type == "llama4_text":
         for name in (name for name in schemes if name.endswith(("q_proj", "k_proj"))):
             if not schemes[name].weights.symmetric or schemes[name].weights.granularity == "block":
                 return "it reorders Llama 4's queries and keys, but not their zero points or block scales"
-        if any(not schemes[name].activations for name in expert_owners(skeleton).keys() & schemes.keys()):
-            return "its Marlin kernels apply Llama 4's router weights twice, so it needs --moe-backend triton"
-    if skeleton.embedding_matrix in schemes:
-        if model_type not in PACKED_EMBEDDINGS:
-            return "it takes quantized embeddings only for some architectures, and this is not known to be one"
-        if skeleton.embedding_matrix == skeleton.head_matrix:
-            return "it cannot tie a head to quantized embeddings, so give lm_head a scheme of its own in a recipe"
+    if routes_on_inputs(skeleton) and any(map(_falls_to_marlin, _expert_schemes(skeleton, schemes))):
+        return "its Marlin kernels would apply Llama 4's router weights twice; integer groups of 256 avoid them"
     return None
 
 
 def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    if skeleton.embedding_matrix in schemes:
+        if skeleton.text_config.model_type not in PACKED_EMBEDDINGS:
+            return "it takes quantized embeddings only for some architectures, and this is not known to be one"
+        if skeleton.embedding_matrix == skeleton.head_matrix:
+            return "it cannot tie a head to quantized embeddings, so give lm_head a scheme of its own in a recipe"
     for name, scheme in schemes.items():
         if f"{name}.weight" in skeleton.transposed and not is_packed(scheme):
             return "it transposes the 8-bit codes of Conv1D layers"
@@ -117,6 +133,8 @@ def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
 
 
 def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> str | None:
+    if fault := vllm_fault(skeleton, schemes):
+        return fault
     experts = expert_owners(skeleton)
     for name, scheme in schemes.items():
         obstacle = _layer_obstacle(scheme, shapes[name], skeleton.stored_dtype)
@@ -124,7 +142,7 @@ def vllm_obstacle(skeleton: Skeleton, schemes: Schemes, shapes: Shapes) -> str |
             obstacle = obstacle or _expert_obstacle(scheme, shapes[name])
         if obstacle:
             return obstacle
-    return _architecture_obstacle(skeleton, schemes) or _model_obstacle(skeleton, schemes)
+    return _model_obstacle(skeleton, schemes)
 
 
 def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
@@ -147,15 +165,12 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
         ),
         "needs an NVIDIA GPU for FP8 weights without FP8 activations": element.is_fp8 and not activations,
         "needs a Hopper GPU for W4A8 with FP8": scheme.is_w4a8_fp8,
-        "rounds each W4A8 weight to FP8 as well, which loses a little more than ptq measures": scheme.is_w4a8_fp8,
         "leaves W4A8's INT8 activations unrounded on a GPU: no faster than W4A16, and a little more accurate": (
             element.bits == 4 and activations == "int8"
         ),
         "leaves FP8 activations unrounded on GPUs before Ada": element.is_fp8 and activations == "fp8",
         "leaves NVFP4 activations unrounded on GPUs before Blackwell": activations == "nvfp4",
-        "rounds the activations to MXFP4 too on Blackwell, which loses more than ptq measures": (
-            element.name == "mxfp4"
-        ),
+        "rounds the activations to MXFP4 too on Blackwell, which validation scores apart": element.name == "mxfp4",
     }
     return [f"vLLM {condition}." for condition, holds in applies.items() if holds]
 
@@ -163,4 +178,13 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
 def vllm_conditions(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     experts = expert_owners(skeleton)
     cases = dict.fromkeys((scheme, name in experts) for name, scheme in schemes.items())
-    return list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
+    conditions = list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
+    if flags := vllm_flags(skeleton, schemes):
+        conditions.append(f"vLLM needs {' '.join(flags)} for these experts on Hopper, and stops without it.")
+    return conditions
+
+
+def vllm_flags(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+    """Without them, it stops with an error on Hopper, where it prefers Humming."""
+    has_triton_kernel = any(not scheme.activations for scheme in _expert_schemes(skeleton, schemes))
+    return ["--moe-backend", "triton"] if routes_on_inputs(skeleton) and has_triton_kernel else []

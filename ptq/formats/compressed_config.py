@@ -14,6 +14,7 @@ PTQ_CONFIG_VERSION = 1
 READABLE_METHODS = ("compressed-tensors", PTQ_METHOD)
 SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 EMBEDDING_CLASS = "Embedding"
+REFUSAL = "This checkpoint is not for"  # opens a value of config.json that stops a runtime
 USE_ITS_TOOL = "Use the tool that wrote the checkpoint."
 
 
@@ -86,6 +87,10 @@ def encode_config(targets: Mapping[Scheme, Sequence[str]], ignore: Sequence[str]
     if any(scheme.weights.element.name in PTQ_ONLY_ELEMENTS for scheme in targets):
         return config | {"quant_method": PTQ_METHOD, "ptq_version": PTQ_CONFIG_VERSION}
     return config
+
+
+def is_refusal(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(REFUSAL)
 
 
 def _element_name(arguments: Mapping[str, Any]) -> str:
@@ -190,8 +195,8 @@ def _decode_group(group: Mapping[str, Any], layer: str) -> Scheme:
     if not arguments:
         return Scheme(_decode_grid(group["weights"]))
     activations = _decode_grid(arguments)
-    if activations.element == MXFP4:
-        raise PtqError(f"{layer} has mxfp4 activations, which ptq cannot run.")
+    if activations.element == MXFP4 and arguments.get("dynamic") is not True:
+        raise PtqError(f"{layer} has static mxfp4 activations, which ptq cannot run.")
     return Scheme(_decode_grid(group["weights"]), activations, static=arguments.get("dynamic") is not True)
 
 

@@ -8,6 +8,7 @@ import torch
 from ptq.kernels.compiler import compiler_obstacle
 
 OLDEST_CAPABILITY = (8, 0)
+FIRST_BFLOAT16_CAPABILITY = (8, 0)
 FIRST_FP8_CAPABILITY = (8, 9)
 
 

@@ -5,6 +5,7 @@ A panel is a row of tiles, and a step is one tile along it.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.functional import pad
 from ptq.formats.grid import QuantizedLayer, QuantizedTensor, expand_to_rows
 from ptq.formats.packing import pack, to_fields
 from ptq.formats.scheme import NVFP4, Grid, Scheme
+from ptq.formats.w4a8 import rounds_products, split_scales
 from ptq.kernels.support import is_emulated
 from ptq.util.arithmetic import padding_to
 
@@ -21,6 +23,7 @@ SIDE = 128
 FP4_FACTOR = 2.0 ** (126 - 32)  # makes up for the codes' exponent bias, except for weights.cuh's SHRINKAGE
 BYTE_FACTOR = 2.0**74  # gives every positive E4M3 value the same four top bits as a bfloat16
 FP4_SIGN_BIT = 8
+TABLE_BITS = 0b111
 
 
 class Layout(NamedTuple):
@@ -141,6 +144,17 @@ def _stack_table(weights: Sequence[QuantizedTensor], name: str, interleave: bool
     return _stack_panels(tables, interleave)
 
 
+def _w4a8_scales(layer: QuantizedLayer) -> Tensor:
+    """A scale's three lowest bits choose among weights.cuh's tables of codes times an E4M3 significand."""
+    scales = layer.weight.scales
+    if not rounds_products(layer.scheme, scales.dtype):
+        return (scales.float().view(torch.int32) & ~TABLE_BITS).view(torch.float32)
+    multiples, units = split_scales(scales)
+    tables = (multiples.view(torch.int32) >> 20) & TABLE_BITS
+    without_significand = multiples / (1 + tables / 8) * units
+    return (without_significand.view(torch.int32) & ~TABLE_BITS | tables).view(torch.float32)
+
+
 def _repack_weights(
     weights: Sequence[QuantizedTensor], layout: Layout, dtype: torch.dtype, interleave: bool
 ) -> dict[str, Tensor]:
@@ -177,6 +191,10 @@ def _repack_weights(
 
 def repack(layers: Sequence[QuantizedLayer], dtype: torch.dtype, interleave: bool = False) -> dict[str, Tensor]:
     """Layers of one scheme as one weight: each below the last, or with their rows interleaved."""
-    tensors = _repack_weights([layer.weight for layer in layers], layout_of(layers[0].scheme), dtype, interleave)
+    layout = layout_of(layers[0].scheme)
+    weights = [layer.weight for layer in layers]
+    if layout.bits == 4 and layout.x_float and layout.run == SIDE:
+        weights = [replace(layer.weight, scales=_w4a8_scales(layer)) for layer in layers]
+    tensors = _repack_weights(weights, layout, dtype, interleave)
     tensors["tiles"] = tensors["tiles"].view(torch.int8)
     return tensors

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ptq.formats.compressed_layer import decode_layer, encode_layer
 from ptq.formats.grid import QuantizedLayer
+from ptq.formats.w4a8 import served_weight
 from ptq.kernels import reference
 from ptq.kernels.binary import dequantize_binary
 from ptq.kernels.cast import cast
@@ -113,7 +114,7 @@ class ReferenceLinear(QuantizedLinear):
         return decode_layer("", self._tensors(), self.scheme, self.out_features, self.in_features)
 
     def dequantize(self, dtype: torch.dtype, expert: int = 0) -> Tensor:
-        return self.layer().weight.dequantize(dtype)
+        return served_weight(self.layer(), dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
         return reference.linear(x, self.layer(), self.bias)
@@ -125,7 +126,7 @@ class DenseLinear(QuantizedLinear):
     backend = "cpu"
 
     def __init__(self, layer: QuantizedLayer, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
-        tensors = {"values": layer.weight.dequantize(dtype)} | _static_qparams(layer)
+        tensors = {"values": served_weight(layer, dtype)} | _static_qparams(layer)
         super().__init__([layer], tensors, bias, dtype)
 
     def dequantize(self, dtype: torch.dtype, expert: int = 0) -> Tensor:

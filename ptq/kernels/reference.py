@@ -6,6 +6,7 @@ from torch import Tensor
 from ptq.formats.grid import QuantizedLayer, QuantizedTensor, minmax_qparams, quantize_matrix
 from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import Grid
+from ptq.formats.w4a8 import served_weight
 
 
 def cast(x: Tensor, grid: Grid, scale: Tensor | None = None, zero: Tensor | None = None) -> QuantizedTensor:
@@ -30,4 +31,4 @@ def linear(x: Tensor, layer: QuantizedLayer, bias: Tensor | None) -> Tensor:
     rounded = cast(x, layer.scheme.activations, layer.input_scale, layer.input_zero).dequantize()
     if bias is not None:
         bias = bias.float()
-    return torch.nn.functional.linear(rounded, layer.weight.dequantize(), bias).to(x.dtype)
+    return torch.nn.functional.linear(rounded, served_weight(layer), bias).to(x.dtype)

@@ -47,6 +47,10 @@ class Skeleton:
         return self.model.config.get_text_config()
 
     @property
+    def is_multimodal(self) -> bool:
+        return self.text_config is not self.model.config
+
+    @property
     def tied(self) -> dict[str, str]:
         """Each parameter that is tied to another, and that other."""
         return dict(self.model.all_tied_weights_keys or {})

@@ -21,6 +21,7 @@ from ptq.formats.gguf_blocks import stored_values
 from ptq.formats.grid import QParams
 from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import Scheme
+from ptq.formats.w4a8 import rounded_products, rounds_products
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
 from ptq.model.structure import SharedInput, Stage
@@ -185,8 +186,9 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
             names += [shared.layers[index] for index in members]
         rounded_layers = round_stage(problems, spec, config.method.rounding, config.weights_at_once)
         static_qparams = input_qparams(scheme, stage, measured.histograms, config)
+        as_served = rounded_products if rounds_products(scheme, config.stored_dtype) else stored_values
         for name, rounded in zip(names, rounded_layers, strict=True):
-            weight_of(job.block, name).copy_(stored_values(rounded.weight))
+            weight_of(job.block, name).copy_(as_served(rounded.weight))
             solution.add_layer(name, scheme, rounded, static_qparams)
             if config.method.track:
                 round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))

@@ -1,5 +1,6 @@
 """Score the exported files against the original."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ptq.calibrate.data.encoding import Encoder
@@ -15,12 +16,13 @@ from ptq.sources.source import Source
 class Validation(NamedTuple):
     figures: dict[str, Any]
     evidence: Evidence
+    variant_kls: dict[str, float]  # by where a runtime computes otherwise
 
 
-def validate(plan: Plan, written: Source, texts: Texts) -> Validation:
-    model = make_runnable(written, plan.device, plan.recipe.dtype)
+def validate(plan: Plan, written: Source, variants: Mapping[str, Source], texts: Texts) -> Validation:
+    model, *others = (make_runnable(each, plan.device, plan.recipe.dtype) for each in (written, *variants.values()))
     reference = make_reference(plan.original.source, model)
-    (scores,) = score_texts([model], reference, texts, plan.memory.batch_tokens)
+    scores, *other_scores = score_texts([model, *others], reference, texts, plan.memory.batch_tokens)
     encoder = Encoder(plan.original.source.load_tokenizer(), plan.recipe.chat_options)
     answers = []
     if plan.holds_whole_model:
@@ -29,4 +31,5 @@ def validate(plan: Plan, written: Source, texts: Texts) -> Validation:
         answers = [side_by_side(encoder.tokenizer, *triple) for triple in triples]
     windows = all_windows(scores)
     evidence = Evidence(kl_by_position(windows), worst_passages(windows, encoder.tokenizer), answers)
-    return Validation(summarize_scores(model, scores), evidence)
+    variant_kls = [summarize_scores(*pair)["kl"] for pair in zip(others, other_scores, strict=True)]
+    return Validation(summarize_scores(model, scores), evidence, dict(zip(variants, variant_kls, strict=True)))

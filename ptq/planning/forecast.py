@@ -38,10 +38,10 @@ def _describe_schemes(plan: Plan) -> str:
 def forecast_serving(plan: Plan) -> Serving:
     layers = plan.layers
     has_kv_scales = bool(plan.recipe.kv_cache)
-    obstacles, conditions = plan.exporter.serving(plan.skeleton, layers.schemes, layers.shapes, has_kv_scales)
-    if plan.method.block_scales == "free" and not obstacles.get("vllm"):
-        conditions.append("vLLM's DeepGEMM kernels round free block scales to powers of two, which doubles the error.")
-    return Serving(obstacles, conditions)
+    serving = plan.exporter.serving(plan.skeleton, layers.schemes, layers.shapes, has_kv_scales)
+    if plan.method.block_scales == "free" and not serving.obstacles.get("vllm"):
+        serving.conditions.append("vLLM's DeepGEMM kernels round these weights again, which validation scores apart.")
+    return serving
 
 
 def make_forecast(plan: Plan) -> Forecast:

@@ -89,7 +89,7 @@ def _plan_layers(skeleton: Skeleton, recipe: Recipe, exporter: Gguf) -> tuple[La
         names = ", ".join(sorted({types[name].name.upper() for name in fallen_back}))
         layers = counted(len(fallen_back), "layer")
         notes.append(f"{SUPER_BLOCK} does not divide the input size of {layers}. As in llama.cpp, they get {names}.")
-    if skeleton.text_config is not skeleton.model.config:
+    if skeleton.is_multimodal:
         notes.append("The GGUF file holds the language model alone. For images, llama.cpp needs its own mmproj file.")
     schemes = {name: kind.scheme for name, kind in types.items()}
     return LayerPlan(shapes, schemes, base_type(mix).scheme, pattern_schemes, list(unclaimed), exporter.mix), notes

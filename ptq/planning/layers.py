@@ -1,13 +1,14 @@
 """Which layers are quantized, and to which scheme each."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Any
 
-from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
+from ptq.export.fused_layers import fused_sets
+from ptq.export.vllm_rules import GROUP_SIZE_WITHOUT_MARLIN, routes_on_inputs
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
 from ptq.model.linears import block_linears, expert_owners, weight_of
@@ -98,8 +99,8 @@ def claim(skeleton: Skeleton, pattern: str, unclaimed: dict[str, tuple[int, int]
     return {name: unclaimed.pop(name) for name in names}
 
 
-def _check_fused(skeleton: Skeleton, schemes: dict[str, Scheme]) -> None:
-    for first, *others in fused_sets(skeleton, block_linears(skeleton), ALWAYS_FUSED):
+def _check_fused(skeleton: Skeleton, schemes: dict[str, Scheme], fused: Sequence[Sequence[str]]) -> None:
+    for first, *others in fused_sets(skeleton, block_linears(skeleton), fused):
         for other in others:
             if schemes.get(other) != schemes.get(first):
                 raise PtqError(f"vLLM fuses {first} with {other}, so they must share a scheme, or be ignored together.")
@@ -125,10 +126,26 @@ def _with_embeddings(skeleton: Skeleton, layers: LayerPlan, recipe: Recipe) -> L
     return replace(layers, shapes=layers.shapes | {name: (rows, columns)}, schemes=schemes)
 
 
-def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str]]:
-    """Also returns notes."""
+def _with_scales_for_llama4(recipe: Recipe, shapes: Shapes) -> tuple[Recipe, list[str]]:
+    """vLLM would compute something else under the usual ones. Also returns notes."""
+    if recipe.group_size or recipe.granularity or recipe.format not in (None, "compressed-tensors"):
+        return recipe, []
+    scheme, _ = choose_scheme(recipe, {})
+    if scheme.weights.granularity == "block":
+        return replace(recipe, granularity="channel"), ["Scales are per channel, as vLLM misreads this model's blocks."]
+    size = GROUP_SIZE_WITHOUT_MARLIN
+    if scheme.activations or scheme.weights.element.is_float or any(columns % size for _, columns in shapes.values()):
+        return recipe, []
+    return replace(recipe, group_size=size), [f"The group size is {size}, as vLLM runs smaller ones wrongly here."]
+
+
+def plan_layers(skeleton: Skeleton, recipe: Recipe, fused: Sequence[Sequence[str]]) -> tuple[LayerPlan, list[str]]:
+    """`fused` are the layers that the format's runtimes run as one. Also returns notes."""
     linears = block_linears(skeleton)
     shapes, notes = without_ignored(skeleton, recipe, linears | _requested_head(skeleton, recipe))
+    if routes_on_inputs(skeleton):
+        recipe, more_notes = _with_scales_for_llama4(recipe, shapes)
+        notes += more_notes
     unclaimed = dict(shapes)
     pattern_schemes = {}
     claimed_schemes: dict[str, Scheme] = {}
@@ -151,6 +168,6 @@ def plan_layers(skeleton: Skeleton, recipe: Recipe) -> tuple[LayerPlan, list[str
     else:
         default_scheme = next(iter(pattern_schemes.values()))
     schemes = {name: claimed_schemes.get(name, default_scheme) for name in shapes}
-    _check_fused(skeleton, schemes)
+    _check_fused(skeleton, schemes, fused)
     layers = LayerPlan(shapes, schemes, default_scheme, pattern_schemes, list(unclaimed))
     return _with_embeddings(skeleton, layers, recipe) if recipe.embeddings else layers, notes

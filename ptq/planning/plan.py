@@ -134,7 +134,8 @@ def _plan_format(skeleton: Skeleton, recipe: Recipe) -> tuple[Exporter, LayerPla
         return plan_gguf(skeleton, recipe)
     if recipe.gguf_template:
         raise PtqError("--gguf-template needs --format gguf.")
-    return choose_exporter(recipe.format, skeleton, recipe.dtype), *plan_layers(skeleton, recipe)
+    exporter = choose_exporter(recipe.format, skeleton, recipe.dtype)
+    return exporter, *plan_layers(skeleton, recipe, exporter.fused_layers)
 
 
 def _plan_work(

@@ -97,7 +97,7 @@ def run_commands(result: Result, folder: str) -> list[tuple[str, str]]:
         commands.append(("Try it", shlex.join(["ptq", "generate", folder, "--prompt", SAMPLE_PROMPT])))
     if "vllm" in runs:
         cache = ["--kv-cache-dtype", "fp8"] if result.get("kv_cache") else []
-        commands.append(("Serve it", shlex.join(["vllm", "serve", folder, *cache])))
+        commands.append(("Serve it", shlex.join(["vllm", "serve", folder, *cache, *result["serve_flags"]])))
     elif "transformers" in runs and result["writes_text"]:
         commands.append(("Serve it", shlex.join(["transformers", "serve", folder])))
     return commands

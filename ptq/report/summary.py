@@ -89,7 +89,7 @@ def summarize_run(
         "calibration_tokens": calibration_tokens,
         "validation": validation,
         "verdict": verdict(validation["kl"]) if validation else None,
-        "caveats": caveats(validation, plan.skeleton.text_config.vocab_size) if validation else [],
+        "caveats": caveats(plan, validated) if validated else [],
         "remedy": remedy(plan, validation["kl"], calibration_tokens) if validation else None,
         "answers": validated.evidence.answers if validated else [],
         "writes_text": plan.skeleton.is_language_model,
@@ -100,6 +100,7 @@ def summarize_run(
         "expert_tokens": findings.expert_tokens,
         "runtimes": serving.obstacles,
         "conditions": serving.conditions,
+        "serve_flags": serving.flags,
         "tensor_parallel": forecast.tensor_parallel,
         "notes": [*plan.notes, *runtime_warnings(serving.obstacles)],
     }

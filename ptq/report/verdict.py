@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ptq.formats.scheme import INTEGER_BIT_WIDTHS
+from ptq.pipeline.validation import Validation
 from ptq.planning.plan import Plan
 from ptq.planning.text_size import calibration_samples
 from ptq.report.phrases import dataset_title
@@ -42,8 +43,12 @@ def text_caveats(figures: Figures, vocabulary: int) -> list[str]:
     return found
 
 
-def caveats(figures: Figures, vocabulary: int) -> list[str]:
-    found = text_caveats(figures, vocabulary)
+def caveats(plan: Plan, validation: Validation) -> list[str]:
+    figures = validation.figures
+    found = [f'{where}, it is "{verdict(kl)}", at a KL of {kl:.3g}.' for where, kl in validation.variant_kls.items()]
+    found += text_caveats(figures, plan.skeleton.text_config.vocab_size)
+    if plan.skeleton.is_multimodal:
+        found.append("No image or sound was seen, in calibration or in validation: the verdict is of text alone.")
     if figures["kl_standard_error"] is None:
         return [*found, "One window gives no error bar."]
     best, worst = (verdict(figures["kl"] + sign * ERROR_BAR * figures["kl_standard_error"]) for sign in (-1, 1))

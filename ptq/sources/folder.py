@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from ptq.formats.compressed_config import is_refusal
 from ptq.sources.source import Assets, Origin, Source
 from ptq.sources.weight_files import (
     INDEX_SUFFIX,
@@ -47,7 +48,7 @@ class FolderSource(Source):
 
     def _find_weights(self, name: str) -> dict[Path, Headers]:
         weight_files: tuple[str, ...] = WEIGHT_FILES
-        if named := self.config.get("transformers_weights"):
+        if (named := self.config.get("transformers_weights")) and not is_refusal(named):
             if escapes_folder(str(named)):
                 raise PtqError(f"{name}'s config points outside its folder, to {named}. Do not trust this checkpoint.")
             weight_files = (str(named).removesuffix(INDEX_SUFFIX),)

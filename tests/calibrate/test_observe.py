@@ -6,6 +6,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ptq
 from ptq.calibrate import sensitivity
+from ptq.calibrate.hessian import gemm_dtype
 from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
 from ptq.model.call import BlockCall
 from ptq.model.linears import block_linears, names_under
@@ -133,3 +134,9 @@ def test_sensitivity_is_sampled_from_much_text(llama, quick, tmp_path, monkeypat
     filled = for_all_batches(measured, batches)
     assert filled[2] is measured[2]
     torch.testing.assert_close(filled[1], sum(measured.values()) / 4)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
+def test_hessians_are_summed_in_a_dtype_that_the_gpu_has(capability, expected, monkeypatch):
+    monkeypatch.setattr("ptq.calibrate.hessian.capability", lambda _: capability)
+    assert {gemm_dtype(dtype, torch.device("cuda")) for dtype in (torch.float16, torch.bfloat16)} == {expected}

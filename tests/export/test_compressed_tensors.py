@@ -1,9 +1,11 @@
 """Every kind of scheme, written by ptq and read by stock transformers."""
 
 import json
+import re
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import ptq
 from ptq.formats.scheme import ELEMENTS, Grid
@@ -150,14 +152,26 @@ def test_the_kernels_score_as_the_reference_does(settings, tmp_path, quick, text
     ],
     ids=str,
 )
-def test_experts_load_in_stock_transformers_unless_announced(settings, announced, moe, tmp_path, quick):
+def test_stock_transformers_loads_experts_rightly_or_stops_with_the_reason(settings, announced, moe, tmp_path, quick):
     result = ptq.quantize(moe, tmp_path, **settings, **quick)
     ours = logits(ptq.load(tmp_path, device="cpu"))
     assert bool(result["runtimes"]["transformers"]) == announced
-    if not announced:
+    if announced:
+        with pytest.raises(ValueError, match=re.escape(result["runtimes"]["transformers"])):
+            stock(tmp_path)
+    else:
         pytest.importorskip("compressed_tensors")
         bound = 5e-3 if settings["method"] == "fp8" else 1e-4  # transformers 5.17 dequantizes FP8 experts to bfloat16
         assert gap(logits(stock(tmp_path)), ours) < bound
+
+
+@pytest.mark.parametrize("family", ["gpt2", "granitemoe", "gpt_oss"])
+def test_stock_transformers_stops_where_it_would_make_up_random_weights(family, checkpoint, export):
+    folder = checkpoint(family)
+    with pytest.raises(ValueError, match="not for stock transformers"):
+        AutoModelForCausalLM.from_pretrained(folder)
+    assert logits(ptq.load(folder, device="cpu")).isfinite().all()
+    assert "transformers_weights" not in (export(folder, "gptq") / "config.json").read_text()
 
 
 def test_e5m2_is_announced_and_not_mistaken_for_e4m3(llama, tmp_path, quick):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
-from tests.tiny import BASE, save_tiny, tensors_in
+from tests.tiny import BASE, gap, save_tiny, tensors_in
 
 RTN = {"method": "rtn", "validate": False, "device": "cpu"}
 HEAD = {"layers": {"lm_head": {"bits": 4}}}
@@ -109,3 +109,55 @@ def test_fp8_blocks_have_the_scales_that_deepgemm_keeps(setting, are_powers, lla
     ptq.quantize(llama, tmp_path, **RTN | {"method": "fp8", "granularity": "block", "block_scales": setting})
     scales = torch.cat([value.flatten() for key, value in tensors_in(tmp_path).items() if key.endswith("_scale")])
     assert (scales.frexp().mantissa == 0.5).all() == are_powers
+
+
+def test_w4a8_runs_with_each_product_rounded_to_fp8_as_in_vllm(tmp_path):
+    source = save_tiny(tmp_path / "in", dtype=torch.bfloat16, intermediate_size=1024, num_hidden_layers=1)
+    result = ptq.quantize(source, tmp_path / "out", bits=4, activations="fp8", **RTN)
+    tensors = {key.rpartition(".")[2]: value for key, value in tensors_in(tmp_path / "out").items() if "down" in key}
+    codes = (tensors["weight_packed"][..., None] >> torch.arange(0, 32, 4) & 15).flatten(1) - 8
+    scales = tensors["weight_scale"].float().repeat_interleave(128, 1)
+    units = scales.amax(1, keepdim=True) / 56
+    expected = (codes * (scales / units)).to(torch.float8_e4m3fn).float() * units
+    assert gap(codes * scales, expected) > 0.01
+    for backend in ("cpu", "reference"):
+        layer = ptq.load(tmp_path / "out", device="cpu", backend=backend).model.layers[0].mlp.down_proj
+        assert gap(layer(torch.eye(1024)).T, expected) < 1e-6
+    assert "leaves out one rounding" in str(result["conditions"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "scheme", "fault"),
+    [
+        ({}, "groups of 256", None),
+        ({"method": "fp8"}, "per channel", None),
+        ({"group_size": 128}, "groups of 128", "router weights twice"),
+        ({"format": "gptq"}, "groups of 128", "router weights twice"),
+        ({"weights": "nvfp4"}, "nvfp4", "router weights twice"),
+        ({"symmetric": False}, "zero points", "not their zero points"),
+    ],
+    ids=str,
+)
+def test_llama_4_avoids_what_vllm_gets_wrong_or_stops_it(settings, scheme, fault, tmp_path):
+    source = save_tiny(tmp_path / "in", "llama4_text", hidden_size=256, head_dim=64, num_key_value_heads=4)
+    result = ptq.quantize(source, tmp_path / "out", **RTN | settings)
+    assert scheme in result["scheme"]
+    stopper = json.loads((tmp_path / "out" / "config.json").read_text()).get("head_dtype")
+    if fault:
+        assert fault in stopper
+        assert fault in result["runtimes"]["vllm"]
+    else:
+        assert (stopper, result["runtimes"]["vllm"]) == (None, None)
+    assert ("--moe-backend triton" in (tmp_path / "out" / "README.md").read_text()) == (not settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "place"),
+    [({"weights": "mxfp4"}, "On Blackwell"), ({"method": "fp8", "block_scales": "free"}, "DeepGEMM")],
+    ids=str,
+)
+def test_what_vllm_rounds_again_on_some_gpus_is_validated_too(settings, place, tmp_path, quick):
+    source = save_tiny(tmp_path / "in", num_key_value_heads=4)
+    result = ptq.quantize(source, tmp_path / "out", **quick | RTN | settings | {"validate": True})
+    (caveat,) = (line for line in result["caveats"] if place in line)
+    assert 1.1 < float(caveat.rpartition(" ")[2].rstrip(".")) / result["validation"]["kl"] < 4

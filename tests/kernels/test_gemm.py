@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.formats.w4a8 import served_weight
 from ptq.kernels import cast, gemm, reference
 from ptq.kernels.linear import KernelLinear
 from ptq.kernels.tiling import Tiling
@@ -24,7 +25,7 @@ def dense_gemm(x, layer):
     if inputs and len(x):
         stored = (None if t is None else t.cpu() for t in (layer.input_scale, layer.input_zero))
         rounded = reference.cast(x.cpu(), inputs, *stored).dequantize().cuda()
-    return rounded.double() @ layer.weight.dequantize(torch.float32 if inputs else x.dtype).double().T
+    return rounded.double() @ served_weight(layer, torch.float32 if inputs else x.dtype).double().T
 
 
 def compare(module, arguments, expected, slack):
@@ -102,6 +103,8 @@ EIGHT_BIT = [
     Scheme(Grid(INT4, "channel"), Grid(INT8, "channel", None, False)),
     Scheme(Grid(ELEMENTS["int2"], "group", 64), Grid(INT8, "channel")),
     Scheme(Grid(TERNARY, "tensor"), Grid(INT8, "channel", None, False)),
+    Scheme(Grid(INT4, "group", 128), Grid(FP8, "channel")),
+    Scheme(Grid(INT4, "group", 256), Grid(FP8, "channel")),
 ]
 W4A16 = Scheme(Grid(INT4, "group", 128))
 SOME = [W4A16, Scheme(Grid(ELEMENTS["nvfp4"], "group", 16)), EIGHT_BIT[1], EIGHT_BIT[6], EIGHT_BIT[10]]
@@ -114,7 +117,7 @@ def test_eight_bits(scheme, dtype):
     check(scheme, dtype, shapes, [1, 257])
 
 
-@pytest.mark.parametrize("scheme", [*SOME, EIGHT_BIT[4], EIGHT_BIT[9], EIGHT_BIT[11]], ids=str)
+@pytest.mark.parametrize("scheme", [*SOME, EIGHT_BIT[4], EIGHT_BIT[9], EIGHT_BIT[11], EIGHT_BIT[15]], ids=str)
 def test_every_tiling(scheme, paths):
     check(scheme, torch.bfloat16, [(4100, 4224), (40000, 256)], [1, 16, 20, 64, 100])
     check(scheme, torch.bfloat16, [(2440, 640)], [600, 1100, 2000])

@@ -85,3 +85,22 @@ def test_without_nvrtc_a_gpu_is_slower_and_says_so(tmp_path, quick, monkeypatch,
     assert any("slower. NVRTC is missing" in note for note in found["notes"])
     assert (expected["validation"]["backend"], found["validation"]["backend"]) == ("cuda", "reference")
     assert found["validation"]["kl"] == pytest.approx(expected["validation"]["kl"], rel=0.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_gpu_before_ampere_takes_no_path_that_it_lacks(dtype, tmp_path, monkeypatch):
+    addmm = torch.addmm
+
+    def as_on_turing(*arguments, **settings):
+        assert "out_dtype" not in settings
+        return addmm(*arguments, **settings)
+
+    monkeypatch.setattr(torch, "addmm", as_on_turing)
+    for module in ("kernels.gpu", "calibrate.hessian"):
+        monkeypatch.setattr(f"ptq.{module}.capability", lambda _: (7, 5))
+    monkeypatch.setattr(gpu, "kernel_obstacle", gpu.kernel_obstacle.__wrapped__)
+    monkeypatch.setattr("ptq.runtime.runnable.kernel_obstacle", gpu.kernel_obstacle)
+    result = ptq.quantize(save_tiny(tmp_path / "in", dtype=dtype), tmp_path / "out", samples=8, seq_len=32)
+    assert (result["validation"]["backend"], result["validation"]["device"]) == ("reference", "cuda:0")
+    assert result["validation"]["kl"] < 0.1

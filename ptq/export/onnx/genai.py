@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ptq.export.exporter import TERMS, copy_assets
+from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
 from ptq.export.gptq import gptq_config, gptq_scale_codec, gptq_tensors
 from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, check_logits, checked_weights, save_graph
 from ptq.export.repacking import MisfitError, Repacker, with_scales_in, write_checkpoint
@@ -31,6 +32,7 @@ from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError
 from ptq.util.files import visible_files
 from ptq.util.progress import note
+from ptq.util.text import examples
 
 # The builder has code of its own for each architecture. With these, it gives ptq's logits in the tests.
 ARCHITECTURES = ("gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -165,6 +167,7 @@ class OnnxGenai(Repacker):
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
     scratch_copies = 2
+    fused_layers = ()
 
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(skeleton)
@@ -187,6 +190,9 @@ class OnnxGenai(Repacker):
             raise MisfitError(
                 f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}", ""
             )
+        for names in fused_sets(self.skeleton, schemes, ALWAYS_FUSED):
+            if len({schemes[name] for name in names}) > 1:
+                raise MisfitError(f"The builder fuses {examples(names)}, so they must share a scheme", "--bits 4")
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
         return replace(super().quant_spec(scheme, dtype), codec=gptq_scale_codec(dtype))

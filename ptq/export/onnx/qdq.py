@@ -150,6 +150,7 @@ def _is_for_tensorrt(scheme: Scheme) -> bool:
 class OnnxQdq(Repacker):
     name = "onnx-qdq"
     title = "TensorRT's form of ONNX"
+    fused_layers = ()
 
     def __init__(self, skeleton: Skeleton, dtype: torch.dtype | None) -> None:
         """`dtype` was asked for. ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values."""
@@ -158,7 +159,7 @@ class OnnxQdq(Repacker):
         config = skeleton.text_config
         obstacles = {
             "experts": expert_owners(skeleton),
-            "a vision or audio tower": config is not skeleton.model.config,
+            "a vision or audio tower": skeleton.is_multimodal,
             "layers without plain attention": set(getattr(config, "layer_types", None) or ()) - PLAIN_ATTENTION,
             "weights that transformers converts": skeleton.converted,
             "rotary embeddings that depend on the text's length": any(

@@ -157,6 +157,22 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
 
 #else
 
+#if X_FLOAT
+// The codes -8 to -1 times 1 + i / 8, rounded to E4M3 as in formats/w4a8.py. A scale's lowest bits give i.
+static __device__ const uint2 PRODUCTS[8] = {
+    {0xcaccced0, 0xb8c0c4c8}, {0xcbced0d1, 0xb9c1c6c9}, {0xcccfd1d2, 0xbac2c7ca}, {0xced0d2d3, 0xbbc3c8cb},
+    {0xcfd1d2d4, 0xbcc4c9cc}, {0xd0d2d3d5, 0xbdc5cacd}, {0xd1d2d4d6, 0xbec6cace}, {0xd1d3d5d7, 0xbfc7cbcf}};
+
+INLINE uint2 negative_products(const WeightTile& weight_tile, int row) {
+#if RUN == SIDE
+  const QParams scales = weight_tile.qparams[0][threadIdx.x / 4];
+  return __ldg(PRODUCTS + (__float_as_uint(row ? scales.y : scales.x) & 7));
+#else
+  return PRODUCTS[0];
+#endif
+}
+#endif
+
 // Codes become bytes: E4M3 by table, or INT8 with the code in its top bits, which the scales make up for.
 INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
   const Words codes = weight_tile.codes[half][0][threadIdx.x];
@@ -170,7 +186,9 @@ INLINE void decode(Operand* slices, const WeightTile& weight_tile, int half) {
       asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
       return low;
     };
-    slices[i / 4][i % 4] = pick(pick(0xcaccced0, 0xb8c0c4c8, sizes), pick(0x44403800, 0x4e4c4a48, sizes), sides);
+    const uint2 below = negative_products(weight_tile, i % 2);
+    const uint2 above = {pick(below.x, below.y, 0x5670) & 0x7f7f7f00, pick(below.x, below.y, 0x1234) & 0x7f7f7f7f};
+    slices[i / 4][i % 4] = pick(pick(below.x, below.y, sizes), pick(above.x, above.y, sizes), sides);
 #else
     constexpr u32 TOP_BITS = u8(0xff00 >> BITS) * 0x01010101u;
     asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(slices[i / 4][i % 4])
