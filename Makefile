@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 .PHONY: demo test test-slow lint
 
-demo: .venv/installed
+demo: .venv/bin/ptq
 	$(BIN)/ptq quantize HuggingFaceTB/SmolLM2-135M --config demo -o out/demo --overwrite
 
 test: .venv/installed
@@ -22,8 +22,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml
+.venv/bin/ptq: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)'
+	$(BIN)/pip install -q -e .
+
+.venv/installed: pyproject.toml | .venv/bin/ptq
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@

@@ -27,6 +27,7 @@ from torch import Tensor
 import ptq
 from ptq.model.skeleton import build_skeleton
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from ptq.util.errors import first_line
 
 SEQ_LEN = 32
@@ -100,7 +101,7 @@ def quantized_share_of_blocks(folder: Path) -> float:
     """Of the weight matrices, by what the written files still hold in floats."""
     counts = []
     for name in ("in", "default"):
-        skeleton = build_skeleton(open_source(folder / name))
+        skeleton = build_skeleton(open_source(ModelRef(folder / name)))
         parameters = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
         keys = {key for name, key in skeleton.keys.items() if name in parameters}
         keys |= {key for key, name in skeleton.converted.items() if name in parameters}

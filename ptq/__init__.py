@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptq.recipe import Recipe
 from ptq.util.errors import PtqError
+from ptq.util.host import share_cores
 from ptq.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -17,6 +18,12 @@ __all__ = ["PtqError", "Recipe", "compare", "load", "perplexity", "quantize"]
 
 # Imported on first use, so that `ptq --help` does not wait for torch.
 _COMMANDS = ("compare", "load", "perplexity", "quantize")
+
+share_cores()
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "calibrate", "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import click
 from click.core import ParameterSource
 
 from ptq import cli_options as flags
-from ptq.cli_options import GroupedCommand, integer, option, under
+from ptq.cli_options import GroupedCommand, StrictCommand, integer, option, under
 from ptq.commands.early_checks import check_datasets, check_models, check_run
 from ptq.recipe import CALIBRATORS, CHOICES, Recipe, bundled_recipes, with_overrides
 from ptq.report import terminal
@@ -55,6 +55,8 @@ def _short_message(error: Exception) -> str | None:
 
 class Main(click.Group):
     """Turns what a user can fix into a short message."""
+
+    command_class = StrictCommand
 
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -129,7 +131,7 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     show(result, as_json, terminal.dry_run_text if options["dry_run"] else partial(terminal.quantize_text, model))
     if not result.get("passed", True):
         kl = result["validation"]["kl"]
-        raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits or smaller groups.")
+        raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits.")
 
 
 @main.command()
@@ -250,6 +252,7 @@ def recipes() -> None:
 @flags.backend_option
 @flags.device_options
 @flags.trust_option
+@flags.base_option
 @flags.json_option
 def compare(candidates: tuple[str, ...], reference: str, as_json: bool, **options: Any) -> None:
     """Rank CANDIDATES, any tool's checkpoints or GGUF files, by how near they stay to the original."""
@@ -261,7 +264,7 @@ def compare(candidates: tuple[str, ...], reference: str, as_json: bool, **option
     show(compare(candidates, reference, **given), as_json, terminal.compare_text)
 
 
-@main.group(name="eval")
+@main.group(name="eval", cls=Main)
 def evaluate() -> None:
     """Score a model, quantized or not."""
 

@@ -29,7 +29,19 @@ fp8   FP8 weights and activations, for Ada and later
 int8  INT8 weights and activations, smoothed, by GPTQ"""
 
 
-class GroupedCommand(click.Command):
+class StrictCommand(click.Command):
+    """Refuses an option that is given twice, where click would keep the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for parameter in given:
+            is_single = isinstance(parameter, click.Option) and not (parameter.multiple or parameter.is_flag)
+            if is_single and given.count(parameter) > 1 and not ctx.resilient_parsing:
+                raise click.UsageError(f"{parameter.opts[-1]} is given twice, and takes one value.", ctx)
+        return super().parse_args(ctx, args)
+
+
+class GroupedCommand(StrictCommand):
     """Lists its options under their headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -262,7 +274,8 @@ device_options = together(
     option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.", default_text="a GPU if there is one"),
     choice("--dtype", help="The dtype to compute in.", default_text="auto"),
 )
-common_options = together(device_options, source_options, json_option)
+base_option = option("--base", metavar="MODEL", help="A LoRA adapter's base.", default_text="the one that it names")
+common_options = together(device_options, source_options, base_option, json_option)
 
 
 def task_options(required: bool) -> Decorator:

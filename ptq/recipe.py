@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ import yaml
 from ptq.formats.gguf_types import GGUF_NAMES
 from ptq.formats.scheme import ELEMENTS
 from ptq.util.errors import PtqError, first_line
+from ptq.util.privacy import map_texts, recall
 from ptq.util.settings_files import load_json, load_yaml, without_repeats
 from ptq.util.text import parse_size
 
@@ -59,6 +60,8 @@ DECIDING_SETTINGS = {
     *("tune", "format", "gguf_template", "rotate", "effort", "embeddings"),
     *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
 }
+# Flags that are not named as their settings are.
+FLAG_SETTINGS = {"asym": "symmetric", "sym": "symmetric", "dynamic": "static", "bits": "weights"}
 MAX_JSON_PIECES = 10**6
 
 
@@ -117,6 +120,7 @@ DEFAULTS = replace(
 class Recipe:
     """The settings of `ptq quantize`, named as its flags are."""
 
+    base: str | None = None
     method: str = "auto"
     effort: str = "default"
     format: str | None = None
@@ -159,6 +163,10 @@ class Recipe:
     max_memory: str | int | None = None
     defaults_version: int | None = None  # 1 leaves open settings to DEFAULTS_V1
 
+    def __new__(cls, **settings: Any) -> "Recipe":
+        _check_names(settings)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = _validated(setting.name, getattr(self, setting.name), setting.type)
@@ -188,6 +196,8 @@ class Recipe:
             return _from_settings(content, file)
         if content.get("version", 1) not in range(1, RECORD_VERSION + 1):
             raise PtqError(f"A newer ptq wrote {file}. Upgrade ptq.")
+        withheld = recall(content)
+        content = map_texts(content, lambda text: withheld.get(text, text))
         # A record leaves open only what its release chose by default, or did not have yet.
         recipe = replace(_from_settings(content["recipe"], file), defaults_version=1)
         if "requested" in content:
@@ -216,6 +226,7 @@ def request_behind(recipe: Recipe) -> Recipe:
 def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """Flags on top of a recipe. If they change a record's method or scheme, what ptq chose is chosen anew."""
     changes = expand_bits(settings)
+    _check_names(changes)
     changes_text = not changes.keys().isdisjoint({"dataset", "datasets"})
     request = request_behind(recipe)
     if changes_text:
@@ -286,13 +297,17 @@ def _from_settings(content: Any, file: Path) -> Recipe:
         raise PtqError(f"{file} is a version {version} recipe, and this ptq reads {RECIPE_VERSION}. Upgrade ptq.")
     if version not in (RECIPE_VERSION, str(RECIPE_VERSION)):
         raise PtqError(f"{file} gives its version as {reprlib.repr(version)}. Write `version: {RECIPE_VERSION}`.")
-    known = [setting.name for setting in fields(Recipe)]
-    for key in settings:
-        if key not in (*known, "bits"):
-            near = difflib.get_close_matches(key, known, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
-            raise PtqError(f"{file} has an unknown setting {key!r}. {hint}")
+    _check_names(expand_bits(settings), f"{file} has an")
     return Recipe(**expand_bits(settings))
+
+
+def _check_names(names: Iterable[str], subject: str = "There is an") -> None:
+    known = [setting.name for setting in fields(Recipe)]
+    for name in names:
+        if name not in known:
+            near = [FLAG_SETTINGS[name]] if name in FLAG_SETTINGS else difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
+            raise PtqError(f"{subject} unknown setting {name!r}. {hint}")
 
 
 def _layer_settings(pattern: str, value: Any) -> dict[str, Any]:

@@ -13,8 +13,13 @@ def pytest_collection_modifyitems(items):
     missing = {}
     if not torch.cuda.is_available():
         missing["gpu"] = "needs an NVIDIA GPU, and PyTorch sees none"
-    if not shutil.which("llama-perplexity") and not os.environ.get("PTQ_TESTS_NEED_LLAMA_CPP"):
-        missing["llama_cpp"] = "needs llama.cpp's programs on the PATH"
+    if not os.environ.get("PTQ_TESTS_NEED_ALL"):
+        if not shutil.which("llama-perplexity"):
+            missing["llama_cpp"] = "needs llama.cpp's programs on the PATH"
+        if not shutil.which("ollama"):
+            missing["ollama"] = "needs Ollama on the PATH"
+        if not os.environ.get("LLAMA_CPP"):
+            missing["converter"] = "needs a checkout of llama.cpp in $LLAMA_CPP"
     for item in items:
         for marker, reason in missing.items():
             if item.get_closest_marker(marker):
@@ -26,6 +31,11 @@ def seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_of_its_own(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -171,3 +172,39 @@ def test_one_of_a_thing_is_not_plural(tmp_path, text):
     output += run("eval", "perplexity", source, "--dataset", text, "--windows", 1, "--reference", source).output
     assert "1 layer" in output
     assert not re.search(r"(?<![\d.,])1 (separate )?(layers|windows|blocks|sequences)", output)
+
+
+def test_a_repeated_flag_is_not_dropped(llama):
+    result = run("quantize", llama, "--weights", "q4_k_m", "--weights", "q8_0")
+    assert (result.exit_code, "--weights" in result.stderr.splitlines()[-1]) == (2, True)
+
+
+def test_a_result_that_failed_is_not_offered_for_serving(llama, data):
+    output = run("quantize", llama, "-o", "out", "--method", "rtn", "--max-kl", 1e-9, *data[:2]).stdout
+    assert "Try it" in output
+    assert not re.search("Serve it|Upload it", output)
+
+
+def test_the_size_is_that_of_the_weight_files_and_the_plans_is_no_smaller(llama, tmp_path):
+    plan, result = (ptq.quantize(llama, "out", method="rtn", validate=False, dry_run=dry) for dry in (True, False))
+    assert result["bytes"] == sum(path.stat().st_size for path in tmp_path.glob("out/*.safetensors"))
+    assert result["bytes"] <= plan["bytes"] < 1.1 * result["bytes"]
+
+
+def test_the_plan_refuses_a_folder_with_no_text(llama, tmp_path):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images" / "a.png").write_bytes(b"\x89PNG")
+    assert run("quantize", llama, "--dataset", "images/", "--dry-run").exit_code == 1
+
+
+def test_more_windows_than_the_text_has_cost_nothing(llama, text):
+    many, plain = (ptq.perplexity(llama, dataset=text, seq_len=64, windows=count) for count in (10**9, None))
+    assert many == plain
+
+
+def test_python_names_its_api_and_a_wrong_setting(llama):
+    assert set(dir(ptq)) >= {"quantize", "load", "compare", "calibrate"}
+    for make in (ptq.Recipe, partial(ptq.quantize, llama)):
+        for settings, message in (({"asym": True}, "symmetric"), ({"methd": "awq"}, "Did you mean 'method'")):
+            with pytest.raises(ptq.PtqError, match=message):
+                make(**settings)

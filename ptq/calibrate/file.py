@@ -20,6 +20,7 @@ from ptq.util.text import examples
 METADATA_KEY = "ptq-calibration"
 CHECKSUM_KEY = "ptq-checksum"  # of the tensors; it is optional
 VERSION = 1
+METADATA_BYTES = 256  # at most, ahead of that key
 HEADER_FIELDS = ("model", "fingerprint", "method", "percentile", "readers")
 
 
@@ -94,6 +95,12 @@ def _check_contents(path: str, calibration: Calibration) -> None:
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return json_digest([hashlib.sha256(tensors[key].numpy().tobytes()).hexdigest() for key in sorted(tensors)])
+
+
+def is_calibration_file(path: Path) -> bool:
+    """Even a truncated one."""
+    with path.open("rb") as file:
+        return METADATA_KEY.encode() in file.read(METADATA_BYTES)
 
 
 def read_calibration(path: str) -> Calibration:

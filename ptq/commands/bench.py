@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from ptq.commands.load import load_model
+from ptq.model.opening import check_base_is_used, open_runnable
 from ptq.runtime.decoding import Decoder, eager_decoder, graph_decoder
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
+from ptq.sources.source import ModelRef
 from ptq.util.devices import measure_seconds
 from ptq.util.graphs import capture_graph
 from ptq.util.torch_settings import without_cudnn_attention
@@ -70,16 +72,22 @@ def bench(
     prompt_tokens: int = 512,
     tokens: int = 64,
     compiled: bool = False,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    base: str | None = None,
     **load_options: Any,
 ) -> dict[str, Any]:
     """With `compiled`, each decoding step is the model's own code under torch.compile."""
     results = []
-    for name in [model, reference] if reference else [model]:
-        loaded = load_model(name, for_speed=True, **load_options)
+    ref = ModelRef(model, revision, trust_remote_code, base=base)
+    sources = [open_runnable(ref), *([open_runnable(ref.other(reference))] if reference else [])]
+    check_base_is_used(ref, *sources)
+    for source in sources:
+        loaded = load_model(source, for_speed=True, **load_options)
         if loaded.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(loaded.device)
-        results.append({"model": str(name), **_measure(loaded, prompt_tokens, tokens, compiled)})
-        load_options |= {"backend": "auto", "dtype": loaded.config.dtype, "revision": None}  # for the reference
+        results.append({"model": source.name, **_measure(loaded, prompt_tokens, tokens, compiled)})
+        load_options |= {"backend": "auto", "dtype": loaded.config.dtype}  # for the reference
         del loaded
         if compiled:
             torch.compiler.reset()

@@ -1,7 +1,6 @@
 """`ptq calibrate`: one streamed pass that keeps a histogram of every layer's input."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +11,9 @@ from torch import Tensor
 
 from ptq.calibrate.data.given_records import name_records
 from ptq.calibrate.data.location import locate
-from ptq.calibrate.file import Calibration, write_calibration
+from ptq.calibrate.file import Calibration, is_calibration_file, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
+from ptq.export.replacing import check_output_file
 from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.formats.thresholds import choose_threshold, squared_error
@@ -31,8 +31,8 @@ from ptq.pipeline.sequences import gather_sequences
 from ptq.planning.plan import open_original
 from ptq.planning.text_size import calibration_samples
 from ptq.recipe import Recipe, defaults_of, sources_of
-from ptq.report.histogram_plot import check_plottable, plot_histograms
-from ptq.sources.source import Source
+from ptq.report.histogram_plot import check_plottable, is_plot, plot_histograms
+from ptq.sources.source import ModelRef, Source
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.errors import PtqError
 from ptq.util.files import link_chain
@@ -65,6 +65,7 @@ def collect(
     trust_remote_code: bool = False,
     revision: str | None = None,
     tokenizer: Any = None,
+    base: str | Path | None = None,
 ) -> dict[str, Any]:
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
     text = {"dataset": dataset, "datasets": datasets}
@@ -87,13 +88,15 @@ def collect(
     if percentile is not None and method != "percentile" and not plot:
         raise PtqError("--percentile needs --method percentile.")
     name = model if isinstance(model, str | Path) else type(model).__name__
-    path = Path(output or f"{Path(name).resolve().name}-calibration.safetensors")
-    _check_writable(path, overwrite)
+    path = Path(output or f"{Path(name).resolve().name}-calibration.safetensors").expanduser()
+    check_output_file(path, is_calibration_file, overwrite)
     if plot:
-        _check_writable(Path(plot), overwrite)
-        check_plottable(Path(plot))
+        plot = Path(plot).expanduser()
+        check_plottable(plot)
+        check_output_file(plot, is_plot, overwrite)
     chosen_device = choose_device(device)
-    skeleton = with_experts_split(open_original(model, dtype, chosen_device, trust_remote_code, revision, tokenizer))
+    ref = ModelRef(model, revision, trust_remote_code, tokenizer, base)
+    skeleton = with_experts_split(open_original(ref, dtype, chosen_device))
     skeleton = replace(skeleton, kept=try_model(skeleton).kept)
     source = skeleton.source
     _check_spares_inputs([path, Path(plot)] if plot else [path], source, sources_of(recipe))
@@ -118,13 +121,6 @@ def collect(
         plot_histograms(Path(plot), {name: histograms[name] for name in worst}, grid, percentile)
     tokens = sum(map(len, sequences))
     return {"output": str(path), "method": method, "type": activations, "tokens": tokens, "layers": inputs}
-
-
-def _check_writable(path: Path, overwrite: bool) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise PtqError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
-    if path.exists() and not overwrite:
-        raise PtqError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
 def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """`ptq compare`"""
 
-import os
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
@@ -10,18 +9,20 @@ import torch
 
 from ptq.calibrate.data.encoding import Encoder
 from ptq.commands.evaluation import PAPERS_SEQ_LEN, WIKITEXT, Datasets, check_template_is_used, open_candidate
+from ptq.export.replacing import check_output_file
 from ptq.kernels.gpu import has_kernels
 from ptq.model.architecture import choose_seq_len, stored_dtype
-from ptq.model.opening import open_runnable
-from ptq.report.html import render_comparison
-from ptq.report.verdict import text_caveats, verdict
-from ptq.runtime.answers import Tokens, answer, choose_prompts, encode_prompt, side_by_side, whole_model_bytes
+from ptq.model.opening import check_base_is_used, open_runnable
+from ptq.report.html import is_comparison, render_comparison
+from ptq.report.phrases import SIGNIFICANCE
+from ptq.report.verdict import FEWEST_TOKENS, text_caveats, verdict
+from ptq.runtime.answers import Tokens, answer, encode_prompt, own_prompts, side_by_side, whole_model_bytes
 from ptq.runtime.diagnosis import Evidence, kl_by_position, worst_passages
-from ptq.runtime.figures import Scores, all_windows, paired_p_value, score_texts, summarize_scores
+from ptq.runtime.figures import Scored, Scores, all_windows, paired_p_value, score_texts, summarize_scores
 from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
 from ptq.runtime.sampler_model import MAX_MODEL_SHARE
 from ptq.runtime.tasks import TaskRequest, TaskRunner, task_rows
-from ptq.sources.source import Source
+from ptq.sources.source import ModelRef, Source
 from ptq.util.arithmetic import ceil_div
 from ptq.util.devices import choose_device, free_memory, tokens_per_batch
 from ptq.util.dtypes import inference_dtype, requested_dtype
@@ -31,21 +32,24 @@ from ptq.util.progress import note
 from ptq.util.torch_settings import without_cudnn_attention
 
 DEFAULT_TOKENS = {"cpu": 2**14, "cuda": 2**17}  # of each dataset
-SIGNIFICANCE = 0.05
 FEWEST_TELLING_WINDOWS = 6  # with fewer, even one that wins them all could have done so by chance
 
 
 def _check_report_path(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise PtqError(f"--report writes an HTML page, so {path} should end in .html.")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise PtqError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    check_output_file(path, is_comparison, may_replace=True)
 
 
 def _on_backend(source: Source, device: torch.device, dtype: torch.dtype, backend: str) -> Runnable:
     """A backend is for those of the candidates that have quantized layers to run."""
     is_quantized = getattr(source.load_config(), "quantization_config", None)
     return make_runnable(source, device, dtype, backend if is_quantized else "auto")
+
+
+def _is_enough(windows: Sequence[Scored]) -> bool:
+    tokens = sum(len(each.window.tokens) - 1 for each in windows)
+    return len(windows) >= FEWEST_TELLING_WINDOWS and tokens >= FEWEST_TOKENS
 
 
 def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[str, Any]]:
@@ -58,7 +62,7 @@ def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[st
         for better, worse in combinations(sorted(range(len(names)), key=totals.__getitem__), 2):
             p_value = paired_p_value(windows[better], windows[worse])
             pair = {"dataset": dataset, "better": names[better], "worse": names[worse]}
-            found.append(pair | {"p_value": p_value, "is_real": p_value < SIGNIFICANCE})
+            found.append(pair | {"p_value": p_value, "is_real": p_value < SIGNIFICANCE and _is_enough(windows[better])})
     return found
 
 
@@ -109,6 +113,7 @@ def compare(
     dtype: str = "auto",
     trust_remote_code: bool = False,
     gguf_template: str | Path | None = None,
+    base: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score each candidate against the reference, on the same tokens. Returns what `ptq compare --json` prints."""
     if not isinstance(candidates, list | tuple) or not candidates:
@@ -123,10 +128,12 @@ def compare(
     runner = TaskRunner(TaskRequest(tasks, limit, fewshot, chat)) if tasks else None
     check_template_is_used(gguf_template, candidates)
     where = choose_device(device)
-    source = open_runnable(reference, trust_remote_code)
+    ref = ModelRef(reference, trust_remote_code=trust_remote_code, base=base)
+    source = open_runnable(ref)
     common_dtype = requested_dtype(dtype) or inference_dtype(stored_dtype(source), where, has_kernels(where))
     original = _on_backend(source, where, common_dtype, backend)
-    sources = [open_candidate(each, reference, gguf_template, where, trust_remote_code) for each in candidates]
+    sources = [open_candidate(ref.other(each), reference, gguf_template, where) for each in candidates]
+    check_base_is_used(ref, source, *sources)
     models = [_on_backend(each, where, common_dtype, backend) for each in sources]
     for runnable in (original, *models):
         check_writes_text(runnable.skeleton.model)
@@ -144,20 +151,18 @@ def compare(
     rows: list[dict[str, Any]] = []
     for model, own_scores in ranked:
         figures = summarize_scores(model, own_scores)
-        row = {"model": model.skeleton.source.name, "bytes": model.skeleton.source.size, **figures}
+        row = {"model": model.skeleton.source.name, "bytes": model.skeleton.source.file_bytes, **figures}
         own_tasks = task_rows(runner.run(model, encoder.tokenizer), reference_tasks) if runner else []
         rows.append(row | {"verdict": verdict(figures["kl"]), "tasks": own_tasks})
     result = {
         "reference": source.name,
-        "reference_bytes": source.size,
+        "reference_bytes": source.file_bytes,
         "candidates": rows,
         "differences": _differences([row["model"] for row in rows], scores),
         "notes": _notes(rows[0], original),
         "report": str(report) if report else None,
     }
     if report:
-        evidence = _evidence(
-            models, original, scores, prompt_tokens or choose_prompts(texts, encoder), encoder.tokenizer
-        )
+        evidence = _evidence(models, original, scores, prompt_tokens or own_prompts(texts), encoder.tokenizer)
         write_text(Path(report).expanduser(), render_comparison(result, evidence))
     return result

@@ -1,6 +1,7 @@
 """What the commands that score models share: opening any kind of model, and the text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,40 +11,50 @@ from ptq.calibrate.data.given_records import GivenRecords, give_records
 from ptq.calibrate.data.location import locate
 from ptq.calibrate.data.turns import Window
 from ptq.calibrate.data.windows import evaluation_windows
-from ptq.model.opening import open_runnable, open_unquantized
-from ptq.model.skeleton import build_skeleton
+from ptq.model.opening import check_base_is_used, open_runnable, open_unquantized
+from ptq.model.skeleton import build_skeleton, with_own_head
 from ptq.model.stacked_experts import with_experts_split
+from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
+from ptq.runtime.scoring import make_reference
 from ptq.sources.opening import find_gguf
-from ptq.sources.source import Source
+from ptq.sources.source import ModelRef, Source
 from ptq.util.errors import PtqError
 from ptq.util.progress import note
 
 WIKITEXT = "Salesforce/wikitext,config=wikitext-2-raw-v1,split=test"
 PAPERS_SEQ_LEN = 2048
+MAX_WINDOWS = 2**30
 
 
-def open_candidate(
-    model: Any,
-    reference: Any,
-    template: Any,
-    device: torch.device,
-    trust_remote_code: bool,
-    revision: str | None = None,
-    tokenizer: Any = None,
-) -> Source:
+def open_candidate(ref: ModelRef, reference: Any, template: Any, device: torch.device) -> Source:
     """A checkpoint, an adapter, an object or a GGUF file."""
-    path = find_gguf(model)
+    path = find_gguf(ref.model)
     if path is None:
-        return open_runnable(model, trust_remote_code, revision, tokenizer)
+        return open_runnable(ref)
     if reference is None:
-        raise PtqError(f"{path} is run in its original's architecture. Name that model with --reference.")
-    if revision:
+        raise PtqError(f"{path} is run in its original's architecture. Name that model as the reference.")
+    if ref.revision:
         raise PtqError(f"{path} is a file, and --revision is for models on the Hub. Leave it out.")
     from ptq.export.gguf.source import open_gguf  # which needs an optional package
 
-    original = open_unquantized(reference, trust_remote_code, tokenizer=tokenizer)
+    original = open_unquantized(replace(ref, model=reference))
     original.fetch()
-    return open_gguf(path, with_experts_split(build_skeleton(original)), template, device)
+    return open_gguf(path, with_experts_split(with_own_head(build_skeleton(original))), template, device)
+
+
+def open_pair(
+    ref: ModelRef, reference: Any, template: Any, device: torch.device, dtype: str, backend: str
+) -> tuple[Runnable, Runnable | None]:
+    """A model to score, and any reference."""
+    check_template_is_used(template, [ref.model])
+    source = open_candidate(ref, reference, template, device)
+    reference_source = None if reference is None else open_runnable(ref.other(reference))
+    check_base_is_used(ref, source, reference_source)
+    scored = make_runnable(source, device, dtype, backend)
+    original = make_reference(reference_source, scored) if reference_source else None
+    for runnable in filter(None, (scored, original)):
+        check_writes_text(runnable.skeleton.model)
+    return scored, original
 
 
 def check_template_is_used(template: Any, models: Sequence[Any]) -> None:
@@ -57,8 +68,8 @@ class Datasets:
     def __init__(self, dataset: Any, datasets: Sequence[Any] | None, windows: int | None) -> None:
         if datasets is not None and (not isinstance(datasets, list | tuple) or not datasets or dataset is not WIKITEXT):
             raise PtqError("Pass one source as dataset=, or a list of several as datasets=.")
-        if windows is not None and windows < 1:
-            raise PtqError(f"--windows must be at least 1, not {windows}.")
+        if windows is not None and not 1 <= windows <= MAX_WINDOWS:
+            raise PtqError(f"--windows must be from 1 to {MAX_WINDOWS:,}, not {windows}.")
         self.given: list[GivenRecords] = []
         self.names: list[str] = []
         for each in datasets or [dataset]:

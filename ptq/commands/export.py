@@ -9,28 +9,31 @@ import torch
 
 from ptq.export.choice import choose_exporter
 from ptq.export.exporter import Exporter
-from ptq.export.output_folder import check_output, clear_work, staged_output
+from ptq.export.output_folder import check_output, clear_work, has_shards, staged_output
 from ptq.export.repacking import MisfitError
 from ptq.export.shards import SolvedModel
 from ptq.formats.compressed_config import READABLE_METHODS, check_config
 from ptq.model.loader import stored_schemes
-from ptq.model.skeleton import build_skeleton
+from ptq.model.skeleton import build_skeleton, stored_twice, with_own_head
+from ptq.pipeline.rehearsal import rehearse
 from ptq.report.phrases import runtime_warnings
-from ptq.report.record import changed_files, object_at, read_record, recorded_validation, write_export_reports
+from ptq.report.record import changed_files, read_record, recorded_validation, write_export_reports
 from ptq.sources.folder import FolderSource
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
-from ptq.util.files import visible_files
+from ptq.util.files import object_at
+from ptq.util.privacy import WITHHELD
 
 MOST_GROWTH = 2  # as 16-bit tensors become float32
 
 
-def _open_checkpoint(model: str, trust_remote_code: bool, revision: str | None) -> FolderSource:
-    source = open_source(model, trust_remote_code, revision)
+def _open_checkpoint(ref: ModelRef) -> FolderSource:
+    source = open_source(ref)
     config = source.config.get("quantization_config") or {}
     if config.get("quant_method") not in READABLE_METHODS:
-        raise PtqError(f"{model} is no compressed-tensors checkpoint. For an original, run `ptq quantize --format`.")
+        raise PtqError(f"{ref.model} is no compressed-tensors checkpoint. For an original, use `ptq quantize`.")
     check_config(config)
     return source
 
@@ -58,24 +61,27 @@ def _export(
     for scheme in dict.fromkeys(solved.schemes.values()):
         exporter.check_scheme(scheme)
     exporter.check_model(solved.schemes, shapes, solved.has_kv_scales)
-    check_output(solved.folder, source, overwrite, MOST_GROWTH * (1 + exporter.scratch_copies) * source.size)
+    disk_bytes = MOST_GROWTH * (1 + exporter.scratch_copies) * source.size
+    check_output(solved.folder, source, exporter.model_file, overwrite, disk_bytes)
+    if exporter.is_rehearsed and not exporter.checks_its_files:
+        rehearse(solved.skeleton, exporter.name, solved.schemes)
     source.fetch()
     _check_intact(source, record)
     obstacles, conditions, flags = exporter.serving(solved.skeleton, solved.schemes, shapes, solved.has_kv_scales)
-    with staged_output(solved.folder) as work:
-        if visible_files(work) and not overwrite:
+    with staged_output(solved.folder, overwrite) as work:
+        if has_shards(work) and not overwrite:
             raise PtqError(f"{solved.folder} holds an unfinished run. Choose another with -o, or pass --overwrite.")
         clear_work(work)
         try:
             staged = replace(solved, folder=work)
-            exporter.write(staged)
+            exporter.export(staged)
             result = {
                 "model": source.name,
                 "format": exporter.name,
                 "file": exporter.model_file,
                 "scheme": "; ".join(map(str, dict.fromkeys(solved.schemes.values()))),
                 "layers": len(shapes),
-                "bytes": exporter.read_back(staged, CPU).size,
+                "bytes": exporter.read_back(staged, CPU).file_bytes,
                 "validation": recorded_validation(record),
                 "runtimes": obstacles,
                 "conditions": conditions,
@@ -103,9 +109,12 @@ def export(
     """Repack a compressed-tensors checkpoint with no change of any code, or refuse."""
     if dtype != "auto" and format != "onnx-qdq":
         raise PtqError("--dtype is the dtype of an onnx-qdq graph. Leave it out.")
-    source = _open_checkpoint(model, trust_remote_code, revision)
+    source = _open_checkpoint(ModelRef(model, revision, trust_remote_code))
     record = read_record(source.folder)
     skeleton = build_skeleton(source)
+    if stored_twice(skeleton):
+        source.fetch()
+        skeleton = with_own_head(skeleton)
     folder = Path(output).expanduser() if output else Path(f"{Path(model).resolve().name}-{format.upper()}")
     has_kv_scales = bool(source.config["quantization_config"].get("kv_cache_scheme"))
     solved = SolvedModel(folder, skeleton, stored_schemes(skeleton), has_kv_scales, checkpoint=source)
@@ -114,6 +123,7 @@ def export(
     try:
         result = _export(source, solved, _choose_exporter(format, solved, dtype), overwrite, record)
     except MisfitError as error:
-        command = shlex.join(["ptq", "quantize", str(record.get("model", "ORIGINAL")), "--format", format])
+        original = str(record.get("model", WITHHELD))
+        command = shlex.join(["ptq", "quantize", "ORIGINAL" if WITHHELD in original else original, "--format", format])
         raise PtqError(f"{error.reason}. Quantize the original instead:\n  {command} {error.flags}".rstrip()) from error
     return {"output": str(folder), **result}

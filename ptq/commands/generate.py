@@ -10,10 +10,11 @@ from transformers import TextStreamer
 
 from ptq.calibrate.data.encoding import Encoder, check_token_ids
 from ptq.commands.load import load_model
-from ptq.model.opening import open_runnable
+from ptq.model.opening import check_base_is_used, open_runnable
 from ptq.runtime.answers import encode_prompt, greedy
 from ptq.runtime.decoding import end_tokens, graph_decoder, greedy_tokens
 from ptq.runtime.runnable import check_total_length, check_writes_text, describe_placement
+from ptq.sources.source import ModelRef
 from ptq.util.progress import note
 from ptq.util.torch_settings import without_cudnn_attention
 
@@ -60,12 +61,16 @@ def generate(
     raw: bool = False,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    base: str | None = None,
     **load_options: Any,
 ) -> dict[str, Any]:
     """Decodes greedily. Unless `raw`, the prompt is a user's turn in the model's chat template, if it has one."""
-    tokenizer = open_runnable(model, trust_remote_code, revision).load_tokenizer()
+    ref = ModelRef(model, revision, trust_remote_code, base=base)
+    source = open_runnable(ref)
+    check_base_is_used(ref, source)
+    tokenizer = source.load_tokenizer()
     ids = encode_prompt(Encoder(tokenizer), prompt, raw)
-    loaded = load_model(model, trust_remote_code=trust_remote_code, revision=revision, for_speed=True, **load_options)
+    loaded = load_model(source, for_speed=True, **load_options)
     check_writes_text(loaded)
     check_total_length(loaded, len(ids) + tokens)
     input_ids = torch.tensor([ids], device=loaded.device)

@@ -1,5 +1,6 @@
 """What a GGUF file holds, whoever wrote it, and whether it is damaged."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,11 @@ def inspect_gguf(path: Path) -> dict[str, Any]:
     damage = []
     unchecked = []
     for name, tensor in progress(list(file.tensors.items()), "Checking tensors"):
-        if tensor.tensor_type not in FLOAT_TYPES:
-            totals = schemes.setdefault(f"{tensor.tensor_type.name} weights", {"layers": 0, "weights": 0, "bytes": 0})
+        if tensor.kind not in FLOAT_TYPES:
+            totals = schemes.setdefault(f"{tensor.kind.name} weights", {"layers": 0, "weights": 0, "bytes": 0})
             totals["layers"] += 1
-            totals["weights"] += int(tensor.n_elements)
-            totals["bytes"] += int(tensor.n_bytes)
+            totals["weights"] += math.prod(tensor.shape)
+            totals["bytes"] += tensor.nbytes
         try:
             if not _is_finite(file, name):
                 damage.append(f"{name} holds inf or NaN.")
@@ -37,7 +38,7 @@ def inspect_gguf(path: Path) -> dict[str, Any]:
             unchecked.append(str(error))
     return {
         "architecture": file.architecture,
-        "bytes": file.tensor_bytes,
+        "bytes": path.stat().st_size,
         "schemes": schemes,
         "kv_cache": False,
         "damage": damage,

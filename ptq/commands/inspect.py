@@ -5,18 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ptq.export.exporter import RECORD
 from ptq.formats.compressed_config import READABLE_METHODS, check_config, check_well_formed, find_scheme
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer_keys
+from ptq.formats.file_names import RECORD
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.report.record import changed_files, object_at, read_record, recorded_validation
+from ptq.report.record import changed_files, read_record, recorded_validation
 from ptq.sources.folder import FolderSource
+from ptq.sources.foreign import foreign_layout
 from ptq.sources.opening import find_gguf, open_source
-from ptq.sources.source import Source
+from ptq.sources.source import ModelRef, Source
 from ptq.util.errors import PtqError
-from ptq.util.files import read_json
+from ptq.util.files import object_at, read_json
 from ptq.util.progress import progress
 
 VALUES_AT_ONCE = 2**24
@@ -33,11 +34,12 @@ class Inspection:
 def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> dict[str, Any]:
     if gguf_file := find_gguf(model):
         return _inspect_gguf(gguf_file)
-    source = open_source(model, trust_remote_code, revision)
+    source = open_source(ModelRef(model, revision, trust_remote_code))
     source.fetch()
     config = source.config.get("quantization_config") or {}
     if config.get("quant_method") not in READABLE_METHODS:
-        state = f"in the {config.get('quant_method')!r} format" if config else "not quantized"
+        layout = foreign_layout(source) or config.get("quant_method")
+        state = f"in the {layout!r} format" if layout else "not quantized"
         raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints and GGUF files.")
     check_well_formed(config)
     record = read_record(source.folder)
@@ -57,7 +59,7 @@ def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | 
     return {
         "model": source.name,
         "architecture": source.config.get("model_type"),
-        "bytes": source.size,
+        "bytes": source.file_bytes,
         "schemes": layers.schemes,
         "kv_cache": bool(config.get("kv_cache_scheme")),
         "validation": recorded_validation(record),
@@ -73,6 +75,9 @@ def _inspect_gguf(path: Path) -> dict[str, Any]:
     record = read_record(path.parent)
     if path.name in object_at(record, "files"):
         found["damage"] += changed_files(path.parent, record)
+    elif earlier := object_at(object_at(record, "earlier"), path.name):
+        record = {"result": earlier}
+        found["damage"] += changed_files(path.parent, {"files": {path.name: earlier.get("sha256")}})
     else:
         record = {}  # it is another file's
         found["unchecked"].append(NO_CHECKSUMS)

@@ -10,6 +10,8 @@ import torch
 from ptq.calibrate.data.given_records import name_records
 from ptq.calibrate.file import check_calibration
 from ptq.export.output_folder import check_output, staged_output
+from ptq.model.skeleton import stored_twice
+from ptq.pipeline.rehearsal import rehearse
 from ptq.pipeline.resume import begin_or_resume, tokens_digest
 from ptq.pipeline.run import run_plan, solved_model
 from ptq.pipeline.sequences import Sequences
@@ -22,6 +24,7 @@ from ptq.recipe import Recipe, with_overrides
 from ptq.report.phrases import size_warnings
 from ptq.report.record import write_reports
 from ptq.report.summary import summarize_plan, summarize_run
+from ptq.sources.source import ModelRef
 from ptq.util.devices import CPU, memory_cap
 from ptq.util.distributed import broadcast, process_group
 from ptq.util.errors import PtqError
@@ -54,12 +57,19 @@ def quantize(
     """
     started = time.monotonic()
     _alive = name_records(settings)
-    plan = make_plan(model, with_overrides(_as_recipe(recipe), settings), trust_remote_code, revision, tokenizer)
+    recipe = with_overrides(_as_recipe(recipe), settings)
+    ref = ModelRef(model, revision, trust_remote_code, tokenizer, recipe.base)
+    plan = make_plan(ref, recipe)
+    if stored_twice(plan.original) and not (dry_run or plan.original.source.is_fetched):
+        plan.original.source.fetch()  # only the weights tell whether such a head is really tied
+        plan = make_plan(ref, recipe)
     forecast = make_forecast(plan)
     source = plan.skeleton.source
     folder = Path(output).expanduser() if output else _default_output(plan)
     if is_main_process():
-        check_output(folder, source, overwrite, forecast.disk_bytes)
+        check_output(folder, source, plan.exporter.model_file, overwrite, forecast.disk_bytes)
+        if plan.exporter.is_rehearsed:
+            rehearse(plan.skeleton, plan.exporter.name, plan.layers.schemes)
     expected = summarize_plan(plan, forecast)
     if dry_run:
         seconds = expected_seconds(plan, forecast.tensor_bytes)
@@ -118,7 +128,7 @@ def _run_and_report(plan: Plan, forecast: Forecast, folder: Path, overwrite: boo
     with ExitStack() as until_published:
         # The ranks join first, so that the others learn if the folder is refused. They leave before validation.
         with process_group(plan.device):
-            work = until_published.enter_context(staged_output(folder, plan.exporter.publishes_shards))
+            work = until_published.enter_context(staged_output(folder, overwrite, plan.exporter.publishes_shards))
             sequences = begin_or_resume(work, plan, overwrite)
             plan = run_plan(plan, broadcast(sequences.calibration, CPU), Work(work, plan.skeleton, plan.device))
         return _report(plan, forecast, work, sequences)
@@ -132,6 +142,6 @@ def _report(plan: Plan, forecast: Forecast, work: Path, sequences: Sequences) ->
         validation = validate(plan, written, plan.exporter.variants(solved, written), sequences.validation)
     findings = read_findings(work, plan.skeleton)
     calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))
-    result = summarize_run(plan, forecast, findings, validation, calibration_tokens, written.size)
+    result = summarize_run(plan, forecast, findings, validation, calibration_tokens, written)
     write_reports(work, plan, result, findings.errors, tokens_digest(sequences.calibration), validation)
     return result

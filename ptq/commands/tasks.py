@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ptq.commands.evaluation import check_template_is_used, open_candidate
-from ptq.model.opening import open_runnable
-from ptq.runtime.runnable import check_writes_text, make_runnable
-from ptq.runtime.scoring import make_reference
+from ptq.commands.evaluation import open_pair
 from ptq.runtime.tasks import TaskRequest, TaskRunner, task_rows
+from ptq.sources.source import ModelRef
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import dtype_name
 from ptq.util.torch_settings import without_cudnn_attention
@@ -29,15 +27,14 @@ def evaluate_tasks(
     trust_remote_code: bool = False,
     revision: str | None = None,
     gguf_template: str | Path | None = None,
+    base: str | Path | None = None,
 ) -> dict[str, Any]:
     """Returns what `ptq eval tasks --json` prints."""
     runner = TaskRunner(TaskRequest(tasks, limit, fewshot, chat))
     chosen_device = choose_device(device)
-    check_template_is_used(gguf_template, [model])
-    source = open_candidate(model, reference, gguf_template, chosen_device, trust_remote_code, revision)
-    scored = make_runnable(source, chosen_device, dtype, backend)
-    check_writes_text(scored.skeleton.model)
-    original = None if reference is None else make_reference(open_runnable(reference, trust_remote_code), scored)
+    ref = ModelRef(model, revision, trust_remote_code, base=base)
+    scored, original = open_pair(ref, reference, gguf_template, chosen_device, dtype, backend)
+    source = scored.skeleton.source
     tokenizer = source.load_tokenizer()
     scores = runner.run(scored, tokenizer)
     return {

@@ -19,7 +19,7 @@ from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import RowE4m3Scales, scale_codec
 from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Scheme
 from ptq.formats.shapes import Shapes
-from ptq.model.skeleton import Skeleton
+from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.sources.folder import FolderSource
 from ptq.sources.source import Source
 from ptq.util.dtypes import dtype_name
@@ -85,8 +85,7 @@ class CompressedTensors(Exporter):
         return compressed_layer.layer_bytes(scheme, *shape, dtype)
 
     def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
-        tied_twice = [copy for copy, original in skeleton.tied.items() if {copy, original} <= skeleton.keys.keys()]
-        left_out = {skeleton.keys[copy] for copy in tied_twice}
+        left_out = {copy for copy, _ in stored_twice(skeleton)}
         return {key: header.nbytes for key, header in skeleton.source.headers.items() if key not in left_out}
 
     def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
@@ -115,7 +114,7 @@ class CompressedTensors(Exporter):
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source
-        copy_assets(source, solved.folder, source.assets().copied)
+        copy_assets(source, solved.folder)
         shards = ShardSource(solved)
         weight_map = {key: path.name for key, path in shards.files.items()}
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}

@@ -1,6 +1,5 @@
 """The interface of an output format."""
 
-import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -10,20 +9,14 @@ from typing import NamedTuple
 import torch
 
 from ptq.export.fused_layers import Readers
+from ptq.export.redaction import redact_files
 from ptq.export.shards import Schemes, SolvedModel
+from ptq.formats.file_names import MODEL_CARD, is_terms
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import Source
-
-# Files that ptq writes beside every format's own.
-MODEL_CARD = "README.md"
-RECORD = "ptq.json"
-REPORT = "report.html"
-REPORT_FILES = (MODEL_CARD, RECORD, REPORT)
-# A source's files that every format keeps.
-TERMS = re.compile(rf"(original-)*{MODEL_CARD}|(licen[cs]e|notice|use_policy)[^/]*", re.IGNORECASE)
 
 
 class Serving(NamedTuple):
@@ -38,6 +31,8 @@ class Exporter(ABC):
     publishes_shards = True  # whether the work shards are part of the result
     scratch_copies = 0  # of the result, that `write` keeps on disk for a while
     fused_layers: Sequence[Sequence[str]] = ()  # that its runtimes always run as one
+    is_rehearsed = False  # whether the plan first exports a small stand-in, as another program has the last word
+    checks_its_files = False  # whether `write` runs them in their runtime
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
     # Asked by the plan, before any weight is read.
@@ -98,13 +93,21 @@ class Exporter(ABC):
 
     # Called once every layer is solved.
 
+    def export(self, solved: SolvedModel) -> None:
+        """Make the format's files in `solved.folder`, fit to publish. An interrupted run calls this again."""
+        self.write(solved)
+        redact_files(solved.folder)
+
     @abstractmethod
     def write(self, solved: SolvedModel) -> None:
-        """Make the format's files in `solved.folder`. An interrupted run calls this again."""
+        """The part of `export` that is the format's own."""
 
     @abstractmethod
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         """What `write` wrote, for validation on `device`."""
+
+    def check_rehearsal(self, solved: SolvedModel) -> None:  # noqa: B027
+        """Raise PtqError if the runtime computes something else from the stand-in's files."""
 
     def variants(self, solved: SolvedModel, written: Source) -> dict[str, Source]:
         """The written model as a runtime changes it on some hardware, by a phrase that says where and how."""
@@ -112,16 +115,16 @@ class Exporter(ABC):
 
 
 def asset_name(source: Source, name: str) -> str:
-    """The name of a source's file in the output. One whose name ptq needs for a report gets another."""
-    if name in REPORT_FILES:
+    """The name of a source's file in the output. Its card makes room for ptq's, also where case is ignored."""
+    if name.lower() == MODEL_CARD.lower():
         while name in source.assets().copied:
             name = f"original-{name}"
     return name
 
 
-def copy_assets(source: Source, folder: Path, names: Iterable[str]) -> None:
-    paths = source.assets().copied
-    for name in names:
-        destination = folder / asset_name(source, name)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(paths[name], destination)
+def copy_assets(source: Source, folder: Path, only_terms: bool = False) -> None:
+    for name, path in source.assets().copied.items():
+        if is_terms(name) or not only_terms:
+            destination = folder / asset_name(source, name)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, destination)

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptq.export.compressed_tensors import config_to_write
+from ptq.export.mlx_check import check_in_mlx_lm, has_mlx_lm
 from ptq.export.repacking import MisfitError, Repacker, alternatives, with_scales_in, write_checkpoint
 from ptq.export.shards import Schemes, SolvedModel
 from ptq.formats.foreign_layers import encode_mlx, stack_experts, to_unsigned
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
+from ptq.model.architecture import rope_settings, sliding_window
 from ptq.model.linears import expert_owners
 from ptq.model.skeleton import Skeleton
+from ptq.util.devices import CPU
 from ptq.util.dtypes import dtype_name
 from ptq.util.errors import PtqError
 
@@ -24,6 +28,11 @@ TESTED = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2"),
     *("qwen2_moe", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
 )
+# The kinds of scaling that mlx-lm applies to each of those. It ignores any other.
+SCALED_ROPE = dict.fromkeys(
+    ("gemma3_text", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3"), ("linear", "llama3", "yarn")
+) | {"phi3": ("longrope",)}
+IGNORED_ROPE_SETTINGS = {"attention_factor": None, "truncate": True}
 
 
 def _group_size(scheme: Scheme, columns: int) -> int:
@@ -50,6 +59,43 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _claimed_context(skeleton: Skeleton) -> int | None:
+    """The sliding window, where mlx-lm ignores it. Within that, it makes no difference."""
+    model_type = skeleton.model.config.model_type
+    return sliding_window(skeleton.text_config) if model_type in TESTED and model_type != "gemma3_text" else None
+
+
+def _with_long_factors(config: dict[str, Any]) -> dict[str, Any]:
+    """mlx-lm takes those for any text, so the file says so, and validation scores what it will compute."""
+    ropes = {
+        key: config[key] for key in ("rope_parameters", "rope_scaling") if "long_factor" in (config.get(key) or {})
+    }
+    return config | {key: rope | {"short_factor": rope["long_factor"]} for key, rope in ropes.items()}
+
+
+def _settings(skeleton: Skeleton) -> dict[str, Any]:
+    """Of config.json, besides the quantization."""
+    stored = _with_long_factors(config_to_write(skeleton))
+    settings = stored | _aliases(skeleton) | _rope_settings(stored)
+    if context := _claimed_context(skeleton):
+        settings["max_position_embeddings"] = context
+    layer_types = getattr(skeleton.model.config, "layer_types", None) or []
+    if skeleton.model.config.model_type == "gemma3_text" and "full_attention" in layer_types:
+        settings["sliding_window_pattern"] = layer_types.index("full_attention") + 1
+    return settings
+
+
+def _check_rope(skeleton: Skeleton) -> None:
+    model_type = skeleton.model.config.model_type
+    rope = rope_settings(skeleton.text_config)
+    kind = rope.get("rope_type", "default")
+    is_ignored = kind != "default" and kind not in SCALED_ROPE.get(model_type, ())
+    own_settings = [name for name, usual in IGNORED_ROPE_SETTINGS.items() if rope.get(name) not in (None, usual)]
+    if model_type in TESTED and (is_ignored or own_settings):
+        what = f"{kind} rope scaling" if is_ignored else f"rope's {own_settings[0]}"
+        raise PtqError(f"mlx-lm would ignore this {model_type} model's {what}. Choose another --format.")
+
+
 class Mlx(Repacker):
     name = "mlx"
     title = "MLX"
@@ -58,8 +104,13 @@ class Mlx(Repacker):
 
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(skeleton)
+        model_type = skeleton.model.config.model_type
         if skeleton.transposed or skeleton.foreign_experts:
             raise PtqError(f"mlx-lm cannot load {skeleton.text_config.model_type}'s layers as ptq quantizes them.")
+        _check_rope(skeleton)
+        self.is_rehearsed = has_mlx_lm()
+        if model_type not in TESTED and not self.is_rehearsed:
+            raise PtqError(f"ptq must try a {model_type} model in mlx-lm first. Run `pip install 'mlx[cpu]' mlx-lm`.")
 
     def _holds_offsets(self, scheme: Scheme) -> bool:
         """An offset is a zero point times a scale, rounded to the model's dtype."""
@@ -99,14 +150,22 @@ class Mlx(Repacker):
         return {"mlx-lm": None}
 
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        model_type = skeleton.model.config.model_type
-        untested = (
-            f"mlx-lm has not been run on ptq's files of a {model_type} model. Try the result before you rely on it."
-        )
-        return {"mlx-lm": [] if model_type in TESTED else [untested]}
+        conditions = []
+        if context := _claimed_context(skeleton):
+            conditions.append(
+                f"The file claims a context of {context:,} tokens, as mlx-lm ignores this sliding window."
+            )
+        if "long_factor" in rope_settings(skeleton.text_config):
+            conditions.append("mlx-lm takes the long rope factors for any text, as validation does.")
+        return {"mlx-lm": conditions}
+
+    def check_rehearsal(self, solved: SolvedModel) -> None:
+        check_in_mlx_lm(solved.folder, self.read_back(solved, CPU))
 
     def write(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
+        if solved.checkpoint and "long_factor" in rope_settings(skeleton.text_config):
+            raise MisfitError("mlx-lm takes the long rope factors for any text, which was not validated", "")
         layouts = {
             name: (_group_size(scheme, solved.shape_of(name)[1]), scheme.weights.element.bits)
             for name, scheme in solved.schemes.items()
@@ -123,5 +182,5 @@ class Mlx(Repacker):
         ((usual, _),) = Counter(layouts[name] for name in experts or layouts).most_common(1)
         own = {skeleton.stored_name(name): settings(layout) for name, layout in layouts.items() if layout != usual}
         quantization = settings(usual) | own
-        config = _aliases(skeleton) | _rope_settings(skeleton.source.config) | {"quantization": quantization}
+        config = _settings(skeleton) | {"quantization": quantization}
         write_checkpoint(solved, solved.folder, encode, config, rearrange=stack_experts)

@@ -1,20 +1,27 @@
 """The output folder. Work goes on in a hidden folder inside it, and is published only when it is complete."""
 
-import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from ptq.export.replacing import (
+    OTHER_FOLDER,
+    check_keeps_mixes,
+    check_names_are_free,
+    check_replaceable,
+    check_spares_source,
+    own_files,
+)
+from ptq.formats.file_names import REPORT_FILES
 from ptq.formats.gguf_types import GGUF_FILE_NAMES
 from ptq.util.errors import PtqError
-from ptq.util.files import WORK_FOLDER, escapes_folder, visible_files, write_json
+from ptq.util.files import WORK_FOLDER, escapes_folder, read_json, visible_files, write_json
 from ptq.util.progress import note
 from ptq.util.text import examples, format_size
 
@@ -23,19 +30,16 @@ if TYPE_CHECKING:  # the command line checks the folder before it imports torch
 
 SHARD_PATTERN = "model-*.safetensors"
 LOCK = ".lock"
-PUBLISHING = ".moving.json"  # lists the files that are on their way out of the work folder
+PUBLISHING = ".moving.json"
 # What a runtime opens. It is published last, so that an unfinished folder does not load.
 ENTRY_FILES = ("config.json", "genai_config.json", *GGUF_FILE_NAMES)
-CHECKPOINT_FILE = re.compile(r"(pytorch_)?model([-.]\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|\.data)?")
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """A checkpoint's own shards and index, and no other file that happens to lie beside them."""
-    return [path for path in folder.iterdir() if CHECKPOINT_FILE.fullmatch(path.name) or path.name in GGUF_FILE_NAMES]
+class Move(NamedTuple):
+    """What PUBLISHING holds."""
 
-
-def _has_entry_file(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ENTRY_FILES)
+    new: list[str]  # on their way out of the work folder, in this order
+    old: list[str]  # of the result that they replace
 
 
 def result_files(work: Path, with_shards: bool) -> list[str]:
@@ -43,31 +47,19 @@ def result_files(work: Path, with_shards: bool) -> list[str]:
     return [name for name in visible_files(work) if with_shards or not fnmatchcase(name, SHARD_PATTERN)]
 
 
-def _check_replaceable(folder: Path, overwrite: bool) -> None:
-    is_empty = all(path.name.startswith(".") for path in folder.iterdir())
-    was_publishing = (folder / WORK_FOLDER / PUBLISHING).exists() and not _has_entry_file(folder)
-    if is_empty or was_publishing:
-        return
-    if not overwrite:
-        raise PtqError(f"{folder} is not empty. Choose another folder with -o, or pass --overwrite.")
-    if not (_has_entry_file(folder) and _weight_files(folder)):
-        raise PtqError(f"{folder} holds files but no checkpoint, so ptq will not overwrite it. Choose another.")
+def has_shards(work: Path) -> bool:
+    return any(work.glob(SHARD_PATTERN))
 
 
-def _check_spares_source(folder: Path, source: "Source") -> None:
-    if source.origin.folder is None:
-        return
-    output = folder.resolve()
-    source_folder = source.origin.folder.resolve()
-    if output == source_folder:
-        raise PtqError(f"{folder} is the source model, which ptq never changes. Choose another folder with -o.")
-    for path in source.paths():
-        is_linked_into = path.is_relative_to(output) and not path.is_relative_to(source_folder)
-        if path.parent == output or is_linked_into:
-            raise PtqError(
-                f"{source.name} takes {path.name} from {folder}, and ptq never changes a source. "
-                "Choose another folder with -o."
-            )
+def _unfinished_move(work: Path) -> Move | None:
+    """Of a run that was stopped while it was publishing."""
+    try:
+        move = Move(**read_json(work / PUBLISHING))
+        if any(map(escapes_folder, move.new + move.old)):
+            return None
+    except (OSError, PtqError, TypeError):
+        return None
+    return move if not move.new or (work / move.new[-1]).exists() else None
 
 
 def _nearest_existing(folder: Path) -> Path:
@@ -80,13 +72,18 @@ def check_output_folder(folder: Path, overwrite: bool) -> None:
     nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise PtqError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another with -o.")
-    if folder.exists():
-        _check_replaceable(folder, overwrite)
+    if (folder / WORK_FOLDER).is_symlink():
+        raise PtqError(f"{folder / WORK_FOLDER} is a link, and ptq would empty what it leads to. {OTHER_FOLDER}")
+    if not _unfinished_move(folder / WORK_FOLDER):
+        check_replaceable(folder, overwrite)
 
 
-def check_output(folder: Path, source: "Source", overwrite: bool, bytes_to_write: int) -> None:
-    _check_spares_source(folder, source)
+def check_output(folder: Path, source: "Source", model_file: str | None, overwrite: bool, bytes_to_write: int) -> None:
+    check_spares_source(folder, source)
     check_output_folder(folder, overwrite)
+    if not _unfinished_move(folder / WORK_FOLDER):
+        check_keeps_mixes(folder, source, model_file)
+        check_names_are_free(folder, filter(None, [model_file, *REPORT_FILES, *source.assets().copied]))
     already_written = sum(path.stat().st_size for path in (folder / WORK_FOLDER).glob(SHARD_PATTERN))
     needed = bytes_to_write - already_written
     free = shutil.disk_usage(_nearest_existing(folder)).free
@@ -97,48 +94,49 @@ def check_output(folder: Path, source: "Source", overwrite: bool, bytes_to_write
         )
 
 
-def clear_work(work: Path) -> None:
+def clear_work(work: Path, keep: tuple[str, ...] = (PUBLISHING,)) -> None:
     for path in work.iterdir():
         if path.is_dir():
             shutil.rmtree(path)
-        elif path.name != LOCK:
+        elif path.name not in (LOCK, *keep):
             path.unlink()
 
 
-def _publish(work: Path, folder: Path, with_shards: bool) -> None:
-    names = sorted(result_files(work, with_shards), key=lambda name: name in ENTRY_FILES)
-    write_json(work / PUBLISHING, names)
-    for path in (*(folder / name for name in ENTRY_FILES), *_weight_files(folder)):
-        path.unlink(missing_ok=True)
+def _remove(folder: Path, names: list[str]) -> None:
     for name in names:
+        (folder / name).unlink(missing_ok=True)
+        if "/" in name:
+            with suppress(OSError):  # unless it is empty now
+                (folder / name).parent.rmdir()
+
+
+def _publish(work: Path, folder: Path, with_shards: bool, overwrite: bool) -> None:
+    new = sorted(result_files(work, with_shards), key=lambda name: name in ENTRY_FILES)
+    check_output_folder(folder, overwrite)  # again, as hours may have passed
+    check_names_are_free(folder, new)
+    own = own_files(folder)
+    old = [name for name in own if name in new or not name.endswith(".gguf")]
+    old.sort(key=lambda name: name not in ENTRY_FILES)
+    write_json(work / PUBLISHING, Move(new, old)._asdict())
+    _remove(folder, old)
+    for name in new:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (work / name).replace(folder / name)
-    clear_work(work)
-    if others := [name for name in visible_files(folder) if name not in names]:
-        note(f"{folder} still holds files from before, which a loader may pick up: {examples(others)}.")
-
-
-def _names_being_published(work: Path) -> list[str]:
-    """None if the list is damaged. The files that were moved are then made again."""
-    try:
-        names = json.loads((work / PUBLISHING).read_bytes())
-    except ValueError:
-        return []
-    return [name for name in map(str, names) if not escapes_folder(name)] if isinstance(names, list) else []
+    clear_work(work, keep=())
+    if others := [name for name in visible_files(folder) if name not in (*new, *own)]:
+        note(f"{folder} also holds files that ptq did not write, which an upload would publish: {examples(others)}.")
 
 
 def _undo_publishing(work: Path, folder: Path) -> None:
-    """For a run that was stopped while it was moving its files."""
-    if not (work / PUBLISHING).exists():
+    move = _unfinished_move(work)
+    if move is None:
+        (work / PUBLISHING).unlink(missing_ok=True)
         return
-    if not _has_entry_file(folder):
-        for name in _names_being_published(work):
-            if not (work / name).exists() and (folder / name).exists():
-                (folder / name).replace(work / name)
-        for path in _weight_files(folder):  # of the checkpoint that it was replacing
-            path.unlink()
-    if not visible_files(folder):
-        (work / PUBLISHING).unlink()
+    for name in move.new:
+        if not (work / name).exists() and (folder / name).exists():
+            (folder / name).replace(work / name)
+    _remove(folder, move.old)
+    write_json(work / PUBLISHING, Move([], [])._asdict())  # the folder is still this run's
 
 
 def _lock(work: Path) -> FileLock:
@@ -150,16 +148,28 @@ def _lock(work: Path) -> FileLock:
     except Timeout as error:
         raise PtqError(f"Another run is writing to {folder}. Wait for it, or choose another folder with -o.") from error
     except OSError as error:
-        raise PtqError(f"Cannot write to {folder} ({error.strerror}). Choose another folder with -o.") from error
+        raise PtqError(f"Cannot write to {folder} ({error.strerror}). {OTHER_FOLDER}") from error
     return lock
 
 
 def _holds_work(work: Path) -> bool:
-    return _has_entry_file(work) or any(work.glob("*.safetensors"))
+    return any((work / name).exists() for name in ENTRY_FILES) or any(work.glob("*.safetensors"))
+
+
+def _unlock(lock: FileLock, work: Path) -> None:
+    """Windows cannot delete a lock's file while it is held."""
+    is_spent = not _holds_work(work)
+    if is_spent:
+        clear_work(work, keep=())
+    lock.release()
+    if is_spent:
+        with suppress(OSError):  # unless another run has moved in
+            (work / LOCK).unlink(missing_ok=True)
+            work.rmdir()
 
 
 @contextmanager
-def staged_output(folder: Path, with_shards: bool = True) -> Iterator[Path]:
+def staged_output(folder: Path, overwrite: bool, with_shards: bool = True) -> Iterator[Path]:
     """Yields the work folder, as any earlier run left it. It outlives a failure if it holds any work."""
     work = folder / WORK_FOLDER
     is_new = not folder.exists()
@@ -167,14 +177,12 @@ def staged_output(folder: Path, with_shards: bool = True) -> Iterator[Path]:
     try:
         _undo_publishing(work, folder)
         yield work
-        _publish(work, folder, with_shards)
+        _publish(work, folder, with_shards, overwrite)
     except KeyboardInterrupt:
         if _holds_work(work):
             note("\nThe finished work is kept. Repeat the command to go on from it.")
         raise
     finally:
-        if not _holds_work(work):
-            shutil.rmtree(work, ignore_errors=True)
-        lock.release()
+        _unlock(lock, work)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()

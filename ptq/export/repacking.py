@@ -87,7 +87,7 @@ def write_checkpoint(
     write_json(
         folder / "model.safetensors.index.json", {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     )
-    copy_assets(skeleton.source, folder, skeleton.source.assets().copied)
+    copy_assets(skeleton.source, folder)
     write_json(folder / "config.json", config_to_write(skeleton) | config)
 
 

@@ -20,7 +20,7 @@ from ptq.formats.w4a8 import served_weight
 from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.folds import is_matrix
 from ptq.model.linears import expert_owners, weight_of
-from ptq.model.skeleton import Skeleton
+from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import index_files, read_headers, read_tensors
 from ptq.util.devices import synchronize
@@ -176,13 +176,7 @@ def restore_block(
 
 def duplicate_tied_keys(skeleton: Skeleton) -> list[str]:
     """A second copy of a tied weight would stop transformers from loading a compressed model."""
-    duplicates = []
-    for copy, original in skeleton.tied.items():
-        if copy in skeleton.keys and original in skeleton.keys:
-            keys = [skeleton.keys[copy], skeleton.keys[original]]
-            if torch.equal(*skeleton.source.read(keys).values()):
-                duplicates.append(keys[0])
-    return duplicates
+    return [pair[0] for pair in stored_twice(skeleton) if torch.equal(*skeleton.source.read(pair).values())]
 
 
 def outside_shard(skeleton: Skeleton, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:

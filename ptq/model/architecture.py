@@ -87,8 +87,28 @@ def replace_conv1d(model: Any) -> frozenset[str]:
 
 
 def position_limit(model: Any) -> int | None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None  # some write -1 for none
+    """Scaled rotary embeddings reach further than a config may say."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if not limit or limit < 0:  # some write -1 for none
+        return None
+    rope = rope_settings(config)
+    if rope.get("rope_type") in ("yarn", "linear", "dynamic") and rope.get("factor"):
+        return max(limit, int(rope["factor"] * (rope.get("original_max_position_embeddings") or limit)))
+    return limit
+
+
+def rope_settings(config: Any) -> dict[str, Any]:
+    """Of the layers that attend to everything, if the others have their own."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("full_attention", rope) or {}
+
+
+def sliding_window(config: Any) -> int | None:
+    """None unless some layers have one that a text could exceed."""
+    window = getattr(config, "sliding_window", None)
+    is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return window if window and is_used and window < config.max_position_embeddings else None
 
 
 def choose_seq_len(model: Any, request: int | None, default: int) -> int:

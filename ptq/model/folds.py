@@ -1,7 +1,7 @@
 """Folds: scaling a layer's input channels at no cost, by scaling the rows of the module that produces them."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -119,6 +119,8 @@ def _trace_fold(
     marked_inputs: dict[str, Tensor] = {}
 
     def record_and_undo(consumer: str, x: Tensor) -> Tensor:
+        if x.shape != inputs[consumer].shape:  # another call of a layer that runs twice
+            return x
         marked_inputs[consumer] = x
         return inputs[consumer]  # so that the change goes no further
 
@@ -176,9 +178,10 @@ def find_folds(probe: nn.Module, call: BlockCall) -> list[Fold]:
         else:
             continue
         for offset, rows in attempts:
-            fold = _trace_fold(probe, call, inputs, name, offset, rows.to(expected.device))
-            if fold and _keeps_output(probe, call, expected, fold):
-                folds.append(fold)
-                break
+            with suppress(RuntimeError):  # a model that trips over the marks loses only this fold
+                fold = _trace_fold(probe, call, inputs, name, offset, rows.to(expected.device))
+                if fold and _keeps_output(probe, call, expected, fold):
+                    folds.append(fold)
+                    break
     running_order = list(inputs)
     return sorted(folds, key=lambda fold: running_order.index(fold.consumers[0]))

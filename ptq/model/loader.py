@@ -45,7 +45,10 @@ def assign(model: nn.Module, name: str, value: Tensor) -> None:
 
 def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, pinned: bool) -> None:
     source = skeleton.source
-    keys = {name: skeleton.keys[name] for name in empty if skeleton.keys.get(name) in source.headers}
+    # A block that shares another's weights gets a copy of them.
+    shared = {copy: original for copy, original in skeleton.tied.items() if copy in empty and original not in empty}
+    stored = {name: skeleton.keys.get(name) or skeleton.keys.get(shared.get(name, "")) for name in empty}
+    keys = {name: key for name, key in stored.items() if key and key in source.headers}
     tensors = source.read(keys.values())
     kept_in_float32 = skeleton.model._get_dtype_plan(skeleton.dtype)
     for name, key in keys.items():

@@ -55,6 +55,11 @@ class Skeleton:
         """Each parameter that is tied to another, and that other."""
         return dict(self.model.all_tied_weights_keys or {})
 
+    @property
+    def shared(self) -> set[str]:
+        """The parameters on either side of a tie."""
+        return {*self.tied, *self.tied.values()}
+
     @cached_property
     def head_name(self) -> str | None:
         head = self.model.get_output_embeddings()
@@ -145,15 +150,28 @@ def with_untied_head(skeleton: Skeleton) -> Skeleton:
     return replace(build_skeleton(UntiedSource(skeleton.source, copies), skeleton.dtype), kept=skeleton.kept)
 
 
+def stored_twice(skeleton: Skeleton) -> list[tuple[str, str]]:
+    """The keys of each tied pair of which the checkpoint holds both: the copy's, then the original's."""
+    keys = skeleton.keys
+    return [(keys[copy], keys[original]) for copy, original in skeleton.tied.items() if {copy, original} <= keys.keys()]
+
+
+def with_own_head(skeleton: Skeleton) -> Skeleton:
+    """transformers does not tie a head that is stored with other values, whatever the config says. Others would."""
+    source = skeleton.source
+    if not source.is_fetched or all(torch.equal(*source.read(pair).values()) for pair in stored_twice(skeleton)):
+        return skeleton
+    return with_untied_head(skeleton)
+
+
 def check_complete(skeleton: Skeleton) -> None:
     """For an unquantized model. A missing or misshapen tensor should not surface an hour into the run."""
-    tied = {*skeleton.tied, *skeleton.tied.values()}
     for name, parameter in skeleton.model.named_parameters():
         key = skeleton.keys.get(name, "")
         header = skeleton.source.headers.get(key)
         if header is None:
             # One converted tensor can fill several parameters, so with any, loading is left to tell.
-            if name not in tied and not skeleton.converted:
+            if name not in skeleton.shared and not skeleton.converted:
                 raise PtqError(f"{skeleton.source.name} has no tensor for {name}. The checkpoint is incomplete.")
         elif skeleton.oriented(name, header).shape != parameter.shape:
             raise PtqError(

@@ -25,6 +25,7 @@ from ptq.planning.text_size import LONG_SEQ_LEN, self_text_of
 from ptq.util.devices import CPU
 from ptq.util.distributed import get_world_size, rank_slice
 from ptq.util.errors import PtqError
+from ptq.util.host import release_freed_memory
 from ptq.util.progress import progress
 
 ROOM_FOR_CACHING = 2.5  # times the hidden states: what the device must have free to cache within a block too
@@ -58,6 +59,8 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
             if index == finished and saves_outside_early:
                 work.save_outside(Solution())
             _advance(job, is_last=index + 1 == skeleton.depth, head_follows=bool(plan.head))
+            if plan.device == CPU:
+                release_freed_memory()
 
     work.save_outside(solve_outside_blocks(plan, streams.quantized, config))
 
@@ -78,9 +81,8 @@ def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStor
 def _can_store(plan: Plan, prefix: str, fold: Fold) -> bool:
     """Not if it changes a weight that other blocks share, or that transformers builds from the stored ones."""
     skeleton = plan.skeleton
-    shared = {*skeleton.tied, *skeleton.tied.values()}
     names = [f"{prefix}{module}.weight" for module in (fold.producer, *fold.consumers)]
-    return all(name in skeleton.keys and name not in shared for name in names)
+    return all(name in skeleton.keys and name not in skeleton.shared for name in names)
 
 
 def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, streams: Streams) -> BlockJob:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ptq.export.output_folder import SHARD_PATTERN, clear_work
+from ptq.export.output_folder import clear_work, has_shards
 from ptq.pipeline.sequences import Sequences, gather_sequences
 from ptq.pipeline.work import count_finished_blocks, drop_damaged_work
 from ptq.planning.plan import Plan
@@ -24,7 +24,7 @@ from ptq.version import __version__
 STATE = ".state.json"
 STATE_VERSION = 2
 CANNOT_CHANGE_A_TENSOR = ("validate", "eval_dataset", "max_kl", "tensor_parallel")
-COMPARED_BY_THEIR_EFFECT = ("dataset", "datasets", "calibration", "max_memory")
+COMPARED_BY_THEIR_EFFECT = ("dataset", "datasets", "chat_options", "calibration", "max_memory", "base", "gguf_template")
 
 
 def tokens_digest(sequences: Sequence[Tensor]) -> str:
@@ -53,10 +53,6 @@ def _conditions(plan: Plan) -> dict[str, Any]:
     return json.loads(json.dumps(conditions))  # as they will be read back
 
 
-def _has_shards(work: Path) -> bool:
-    return any(work.glob(SHARD_PATTERN))
-
-
 def _previous_conditions(work: Path) -> dict[str, Any]:
     try:
         return read_json(work / STATE)
@@ -66,14 +62,14 @@ def _previous_conditions(work: Path) -> dict[str, Any]:
 
 def _drop_stale_work(work: Path, conditions: Mapping[str, Any], overwrite: bool) -> None:
     previous = _previous_conditions(work)
-    if not previous and _has_shards(work) and not overwrite:
+    if not previous and has_shards(work) and not overwrite:
         raise PtqError(
             f"{work.parent} holds an unfinished run whose settings are lost. Pass --overwrite to start afresh."
         )
     changed = [name for name, value in conditions.items() if name not in previous or previous[name] != value]
     if not changed:
         return
-    if _has_shards(work) and not overwrite:
+    if has_shards(work) and not overwrite:
         name = changed[0]
         what = name if name.startswith("the ") else f"{name} (it was {previous.get(name)})"
         raise PtqError(
@@ -89,14 +85,14 @@ def begin_or_resume(work: Path, plan: Plan, overwrite: bool) -> Sequences:
     conditions = _conditions(plan)
     _drop_stale_work(work, conditions, overwrite)
     drop_damaged_work(work, plan.skeleton)
-    if not _has_shards(work):
+    if not has_shards(work):
         write_json(work / STATE, conditions)  # so that sampled text is kept from its first batch
     memory_limit = plan.memory.tensor_limit(plan.device)
     sequences = gather_sequences(
         plan.original, plan.recipe, text.sequences_to_draw, text.seq_len, plan.device, memory_limit, keep_in=work
     )
     conditions["the calibration text"] = tokens_digest(sequences.calibration)
-    if _has_shards(work):
+    if has_shards(work):
         _drop_stale_work(work, conditions, overwrite)
     write_json(work / STATE, conditions)
     if finished := count_finished_blocks(work, plan.skeleton):

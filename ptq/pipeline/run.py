@@ -63,6 +63,6 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
                 outcome = tune(solved, drawn, plan.text, store, plan.device)
                 note(outcome)
                 plan = replace(plan, notes=(*plan.notes, outcome))
-            plan.exporter.write(solved)
+            plan.exporter.export(solved)
     plan.skeleton.model.to("meta")  # leaves validation the memory
     return plan

@@ -120,7 +120,8 @@ class TunableBlock(nn.Module):
             stored_name = skeleton.stored_name(prefix + module_name)
             scheme = schemes.get(prefix + module_name)
             if scheme is None:
-                if is_norm(module) and (key := skeleton.keys.get(prefix + name)):
+                key = skeleton.keys.get(prefix + name)
+                if is_norm(module) and key and prefix + name not in skeleton.shared:
                     add(name, _Norm(key, shard[key].dtype), tensors[name].shape)
                 continue
             self.bits[name] = scheme.weights.element.bits

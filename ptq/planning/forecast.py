@@ -62,7 +62,7 @@ def make_forecast(plan: Plan) -> Forecast:
 
     assets = skeleton.source.assets()
     if assets.skipped:
-        notes.append(f"Not copied, as they seem to be other weights or checkpoints: {examples(assets.skipped)}.")
+        notes.append(f"Not copied, as no runtime or licence needs them: {examples(assets.skipped)}.")
 
     device_room, host_room = memory.store_capacity(plan.device)
     spilled_to_disk = max(0, memory.stored_bytes - device_room - host_room)

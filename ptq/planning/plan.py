@@ -1,11 +1,10 @@
 """What will happen to each layer, with every refusal that can be known before a weight is read."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from ptq.calibrate.data.location import locate
+from ptq.calibrate.data.reading import check_dataset
 from ptq.calibrate.file import Calibration, read_calibration
 from ptq.export.choice import choose_exporter
 from ptq.export.exporter import Exporter
@@ -14,8 +13,8 @@ from ptq.kernels.gpu import slow_gpu_notes
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
 from ptq.model.linears import names_under
-from ptq.model.opening import open_unquantized
-from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_untied_head
+from ptq.model.opening import check_base_is_used, open_unquantized
+from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_own_head, with_untied_head
 from ptq.model.stacked_experts import stacked_experts, with_experts_split
 from ptq.model.trial import try_model
 from ptq.planning.layers import LayerPlan, ignored_modules, names_head, plan_layers
@@ -28,9 +27,11 @@ from ptq.recipe import Recipe, defaults_of, sources_of, with_overrides
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.runtime.sampling import check_can_sample
 from ptq.sources.rotation import RotatedSource
+from ptq.sources.source import ModelRef
 from ptq.util.devices import choose_device
 from ptq.util.dtypes import fastest_dtype, requested_dtype
 from ptq.util.errors import PtqError
+from ptq.util.privacy import WITHHELD
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,12 @@ class Plan:
         return name if name in self.layers.shapes and name != self.head else None
 
 
-def open_original(
-    model: Any, dtype: str, device: torch.device, trust_remote_code: bool, revision: str | None, tokenizer: Any
-) -> Skeleton:
+def open_original(ref: ModelRef, dtype: str, device: torch.device) -> Skeleton:
     """Of a model on the Hub, no weights are fetched yet."""
-    source = open_unquantized(model, trust_remote_code, revision, tokenizer)
-    skeleton = build_skeleton(source, requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device))
+    source = open_unquantized(ref)
+    check_base_is_used(ref, source)
+    compute_dtype = requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device)
+    skeleton = with_own_head(build_skeleton(source, compute_dtype))
     check_complete(skeleton)
     return skeleton
 
@@ -160,14 +161,20 @@ def with_effort(plan: Plan, effort: str) -> Plan:
     return replace(plan, recipe=recipe, method=method, text=text)
 
 
-def make_plan(
-    model: Any, recipe: Recipe, trust_remote_code: bool, revision: str | None = None, tokenizer: Any = None
-) -> Plan:
-    for dataset in (*sources_of(recipe), recipe.eval_dataset):
+def _check_text(recipe: Recipe) -> None:
+    splits = {recipe.eval_dataset: "test"} | dict.fromkeys(sources_of(recipe), "train")
+    for dataset, split in splits.items():
         if dataset and dataset != "self":
-            locate(dataset)
+            check_dataset(dataset, split)
+    for name, value in recipe.chat_options.items():
+        if f"{WITHHELD}/text-" in str(value):
+            raise PtqError(f"The record withholds the text of the chat option {name}. Give it with --chat-option.")
+
+
+def make_plan(ref: ModelRef, recipe: Recipe) -> Plan:
+    _check_text(recipe)
     device = choose_device(recipe.device)
-    skeleton = open_original(model, recipe.dtype, device, trust_remote_code, revision, tokenizer)
+    skeleton = open_original(ref, recipe.dtype, device)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     skeleton = with_experts_split(skeleton, _experts_left_stacked(skeleton, recipe, calibration))
     trial = try_model(skeleton)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import weight_count
+from ptq.model.skeleton import stored_twice
 from ptq.planning.plan import Plan
 from ptq.util.errors import PtqError
 from ptq.util.text import format_size, parse_size
@@ -33,6 +34,13 @@ def model_weight_count(plan: Plan) -> int:
     """Of all that the result holds, quantized or not."""
     headers = plan.skeleton.source.headers
     return sum(headers[key].numel() for key in plan.exporter.unquantized_bytes(plan.skeleton))
+
+
+def original_bytes(plan: Plan) -> int:
+    """Without a vision tower, or any other part that the format drops: to lose it is no saving."""
+    skeleton = plan.skeleton
+    held = {*plan.exporter.unquantized_bytes(skeleton), *(copy for copy, _ in stored_twice(skeleton))}
+    return skeleton.source.size - sum(map(skeleton.source.stored_size, skeleton.source.headers.keys() - held))
 
 
 def target_options(plan: Plan, name: str) -> list[Scheme]:

@@ -10,6 +10,7 @@ from ptq.formats.scheme import Grid
 from ptq.formats.thresholds import choose_threshold
 from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError, require
+from ptq.util.files import atomic_write
 
 LINE_STYLES = {
     "minmax": ("#000000", "-"),
@@ -44,4 +45,10 @@ def plot_histograms(path: Path, histograms: Mapping[str, Histogram], grid: Grid,
     figure.legend(loc="outside upper center", ncols=len(LINE_STYLES), title=f"Thresholds for {grid.element.name}")
     figure.supxlabel("Magnitude of the layer's input")
     figure.supylabel("Values")
-    figure.savefig(path)
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower())
+
+
+def is_plot(path: Path) -> bool:
+    """Matplotlib signs what it draws."""
+    return b"atplotlib" in path.read_bytes()

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,6 +14,7 @@ from ptq.runtime.diagnosis import Evidence
 
 AXIS_STEPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 BLOCK_LABELS = 6
+HEAD_BYTES = 1024
 
 
 class Point(NamedTuple):
@@ -62,7 +64,7 @@ def render_report(title: str, record: Mapping[str, Any], blocks_name: str, evide
         "report.html.jinja",
         title=title,
         result=record["result"],
-        remedy=phrases.remedy_lines(record["result"], record["model"], "."),
+        remedy=phrases.remedy_lines(record["result"], "MODEL", "."),
         settings=phrases.used_settings(record) | record["software"],
         evidence=evidence,
         plots=plots,
@@ -84,3 +86,9 @@ def render_comparison(result: Mapping[str, Any], evidence: Sequence[Evidence]) -
         sizes=[candidate["bytes"] / unit for candidate in candidates],
         unit=unit_name,
     )
+
+
+def is_comparison(path: Path) -> bool:
+    """Whether `render_comparison` made the file."""
+    with path.open("rb") as file:
+        return b"<title>Candidates for " in file.read(HEAD_BYTES)

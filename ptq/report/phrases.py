@@ -19,7 +19,8 @@ class Runtime(NamedTuple):
 RUNTIMES = {
     "transformers": Runtime("Stock transformers", "loads it with compressed-tensors installed, but dequantizes it"),
     "vllm": Runtime("vLLM", "takes this scheme, if it knows the architecture"),
-    "llama.cpp": Runtime("llama.cpp", "runs it, and Ollama imports it through the Modelfile"),
+    "llama.cpp": Runtime("llama.cpp", "runs it"),
+    "ollama": Runtime("Ollama", "imports it through the Modelfile"),
     "mlx-lm": Runtime("mlx-lm", "runs it"),
     "onnxruntime-genai": Runtime("onnxruntime-genai", "runs it on a CPU"),
     "onnxruntime": Runtime("ONNX Runtime", "runs it, with the KV cache as inputs and outputs"),
@@ -28,6 +29,7 @@ RUNTIMES = {
 }
 VERDICT_ADVICE = {"noticeable loss": "Check it on your own task.", "ruined": "Do not serve this model."}
 GPTQ_SETTINGS = ("track", "act_order")
+SIGNIFICANCE = 0.05
 SAMPLE_PROMPT = "Once upon a time"
 
 
@@ -53,7 +55,7 @@ def remedy_lines(result: Result, model: str, folder: str) -> list[str]:
 
 
 def used_settings(record: Result) -> dict[str, Any]:
-    settings = {name: value for name, value in record["recipe"].items() if value not in (None, (), {})}
+    settings = {name: value for name, value in record["recipe"].items() if value not in (None, [], {})}
     if record["recipe"]["damp"] is None:  # the run did not use GPTQ
         settings = {name: value for name, value in settings.items() if name not in GPTQ_SETTINGS}
     return settings
@@ -79,15 +81,21 @@ def runtime_lines(result: Result) -> list[str]:
     return lines
 
 
+def is_fit_to_serve(result: Result) -> bool:
+    return result.get("passed", True) and result.get("verdict") != "ruined"
+
+
 def run_commands(result: Result, folder: str) -> list[tuple[str, str]]:
     """What each command is for, and the command. Only for the runtimes that can serve the result."""
+    commands = _commands(result, folder)
+    return commands if is_fit_to_serve(result) else [command for command in commands if command[0] == "Try it"]
+
+
+def _commands(result: Result, folder: str) -> list[tuple[str, str]]:
     if result["file"]:
         model, modelfile = (shlex.quote(str(PurePath(folder, name))) for name in (result["file"], "Modelfile"))
-        return [
-            ("Try it", f"llama-cli -m {model}"),
-            ("Serve it", f"llama-server -m {model}"),
-            ("In Ollama", f"ollama create my-model -f {modelfile}"),
-        ]
+        in_ollama = [] if result["runtimes"]["ollama"] else [("In Ollama", f"ollama create my-model -f {modelfile}")]
+        return [("Try it", f"llama-cli -m {model}"), ("Serve it", f"llama-server -m {model}"), *in_ollama]
     runs = {runtime for runtime, obstacle in result["runtimes"].items() if not obstacle}
     commands = []
     if "mlx-lm" in runs:
@@ -177,7 +185,8 @@ def difference_lines(result: Result) -> list[str]:
         chance = "p < 0.001" if pair["p_value"] < 0.001 else f"p = {pair['p_value']:.2g}"
         if pair["dataset"] is None and (better, worse) in neighbours:
             finding = f"{better} is really closer than {worse}" if pair["is_real"] else f"{better} and {worse} are tied"
-            lines.append(f"{finding} ({chance}).")
+            is_for_want_of_text = not pair["is_real"] and pair["p_value"] < SIGNIFICANCE
+            lines.append(f"{finding} ({'on so little text' if is_for_want_of_text else chance}).")
         elif pair["dataset"] and pair["is_real"] and names.index(better) > names.index(worse):
             lines.append(f"But on {dataset_title(pair['dataset'])}, {better} is really closer than {worse} ({chance}).")
     return lines

@@ -6,13 +6,16 @@ from dataclasses import asdict
 from typing import Any
 
 from ptq.formats.shapes import weight_count
+from ptq.model.skeleton import Skeleton
 from ptq.pipeline.solution import Findings
 from ptq.pipeline.validation import Validation
 from ptq.planning.forecast import Forecast, forecast_serving
 from ptq.planning.plan import Plan
-from ptq.planning.sizes import bits_per_weight, model_weight_count
+from ptq.planning.sizes import bits_per_weight, model_weight_count, original_bytes
 from ptq.report.phrases import runtime_warnings
-from ptq.report.verdict import caveats, remedy, verdict
+from ptq.report.verdict import caveats, remedy, unseen_caveats, verdict
+from ptq.runtime.diagnosis import Passage
+from ptq.sources.source import Source
 from ptq.util.dtypes import dtype_name
 
 WORST_LAYERS = 5
@@ -32,6 +35,15 @@ def _whole_model_figures(plan: Plan, quantized: Iterable[str], tensor_bytes: int
     }
 
 
+def _passage(passage: Passage) -> dict[str, Any]:
+    return {"context": passage.context, "text": "".join(text for text, _ in passage.pieces), "kl": passage.kl}
+
+
+def _caveats(skeleton: Skeleton, validated: Validation) -> list[str]:
+    unseen = unseen_caveats(validated.variant_kls, skeleton.is_multimodal)
+    return unseen + caveats(validated.figures, skeleton.text_config.vocab_size)
+
+
 def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
     source = plan.skeleton.source
     return {
@@ -46,8 +58,9 @@ def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "layers": len(plan.layers.shapes),
         "bits_per_weight": forecast.bits_per_weight,
         **_whole_model_figures(plan, plan.layers.shapes, forecast.tensor_bytes),
-        "original_bytes": source.size,
-        "bytes": forecast.tensor_bytes,
+        "original_bytes": original_bytes(plan),
+        "bytes": forecast.tensor_bytes + plan.exporter.header_bytes(plan.skeleton, plan.layers.shapes),
+        "tensor_bytes": forecast.tensor_bytes,
         "calibration_tokens": plan.text.tokens,
         "memory_bytes": forecast.memory_bytes,
         "disk_bytes": forecast.disk_bytes,
@@ -65,7 +78,7 @@ def summarize_run(
     findings: Findings,
     validated: Validation | None,
     calibration_tokens: int,
-    tensor_bytes: int,
+    written: Source,
 ) -> dict[str, Any]:
     """Holds nothing that differs between two runs of one command."""
     layers = plan.layers
@@ -83,15 +96,17 @@ def summarize_run(
         "layers": len(quantized),
         "layers_by_type": dict(sorted(type_counts.items())),
         "bits_per_weight": bits_per_weight(plan, quantized),
-        **_whole_model_figures(plan, quantized, tensor_bytes),
-        "original_bytes": plan.skeleton.source.size,
-        "bytes": tensor_bytes,
+        **_whole_model_figures(plan, quantized, written.size),
+        "original_bytes": original_bytes(plan),
+        "bytes": written.file_bytes,
+        "tensor_bytes": written.size,
         "calibration_tokens": calibration_tokens,
         "validation": validation,
         "verdict": verdict(validation["kl"]) if validation else None,
-        "caveats": caveats(plan, validated) if validated else [],
+        "caveats": _caveats(plan.skeleton, validated) if validated else [],
         "remedy": remedy(plan, validation["kl"], calibration_tokens) if validation else None,
         "answers": validated.evidence.answers if validated else [],
+        "passages": [_passage(each) for each in validated.evidence.passages] if validated else [],
         "writes_text": plan.skeleton.is_language_model,
         "kv_cache": plan.recipe.kv_cache,
         "passed": max_kl is None or (validation is not None and validation["kl"] <= max_kl),

@@ -7,6 +7,7 @@ from ptq.report.phrases import (
     Result,
     difference_lines,
     fallback_lines,
+    is_fit_to_serve,
     mean_kl,
     other_notes,
     ranking_tables,
@@ -25,6 +26,7 @@ from ptq.util.text import counted, format_duration, format_memory, format_size
 
 SHOWN_WORST_LAYERS = 3
 SHOWN_PROMPT_CHARACTERS = 100
+SHOWN_CONTEXT = 30
 SHOWN_FAULTS = 20
 
 
@@ -101,8 +103,20 @@ def _sample_lines(result: Result) -> list[str]:
     ]
 
 
+def _passage_lines(result: Result) -> list[str]:
+    """The report is published, so passages of the user's own text are shown only here."""
+    if not result["passages"] or result["validation"]["dataset"] == "self":
+        return []
+    passages = (
+        f"  {each['context'][-SHOWN_CONTEXT:] + each['text']!r}  KL {each['kl']:.2f}" for each in result["passages"]
+    )
+    return ["", "Where it differs most:", *passages]
+
+
 def _next_commands(result: Result) -> str:
-    commands = [*run_commands(result, result["output"]), upload_command(result["output"])]
+    commands = run_commands(result, result["output"])
+    if is_fit_to_serve(result):
+        commands.append(upload_command(result["output"]))
     return _table([[f"{purpose}:", command] for purpose, command in commands], text_columns=2)
 
 
@@ -131,6 +145,7 @@ def quantize_text(model: str, result: Result) -> str:
     lines += [
         *fallback_lines(result),
         *_sample_lines(result),
+        *_passage_lines(result),
         "",
         *runtime_warnings(result["runtimes"]),
         *result["conditions"],
@@ -189,7 +204,7 @@ def inspect_text(result: Result) -> str:
         bits = f"{8 * totals['bytes'] / totals['weights']:.2f}" if totals["weights"] else ""
         rows.append([scheme, str(totals["layers"]), format_size(totals["bytes"]), bits])
     other_bytes = result["bytes"] - sum(totals["bytes"] for totals in result["schemes"].values())
-    rows.append(["not quantized", "", format_size(other_bytes), ""])
+    rows.append(["all else", "", format_size(other_bytes), ""])
     lines = [headline, "", _table(rows), ""]
     if result["validation"]:
         lines.append(f"When it was made: {_divergence(result['validation'])}")

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ptq.formats.scheme import INTEGER_BIT_WIDTHS
-from ptq.pipeline.validation import Validation
 from ptq.planning.plan import Plan
 from ptq.planning.text_size import calibration_samples
 from ptq.report.phrases import dataset_title
@@ -43,12 +42,16 @@ def text_caveats(figures: Figures, vocabulary: int) -> list[str]:
     return found
 
 
-def caveats(plan: Plan, validation: Validation) -> list[str]:
-    figures = validation.figures
-    found = [f'{where}, it is "{verdict(kl)}", at a KL of {kl:.3g}.' for where, kl in validation.variant_kls.items()]
-    found += text_caveats(figures, plan.skeleton.text_config.vocab_size)
-    if plan.skeleton.is_multimodal:
+def unseen_caveats(variant_kls: Mapping[str, float], is_multimodal: bool) -> list[str]:
+    """Of the uses that the verdict does not speak for."""
+    found = [f'{where}, it is "{verdict(kl)}", at a KL of {kl:.3g}.' for where, kl in variant_kls.items()]
+    if is_multimodal:
         found.append("No image or sound was seen, in calibration or in validation: the verdict is of text alone.")
+    return found
+
+
+def caveats(figures: Figures, vocabulary: int) -> list[str]:
+    found = text_caveats(figures, vocabulary)
     if figures["kl_standard_error"] is None:
         return [*found, "One window gives no error bar."]
     best, worst = (verdict(figures["kl"] + sign * ERROR_BAR * figures["kl_standard_error"]) for sign in (-1, 1))
@@ -100,7 +103,8 @@ def _weaknesses(plan: Plan, kl: float, calibration_tokens: int) -> list[tuple[An
 
 def remedy(plan: Plan, kl: float, calibration_tokens: int) -> dict[str, str] | None:
     """The likeliest cause of a loss, and the flags that would mend it on top of the run's record."""
-    if kl <= GOOD_ENOUGH_KL:
+    max_kl = plan.recipe.max_kl
+    if kl <= GOOD_ENOUGH_KL and (max_kl is None or kl <= max_kl):
         return None
     for holds, cause, flags in _weaknesses(plan, kl, calibration_tokens):
         if holds and flags:

@@ -49,12 +49,13 @@ def _start_of(window: Window) -> Tokens:
     return window.tokens[: answer_start or PROMPT_TOKENS].tolist()
 
 
-def choose_prompts(texts: Texts, encoder: Encoder) -> list[Tokens]:
-    """From the user's own text, if there is any."""
+def own_prompts(texts: Texts) -> list[Tokens]:
+    """From the user's text, if there is any."""
     own = [windows for name, windows in texts.items() if name != "self"]
-    starts = [_start_of(windows[index]) for index in range(PROMPTS) for windows in own if index < len(windows)]
-    if starts:
-        return starts[:PROMPTS]
+    return [_start_of(windows[index]) for index in range(PROMPTS) for windows in own if index < len(windows)][:PROMPTS]
+
+
+def built_in_prompts(encoder: Encoder) -> list[Tokens]:
     encoded = (encoder.tokenizer(prompt).input_ids for prompt in OPENINGS)
     return [encode_prompt(encoder, prompt) for prompt in QUESTIONS] if encoder.template else list(filter(None, encoded))
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,24 @@ ROLES = {
     ".lora_embedding_B": "up",
     ".lora_magnitude_vector": "magnitudes",
 }
-# Each makes an adapter something other than a product that is added to the base's own weights.
-UNMERGEABLE_SETTINGS = (
-    *("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices"),
-    *("lora_bias", "use_qalora", "use_bdlora", "arrow_config"),
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+# Any other setting that is switched on may make an adapter something else than a product added to the base's weights.
+KNOWN_SETTINGS = (
+    *(
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "inference_mode",
+    ),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "eva_config", "lora_dropout"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "unsloth_fixed"),
 )
-BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # those that leave the base's weights as they are
 VALUES_AT_ONCE = 2**20
 MERGE_IT = "Merge it with peft's merge_and_unload, and pass the result."
 
@@ -43,6 +55,8 @@ class Change:
     down: str | None = None  # A [rank, in]
     up: str | None = None  # B [out, rank]
     magnitudes: str | None = None  # DoRA's, of each output
+    token_rows: str | None = None  # of an embedding table, that were trained alone
+    token_ids: tuple[int, ...] = ()
     scaling: float = 0.0
     is_embedding: bool = False
 
@@ -52,10 +66,12 @@ def _check_mergeable(name: str, config: dict[str, Any]) -> None:
         raise PtqError(
             f"{name} holds an adapter of the type {config.get('peft_type')}, and ptq merges LoRA. {MERGE_IT}"
         )
-    for setting in filter(config.get, UNMERGEABLE_SETTINGS):
-        raise PtqError(f"{name} holds an adapter with {setting}, which ptq cannot merge. {MERGE_IT}")
-    if str(config.get("init_lora_weights")).lower().startswith(BASE_CHANGING_STARTS):
-        raise PtqError(f"{name}'s adapter was trained on a base that {config['init_lora_weights']} changed. {MERGE_IT}")
+    start = config.get("init_lora_weights", True)
+    if str(start).lower() not in PLAIN_STARTS:
+        raise PtqError(f"{name}'s adapter was trained on a base that {start} changed, or may have. {MERGE_IT}")
+    for setting, value in config.items():
+        if value and setting not in KNOWN_SETTINGS:
+            raise PtqError(f"{name} holds an adapter with {setting}, which ptq cannot merge. {MERGE_IT}")
 
 
 class Adapter:
@@ -70,23 +86,38 @@ class Adapter:
             raise PtqError(f"{name} holds an adapter's config, but no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
         self.path = path
         self.headers = read_headers(path)
+        up_keys = [key for key in self.headers if ".lora_B." in key or key.endswith("_embedding_B")]
+        has_only_products = len(self.headers) == 2 * len(up_keys)
+        if has_only_products and not any(tensor.any() for tensor in self.read(up_keys).values()):
+            raise PtqError(f"{name}'s adapter changes nothing: it is empty, or was never trained. Save it again.")
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         return read_tensors(dict.fromkeys(self.headers, self.path), keys)
 
     def _scaling(self, module: str, rank: int) -> float:
-        patterns = self.config.get("alpha_pattern") or {}
-        matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        alpha = next(matching, self.config.get("lora_alpha"))
+        try:
+            patterns = dict(self.config.get("alpha_pattern") or {})
+            matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+            alpha = next(matching, self.config.get("lora_alpha"))
+        except (re.error, TypeError, ValueError) as error:
+            raise PtqError(
+                f"alpha_pattern in {self.name}'s {ADAPTER_CONFIG} must map regular expressions to numbers ({error})."
+            ) from error
         if not isinstance(alpha, int | float):
             raise PtqError(f"{self.name}'s {ADAPTER_CONFIG} has no lora_alpha. Save the adapter again.")
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def _token_ids(self, module: str) -> tuple[int, ...]:
+        ids = self.config.get("trainable_token_indices") or ()
+        if isinstance(ids, dict):
+            ids = next((own for name, own in ids.items() if module.endswith(name)), next(iter(ids.values())))
+        return tuple(ids)
 
     def changes(self) -> dict[str, Change]:
         """By the name of the parameter, in the model that was trained."""
         changes: dict[str, Change] = {}
         for key in self.headers:
-            name = key.removeprefix(KEY_PREFIX).replace(".base_layer.", ".")
+            name = key.removeprefix(KEY_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
             ending = next((ending for ending in ROLES if name.endswith(ending)), None)
             fields: dict[str, Any] = {"replacement": key}
             if ending:
@@ -96,10 +127,19 @@ class Adapter:
                 if ROLES[ending] == "down":
                     fields |= {"scaling": self._scaling(module, len(self.headers[key]))}
                     fields |= {"is_embedding": "embedding" in ending}
+            elif name.endswith(TOKEN_ROWS):
+                module = name.removesuffix(TOKEN_ROWS)
+                name = f"{module}.weight"
+                fields = {"token_rows": key, "token_ids": self._token_ids(module)}
             changes[name] = replace(changes.get(name, Change()), **fields)
         return changes
 
-    def check_fits(self, parameter: str, change: Change, header: Tensor, is_conv1d: bool) -> None:
+    def vocabulary_size(self, changes: Sequence[Change | None]) -> int | None:
+        """Given those of the embeddings and the head. An adapter that added tokens holds all of them whole."""
+        sizes = {len(self.headers[change.replacement]) if change and change.replacement else None for change in changes}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def check_fits(self, parameter: str, change: Change, expected: torch.Size, is_conv1d: bool) -> None:
         shapes = [self.headers[change.replacement].shape] if change.replacement else []
         if change.down and change.up:
             down, up = self.headers[change.down], self.headers[change.up]
@@ -107,18 +147,25 @@ class Adapter:
             shapes.append(product[::-1] if change.is_embedding or is_conv1d else product)
         elif change.down or change.up or change.magnitudes:
             raise PtqError(f"{self.name} has only part of its adapter for {parameter}. Save the adapter again.")
+        if change.token_rows:
+            ids = change.token_ids
+            if self.headers[change.token_rows].shape != (len(ids), expected[1]) or max(ids, default=0) >= expected[0]:
+                raise PtqError(f"{self.name} trains rows that {parameter} lacks. Save it with save_embedding_layers.")
         for shape in shapes:
-            if shape != header.shape:
+            if shape != expected:
                 raise PtqError(
-                    f"{self.name}'s adapter makes {parameter} {list(shape)}, and its base has {list(header.shape)}. "
-                    f"Check the base, and whether its vocabulary was resized. {MERGE_IT}"
+                    f"{self.name}'s adapter makes {parameter} {list(shape)}, and its base has {list(expected)}. "
+                    "Check --base. If tokens were added, the adapter must hold both the embeddings and the head."
                 )
 
     def merge(self, change: Change, weight: Tensor, is_conv1d: bool) -> Tensor:
         """A new tensor like `weight`. It is summed in float32 a few rows at a time, and rounded once."""
-        tensors = self.read(filter(None, (change.replacement, change.down, change.up, change.magnitudes)))
+        keys = (change.replacement, change.down, change.up, change.magnitudes, change.token_rows)
+        tensors = self.read(filter(None, keys))
         start = tensors[change.replacement] if change.replacement else weight
         merged = start.to(weight.dtype, copy=True, memory_format=torch.contiguous_format)
+        if change.token_rows:
+            merged[list(change.token_ids)] = tensors[change.token_rows].to(weight.dtype)
         if not (change.down and change.up):
             return merged
         down = tensors[change.down].float()

@@ -1,7 +1,5 @@
 """A Hugging Face checkpoint in a local folder."""
 
-import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ptq.formats.compressed_config import is_refusal
-from ptq.sources.source import Assets, Origin, Source
+from ptq.sources.assets import Assets, find_assets
+from ptq.sources.source import Origin, Source
 from ptq.sources.weight_files import (
     INDEX_SUFFIX,
     WEIGHT_FILES,
-    WEIGHT_SUFFIXES,
     Headers,
     index_files,
     read_headers,
@@ -24,7 +22,24 @@ from ptq.sources.weight_files import (
 from ptq.util.errors import PtqError, first_line
 from ptq.util.files import WORK_FOLDER, escapes_folder, read_json
 
-MAX_ASSET_BYTES = 200 * 10**6  # several times the largest tokenizer; any larger file is taken for weights
+PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
+
+
+def with_processors_template(tokenizer: Any, source: Source) -> Any:
+    """A vision model may keep its chat template where only its processor looks."""
+    files = source.assets().copied
+    for name in filter(files.__contains__, PROCESSOR_TEMPLATES):
+        tokenizer.chat_template = tokenizer.chat_template or read_json(files[name]).get("chat_template")
+    return tokenizer
+
+
+def read_generation_config(name: str, folder: Path) -> Any | None:
+    if not (folder / "generation_config.json").exists():
+        return None
+    try:
+        return GenerationConfig.from_pretrained(folder)
+    except (OSError, ValueError, TypeError) as error:
+        raise PtqError(f"{name}'s generation_config.json is not valid ({first_line(error)}).") from error
 
 
 class FolderSource(Source):
@@ -84,51 +99,14 @@ class FolderSource(Source):
             raise PtqError(f"{self.name} has no usable tokenizer ({first_line(error)}). {remedy}") from error
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one up
             raise PtqError(f"{self.name} has no tokenizer. {remedy}")
-        return tokenizer
+        return with_processors_template(tokenizer, self)
 
     def load_generation_config(self) -> Any | None:
-        if not (self.folder / "generation_config.json").exists():
-            return None
-        try:
-            return GenerationConfig.from_pretrained(self.folder)
-        except (OSError, ValueError, TypeError) as error:
-            raise PtqError(f"{self.name}'s generation_config.json is not valid ({first_line(error)}).") from error
-
-    def module_folders(self) -> list[str]:
-        """Those of a sentence-transformers model, such as 1_Pooling. Their configs and weights belong to it."""
-        path = self.folder / "modules.json"
-        if not path.exists():
-            return []
-        try:
-            return [module["path"] for module in json.loads(path.read_bytes()) if module["path"]]
-        except (ValueError, TypeError, KeyError) as error:
-            raise PtqError(f"{path} should list modules, each with a path. Download it again.") from error
+        return read_generation_config(self.name, self.folder)
 
     def assets(self) -> Assets:
-        own = {self.folder / "config.json", *self.files.values()}
-        own |= {self.folder / f"{name}{INDEX_SUFFIX}" for name in WEIGHT_FILES}
-        modules = {self.folder / name for name in self.module_folders()}
-        copied = {}
-        skipped = []
-        for root, subfolders, files in os.walk(self.folder):
-            for name in list(subfolders):
-                path = Path(root, name)
-                is_output = (path / WORK_FOLDER).exists()  # perhaps this very run's
-                if name.startswith(".") or is_output:
-                    subfolders.remove(name)
-                elif (path / "config.json").exists() and path not in modules:
-                    subfolders.remove(name)
-                    skipped.append(f"{self._relative(path)}/")
-            for name in files:
-                path = Path(root, name)
-                if name.startswith(".") or path in own:
-                    continue
-                is_large = path.exists() and path.stat().st_size > MAX_ASSET_BYTES
-                if (is_large or name.endswith((*WEIGHT_SUFFIXES, INDEX_SUFFIX))) and path.parent not in modules:
-                    skipped.append(self._relative(path))
-                else:
-                    copied[self._relative(path)] = path
-        return Assets(dict(sorted(copied.items())), sorted(skipped))
+        indexes = [f"{name}{INDEX_SUFFIX}" for name in WEIGHT_FILES]
+        return find_assets(self.folder, {"config.json", *indexes, *map(self._relative, set(self.files.values()))})
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()

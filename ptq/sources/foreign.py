@@ -81,7 +81,10 @@ class ForeignSource(WrappedSource):
 
     def _mlx_bits(self, layer: str) -> int:
         own = self.settings.get(re.sub(r"\.experts\.\d+\.", MLX_STACK, layer))
-        return (own if isinstance(own, dict) else self.settings)["bits"]
+        bits = (own if isinstance(own, dict) else self.settings).get("bits")
+        if type(bits) is not int or not 1 <= bits <= 8:
+            raise self._unreadable(f"its config gives {layer} no bits from 1 to 8")
+        return bits
 
     def _shape(self, layer: str) -> tuple[int, int]:
         stored = {suffix: self.inner.headers[key] for suffix, key in self._keys(layer).items()}

@@ -12,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode, parse_safetensors_file_metadata, snapshot_download
 
 from ptq.sources.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ptq.sources.assets import module_folders
 from ptq.sources.folder import FolderSource
 from ptq.sources.weight_files import WEIGHT_SUFFIXES, Headers, read_headers, shard_names
 from ptq.util.errors import PtqError, first_line
@@ -32,6 +33,11 @@ HEADER_DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "C64": torch.complex64,
     "BOOL": torch.bool,
 }
 
@@ -77,8 +83,10 @@ def _download_available(repository: str, **choice: Any) -> Path:
 def download_for_plan(repository: str, revision: str | None) -> Path:
     """The snapshot's folder, which is named for its commit. An adapter comes whole."""
     snapshot = _download_available(repository, revision=revision, allow_patterns=FETCHED_FOR_A_PLAN)
-    if (snapshot / ADAPTER_CONFIG).exists() and not any((snapshot / name).exists() for name in ADAPTER_WEIGHTS):
-        _download(repository, revision=snapshot.name, allow_patterns=list(ADAPTER_WEIGHTS))
+    if (snapshot / ADAPTER_CONFIG).exists():
+        _download_available(repository, revision=snapshot.name)  # for its card and licence
+        if not any((snapshot / name).exists() for name in ADAPTER_WEIGHTS):
+            _download(repository, revision=snapshot.name, allow_patterns=list(ADAPTER_WEIGHTS))
     return snapshot
 
 
@@ -94,7 +102,7 @@ class HubSource(FolderSource):
 
     def fetch(self) -> None:
         _download_available(self.repository, revision=self.commit)
-        if modules := self.module_folders():
+        if modules := module_folders(self.folder):
             _download(self.repository, revision=self.commit, allow_patterns=[f"{name}/*" for name in modules])
         self._download_missing([self._relative(path) for path in set(self.files.values())])
 

@@ -15,6 +15,8 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from ptq.formats.file_names import is_terms
+from ptq.sources.assets import Assets, find_assets
 from ptq.sources.folder import FolderSource
 from ptq.sources.source import Origin
 from ptq.util.errors import PtqError
@@ -67,7 +69,8 @@ class MemorySource(FolderSource):
         name = model.name_or_path or type(model).__name__
         self.trust_remote_code = trust_remote_code
         self.config = self._read_config(name)
-        self.origin = Origin(name, Path(name).name)
+        loaded_from = Path(model.name_or_path).expanduser() if model.name_or_path else None
+        self.origin = Origin(name, Path(name).name, folder=loaded_from)
         self.files = {}
 
         self.parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -86,6 +89,12 @@ class MemorySource(FolderSource):
         for prefix in {self.part_of[key] for key in keys}:
             tensors |= revert_weight_conversion(self.model, dict(self.parts[prefix]))
         return {key: tensors[key].cpu().contiguous() for key in keys}
+
+    def assets(self) -> Assets:
+        """With the licence and the card of the folder that it was loaded from."""
+        folder = self.origin.folder
+        beside = find_assets(folder, ["config.json"]).copied if folder and folder.is_dir() else {}
+        return Assets(super().assets().copied | {name: path for name, path in beside.items() if is_terms(name)}, [])
 
     def load_tokenizer(self) -> Any:
         if not self.has_tokenizer:

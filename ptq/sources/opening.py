@@ -1,10 +1,12 @@
 """From a name that a user typed to the checkpoint or adapter that is stored there."""
 
+import os
 from pathlib import Path
 
 from ptq.sources.adapter import ADAPTER_CONFIG, MERGE_IT, Adapter
 from ptq.sources.folder import FolderSource
 from ptq.sources.hub import HubSource, download_for_plan
+from ptq.sources.source import ModelRef
 from ptq.sources.weight_files import INDEX_SUFFIX, WEIGHT_FILES
 from ptq.util.errors import PtqError
 from ptq.util.text import examples
@@ -50,28 +52,28 @@ def _checkpoint_in(name: str, folder: Path, commit: str | None, trust_remote_cod
     return FolderSource(name, folder, trust_remote_code)
 
 
-def open_source(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> FolderSource:
+def open_source(ref: ModelRef) -> FolderSource:
     """A checkpoint as it is stored. Call `fetch` before reading its weights."""
-    folder, commit = _find_folder(model, revision)
+    folder, commit = _find_folder(ref.model, ref.revision)
     if (folder / ADAPTER_CONFIG).exists():
-        raise PtqError(f"{model} holds an adapter, where a plain checkpoint is needed. {MERGE_IT}")
-    return _checkpoint_in(str(model), folder, commit, trust_remote_code)
+        raise PtqError(f"{ref.model} holds an adapter, where a plain checkpoint is needed. {MERGE_IT}")
+    return _checkpoint_in(str(ref.model), folder, commit, ref.trust_remote_code)
 
 
-def open_base_and_adapter(
-    model: str, trust_remote_code: bool, revision: str | None
-) -> tuple[FolderSource, Adapter | None]:
-    """As in transformers, an adapter's base is the checkpoint beside it, or else the one that its config names."""
-    folder, commit = _find_folder(model, revision)
-    adapter = Adapter(model, folder, commit) if (folder / ADAPTER_CONFIG).exists() else None
-    has_weights = any((folder / f"{name}{suffix}").exists() for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX))
+def open_base_and_adapter(ref: ModelRef) -> tuple[FolderSource, Adapter | None]:
+    """The base is `ref.base`, or else as in transformers: the checkpoint beside the adapter, or the one it names."""
+    name = os.fspath(ref.model)
+    folder, commit = _find_folder(name, ref.revision)
+    adapter = Adapter(name, folder, commit) if (folder / ADAPTER_CONFIG).exists() else None
+    if adapter and ref.base:
+        return open_source(ref.other(ref.base)), adapter
+    has_weights = any((folder / f"{file}{suffix}").exists() for file in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX))
     if adapter is None or has_weights:
-        return _checkpoint_in(model, folder, commit, trust_remote_code), adapter
+        return _checkpoint_in(name, folder, commit, ref.trust_remote_code), adapter
     base = adapter.config.get("base_model_name_or_path")
     try:
         if not base or not isinstance(base, str):
             raise PtqError("It names none.")
-        return open_source(base, trust_remote_code, adapter.config.get("revision")), adapter
+        return open_source(ModelRef(base, adapter.config.get("revision"), ref.trust_remote_code)), adapter
     except PtqError as error:
-        remedy = f"base_model_name_or_path in its {ADAPTER_CONFIG} must name that"
-        raise PtqError(f"{model} is an adapter whose base cannot be opened; {remedy}. {error}") from error
+        raise PtqError(f"{name} is an adapter whose base cannot be opened. {error} Name it with --base.") from error

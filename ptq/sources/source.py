@@ -1,18 +1,35 @@
 """The interface through which ptq reads a model."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ptq.sources.assets import Assets
 from ptq.util.files import link_chain
 
 FINGERPRINT_ROWS = 4  # of each tensor
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """A model as the user names it."""
+
+    model: Any  # a Hub id, a folder, a GGUF file, or a transformers model
+    revision: str | None = None
+    trust_remote_code: bool = False
+    tokenizer: Any = None  # of a transformers model
+    base: str | os.PathLike[str] | None = None  # for an adapter, in place of the one that it names
+
+    def other(self, model: Any) -> "ModelRef":
+        """Another model of the same command."""
+        return ModelRef(model, trust_remote_code=self.trust_remote_code, base=self.base)
 
 
 @dataclass(frozen=True)
@@ -24,14 +41,7 @@ class Origin:
     revision: str | None = None  # the commit, for a model on the Hub
     folder: Path | None = None
     weight_files: frozenset[Path] = frozenset()
-
-
-@dataclass(frozen=True)
-class Assets:
-    """A model's files other than its config and weights."""
-
-    copied: dict[str, Path] = field(default_factory=dict)  # by relative name: the tokenizer, templates, licence, code
-    skipped: list[str] = field(default_factory=list)  # other weights and checkpoints
+    base: str | None = None  # the name of an adapter's base
 
 
 class Source(ABC):
@@ -50,6 +60,15 @@ class Source(ABC):
     def size(self) -> int:
         """The bytes of all tensors, as they are stored."""
         return sum(header.nbytes for header in self.headers.values())
+
+    @property
+    def is_fetched(self) -> bool:
+        return all(path.exists() for path in self.origin.weight_files)
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the weight files, or of the tensors if they are in none. Ask after `fetch`."""
+        return sum(path.stat().st_size for path in self.origin.weight_files) or self.size
 
     def stored_size(self, key: str) -> int:
         return self.headers[key].nbytes

@@ -57,6 +57,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def object_at(content: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Empty if the JSON has anything else there."""
+    value = content.get(key)
+    return value if isinstance(value, dict) else {}
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which takes the place of `path` once it is complete and on disk."""

@@ -1,8 +1,10 @@
 """Notes and progress bars. Both go to stderr, so that stdout holds only results. No torch here."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, redirect_stderr
 from typing import Any
 
 from tqdm import tqdm
@@ -24,6 +26,11 @@ def note(message: str) -> None:
         tqdm.write(message, file=sys.stderr)  # above any live bar
     else:
         print(message, file=sys.stderr, flush=True)
+
+
+def without_notes() -> AbstractContextManager[object]:
+    """For a trial of something that will be done again."""
+    return redirect_stderr(io.StringIO())
 
 
 def progress(items: Iterable[Any] | None, label: str, total: int | None = None) -> Any:

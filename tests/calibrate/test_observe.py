@@ -15,13 +15,14 @@ from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.model.tracer import BlockTracer
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.tiny import gap, some_tokens, stock, tensors_in
 
 CPU = torch.device("cpu")
 
 
 def first_block(folder):
-    skeleton = build_skeleton(open_source(folder))
+    skeleton = build_skeleton(open_source(ModelRef(folder)))
     load_outside_blocks(skeleton, CPU)
     block, layers = load_block(skeleton, 0, CPU), names_under(skeleton.prefix(0), block_linears(skeleton))
     return skeleton, block, BlockTracer(skeleton, CPU, False).trace_next(block, layers)

@@ -36,7 +36,7 @@ def parsed(path):
 
 
 def test_the_ranking_has_stock_transformers_kl_and_copies_tie(candidates, llama):
-    tokens = some_tokens(8, 32)
+    tokens = some_tokens(40, 32)
     result = ptq.compare(candidates, llama, dataset=tokens, seq_len=32, device="cpu")
     coarse, six, copy = candidates
     assert [each["model"] for each in result["candidates"]] == [six, copy, coarse]
@@ -60,7 +60,7 @@ def test_the_original_runs_once(candidates, llama, monkeypatch):
 
 def test_the_command_prints_each_dataset_and_writes_a_page_of_text(candidates, llama, text, tmp_path):
     other = write_lines(tmp_path / "ids.jsonl", some_tokens(8, 32).tolist())
-    datasets = ["--dataset", text, "--dataset", other, "--seq-len", 32, "--windows", 8]
+    datasets = ["--dataset", text, "--dataset", other, "--seq-len", 32, "--windows", 40]
     page = tmp_path / "page.html"
     done = run("compare", *candidates, "--reference", llama, *datasets, "--report", page, "--prompt", "w1 w2")
     assert all(words in done.stdout for words in ("On text.jsonl", "On ids.jsonl", "are tied", "really closer"))
@@ -129,3 +129,10 @@ def test_several_datasets_share_the_calibration_and_are_scored_apart(llama, text
     assert ptq.quantize(llama, tmp_path / "b", record)["validation"] == result["validation"]
     assert ptq.quantize(llama, tmp_path / "c", record, dataset=text)["validation"]["dataset"] == text
     assert ptq.perplexity(llama, datasets=[text, other], seq_len=32, windows=2)["windows"] == 4
+
+
+def test_no_difference_is_called_real_on_too_little_text(candidates, llama):
+    result = ptq.compare(candidates[:2], llama, dataset=some_tokens(8, 32), seq_len=32, device="cpu")
+    (pair,) = result["differences"]
+    assert (pair["p_value"] < 0.05, pair["is_real"]) == (True, False)
+    assert any("too few" in note for note in result["notes"])

@@ -50,7 +50,6 @@ def onnxruntime_logits(folder, optimized=False, batch=1):
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # as the card advises
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)

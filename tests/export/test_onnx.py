@@ -174,3 +174,28 @@ def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, monkey
     check_tensorrt_rules(tmp_path / "out", result["layers"])
     assert gap(onnxruntime_logits(tmp_path / "out"), expected[0]) < tolerance
     assert plan is None or result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unrounded_activations")
+@pytest.mark.parametrize(
+    ("overrides", "settings"),
+    [
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}, {}),
+        ({"vocab_size": 267}, {"embeddings": "int8"}),
+    ],
+    ids=["yarn", "odd-vocabulary"],
+)
+def test_what_the_plan_accepts_the_builder_finishes(overrides, settings, tmp_path, monkeypatch):
+    source = save_tiny(tmp_path / "in", "qwen3", **overrides)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "onnx.py").write_text("raise SystemExit('A file of the user was run.')")
+    ptq.quantize(source, "out", format="onnx", method="rtn", bits=8, validate=False, **settings)
+    assert gap(genai_logits(tmp_path / "out"), ptq_logits(stock(source))) < 0.05
+
+
+@pytest.mark.slow
+def test_a_builder_that_fails_does_so_in_the_plan(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(genai, "BUILDER", "a_builder_that_fails")
+    with pytest.raises(ptq.PtqError, match="fails on a small stand-in"):
+        ptq.quantize(llama, tmp_path, format="onnx", dry_run=True)

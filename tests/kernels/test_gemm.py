@@ -198,7 +198,7 @@ def test_a_gate_in_the_epilogue(paths):
 @pytest.mark.parametrize("scheme", [*SOME[:2], *EIGHT_BIT, W1A1], ids=str)
 def test_input_gradients_are_a_dense_layers(scheme, dtype):
     layers = [random_layer(scheme, 200, 384, dtype) for _ in range(3)]
-    weights = [layer.weight.dequantize() for layer in layers]
+    weights = [served_weight(layer) for layer in layers]
     x = torch.randn(9, 384, device="cuda", dtype=dtype, requires_grad=True)
     upstream = torch.randn(9, 200, device="cuda", dtype=dtype)
     ends = torch.tensor([4, 4, 9], dtype=torch.int32, device="cuda")

@@ -19,6 +19,7 @@ from ptq.model.stream import Stream
 from ptq.model.tracer import BlockTracer
 from ptq.pipeline.block import NO_RESIDUAL
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")
@@ -28,7 +29,7 @@ PTQ_ONLY = {"gpt2", "gpt_bigcode", "falcon", "gpt_oss", "granitemoe"}
 
 def walk(folder):
     """Yields each block with its structure and the stream at its entrance, and advances through it."""
-    skeleton = with_experts_split(build_skeleton(open_source(folder)))
+    skeleton = with_experts_split(build_skeleton(open_source(ModelRef(folder))))
     load_outside_blocks(skeleton, CPU)
     stream, tracer = Stream(skeleton, [some_tokens()], CPU), BlockTracer(skeleton, CPU, with_folds=True)
     for index in range(len(skeleton.blocks)):
@@ -84,7 +85,8 @@ def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quic
     language = BASE | FAMILIES[text_family] | {"model_type": text_family}
     config = AutoConfig.for_model(family, text_config=language, vision_config=vision)
     source = save_tiny(tmp_path / "in", model=AutoModelForImageTextToText.from_config(config))
-    assert ptq.quantize(source, tmp_path / "out", **quick)["layers"] == 14
+    assert ptq.quantize(source, tmp_path / "out", **quick | {"validate": True})["layers"] == 14
+    assert all("No image" in (tmp_path / "out" / page).read_text() for page in ("README.md", "report.html"))
     model, report = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     assert gap(logits(model), logits(ptq.load(tmp_path / "out", device="cpu"))) < 1e-4

@@ -16,6 +16,7 @@ from ptq.pipeline.work import Work
 from ptq.planning.plan import make_plan
 from ptq.sources.opening import open_source
 from ptq.sources.rotation import STREAM, Rotate, RotatedSource, rotate
+from ptq.sources.source import ModelRef
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 CPU = torch.device("cpu")
@@ -24,7 +25,7 @@ ROTATABLE = (*WITH_VALUES, "glm4_moe", "deepseek_v3", "qwen3_next", "gpt_oss", "
 
 
 def untied(folder):
-    return with_untied_head(with_experts_split(build_skeleton(open_source(folder))))
+    return with_untied_head(with_experts_split(build_skeleton(open_source(ModelRef(folder)))))
 
 
 def rotation_of(folder):
@@ -168,7 +169,7 @@ def test_a_head_of_zeros_is_not_turned():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_head_learns_light_tails_of_its_own(family, device, tmp_path):
     source = save_tiny(tmp_path, family)
-    plan = make_plan(source, ptq.Recipe(device=device), trust_remote_code=False)
+    plan = make_plan(ModelRef(source), ptq.Recipe(device=device))
     learned = with_learned_rotation(plan, ActivationStore(), Work(tmp_path, plan.skeleton, plan.device)).skeleton.source
     model = load_whole_model(build_skeleton(learned), CPU)
     assert gap(logits(model), logits(stock(source))) < 1e-4

@@ -8,6 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import ptq
 from ptq.commands.inspect import inspect
 from ptq.model.opening import open_unquantized
+from ptq.sources.source import ModelRef
 from tests.test_cli import run
 from tests.tiny import gap, logits, save_tiny, stock, tensors_in
 
@@ -68,7 +69,7 @@ def test_mxfp4_experts_are_read_as_transformers_dequantizes_them(tmp_path, quick
     save_file(tensors, source / "model.safetensors")
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
     (source / "config.json").write_text(json.dumps(config))
-    assert all(x.equal(expected[key]) for key, x in open_unquantized(source).read(expected).items())
+    assert all(x.equal(expected[key]) for key, x in open_unquantized(ModelRef(source)).read(expected).items())
     result = ptq.quantize(source, tmp_path / "out", bits=8, **quick | {"validate": True})
     assert result["original_bytes"] == sum(x.nbytes for x in tensors.values())
     assert result["validation"]["kl"] < 0.01

@@ -55,8 +55,9 @@ def test_a_checkpoint_is_inspected_whole(name):
 def test_a_record_asks_for_the_released_settings(name, tmp_path):
     released = record_of(V1 / name)["result"]
     result = ptq.quantize(V1 / "source", tmp_path / "out", ptq.Recipe.from_yaml(V1 / name / "ptq.json"))
-    for key in ("layers_by_type", "bits_per_weight", "bytes", "calibration_tokens"):
+    for key in ("layers_by_type", "bits_per_weight", "calibration_tokens"):
         assert result[key] == released[key]
+    assert result["tensor_bytes"] == released["bytes"]
     assert quantization_config(tmp_path / "out") == quantization_config(V1 / name)
 
 

@@ -14,6 +14,7 @@ from ptq.runtime import sampling
 from ptq.runtime.decoding import graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from ptq.util.graphs import capture_graph
 from tests.tiny import WORDS, gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
 
@@ -22,7 +23,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def sample(folder, count=6, device="cpu", tokenizer=None, **options):
-    skeleton = build_skeleton(open_source(folder))
+    skeleton = build_skeleton(open_source(ModelRef(folder)))
     encoder = Encoder(tokenizer or tiny_tokenizer())
     requests = [sampling.SampleRequest(count, seed=0, with_documents=True)]
     return torch.stack(sampling.sample_from_model(skeleton, encoder, requests, 24, torch.device(device), **options))
@@ -62,7 +63,9 @@ def test_a_chat_model_writes_plain_documents_beside_its_chats(llama, device):
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
 def test_experts_are_sampled_packed_in_a_graph(family, tmp_path):
     source = save_tiny(tmp_path, family, dtype=torch.bfloat16)
-    sampler = SamplerModel(with_experts_split(build_skeleton(open_source(source))), torch.device("cuda"), None)
+    sampler = SamplerModel(
+        with_experts_split(build_skeleton(open_source(ModelRef(source)))), torch.device("cuda"), None
+    )
     assert sampler.notes() == ["Experts run faster packed, so the text is sampled from a copy in 8 bits."]
     model = sampler.load()
     with torch.no_grad():
@@ -96,7 +99,7 @@ def test_the_cache_is_measured():
 def test_a_model_that_does_not_fit_samples_from_a_rounded_copy(limit, bits, tolerance, device, tmp_path, monkeypatch):
     monkeypatch.setattr("ptq.runtime.sampler_model.fastest_dtype", lambda *_: torch.bfloat16)
     source = save_tiny(tmp_path, dtype=torch.bfloat16)
-    sampler = SamplerModel(build_skeleton(open_source(source)), torch.device(device), limit)
+    sampler = SamplerModel(build_skeleton(open_source(ModelRef(source))), torch.device(device), limit)
     model = sampler.load()
     widths = {each.scheme.weights.element.bits for each in model.modules() if isinstance(each, QuantizedLinear)}
     assert widths == ({bits} if bits else set())

@@ -9,6 +9,7 @@ from ptq.model.loader import load_whole_model
 from ptq.model.opening import open_runnable
 from ptq.model.skeleton import build_skeleton
 from ptq.runtime import fusion
+from ptq.sources.source import ModelRef
 
 
 class WithoutGpu(KernelLinear):
@@ -37,4 +38,4 @@ def use_pretend_kernels(monkeypatch):
 
 
 def load_unfused(folder):
-    return load_whole_model(build_skeleton(open_runnable(folder), torch.float32), torch.device("cpu"))
+    return load_whole_model(build_skeleton(open_runnable(ModelRef(folder)), torch.float32), torch.device("cpu"))

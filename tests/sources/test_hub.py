@@ -1,9 +1,13 @@
 """The Hub's real client, offline, on a cache that the test lays out."""
 
 import pytest
-from huggingface_hub import constants
+import torch
+from huggingface_hub import SafetensorsFileMetadata, TensorInfo, constants
 
 import ptq
+from ptq.sources import hub
+from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.tiny import save_tiny
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -31,3 +35,11 @@ def test_a_revision_is_taken_and_the_card_can_ask_for_it_again(revision, commit,
 def test_a_folder_has_no_revisions(llama, tmp_path):
     with pytest.raises(ptq.PtqError, match="--revision is for models on the Hub"):
         ptq.quantize(llama, tmp_path / "out", revision="v1", **QUICK)
+
+
+def test_headers_that_come_from_the_hub_keep_every_dtype(monkeypatch):
+    source = open_source(ModelRef("some/model"))
+    dtypes = {"U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BF16": torch.bfloat16}
+    entries = {name: TensorInfo(name, [2], (0, 2 * dtype.itemsize)) for name, dtype in dtypes.items()}
+    monkeypatch.setattr(hub, "parse_safetensors_file_metadata", lambda *_, **__: SafetensorsFileMetadata({}, entries))
+    assert {name: header.dtype for name, header in source._shard_headers("absent.safetensors").items()} == dtypes

@@ -109,3 +109,8 @@ def locate(dataset: str | Path) -> Location:
     elif location.delimiter or location.header is not None or location.encoding:
         raise PtqError(f"delimiter, header and encoding are for local files, and there is no file {name}.")
     return location
+
+
+def dataset_path(dataset: str) -> str:
+    """Without its options. It need not exist."""
+    return dataset if Path(dataset).expanduser().exists() else dataset.partition(",")[0]

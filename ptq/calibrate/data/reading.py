@@ -17,14 +17,16 @@ from ptq.calibrate.data.location import (
     Location,
     choose_split,
     format_suffix,
+    locate,
 )
 from ptq.calibrate.data.records import Found, Row, find_records
 from ptq.calibrate.data.text_files import read_passages, read_text
 from ptq.util.errors import PtqError, first_line, require
 from ptq.util.files import read_json, visible_files
-from ptq.util.progress import note
+from ptq.util.progress import note, without_notes
 from ptq.util.text import examples
 
+CHECKED_CHARACTERS = 1000
 NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state")
 
 
@@ -59,6 +61,8 @@ def _data_files(location: Location, usual_split: str) -> list[Path]:
             data.append(folder / name)
         else:
             skipped.append(name)
+    if not data:
+        raise PtqError(f"{folder} holds no text in a format that ptq reads: {', '.join(DATA_SUFFIXES)}, or their .gz.")
     if skipped:
         note(f"Not read from {folder}, as they are not data in a format that ptq knows: {examples(skipped)}.")
     return data
@@ -118,3 +122,13 @@ def read_records(
             yield from (Found(text, None) for text in read_passages(path, location.encoding, passage_size))
         else:
             yield from (Found(text, None) for text in read_text(path, location.encoding, text_limit))
+
+
+def check_dataset(dataset: str, usual_split: str) -> None:
+    """For a plan: reads the first record of a local dataset, so that one in no known form is refused at once."""
+    location = locate(dataset)
+    is_pipe = location.path.exists() and not (location.path.is_file() or location.path.is_dir())
+    if location.is_local and not is_pipe:
+        with without_notes(), closing(read_records(location, usual_split, CHECKED_CHARACTERS)) as records:
+            if next(records, None) is None:
+                raise PtqError(f"{dataset} holds no text. Pass a dataset that does, or --dataset self.")

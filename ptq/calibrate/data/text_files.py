@@ -5,11 +5,14 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
+from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError, first_line
 
+READ_CHARACTERS = 2**16
 MAX_RECORD_CHARACTERS = 2**25  # a long novel has a tenth as many
 
 
@@ -47,7 +50,9 @@ def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
 def read_text(path: Path, encoding: str | None, limit: int | None) -> Iterator[str]:
     """The whole file as one text, or its first `limit` characters."""
     with open_text(path, encoding) as file:
-        if text := file.read(limit or -1):
+        # `read` sets aside room for all that it is asked for.
+        pieces = iter(lambda: file.read(READ_CHARACTERS), "")
+        if text := "".join(islice(pieces, limit and ceil_div(limit, READ_CHARACTERS)))[:limit]:
             yield text
 
 

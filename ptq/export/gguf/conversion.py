@@ -10,8 +10,17 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ptq.export.gguf.architectures import ARCHITECTURES, Architecture
-from ptq.export.gguf.layout import EMBEDDING, HEAD, Layout, Placement, stored_shapes, to_metadata
-from ptq.model.architecture import head_size
+from ptq.export.gguf.layout import (
+    EMBEDDING,
+    HEAD,
+    LONG_FACTORS,
+    Layout,
+    Placement,
+    is_in_language_model,
+    stored_shapes,
+    to_metadata,
+)
+from ptq.model.architecture import head_size, rope_settings, sliding_window
 from ptq.model.skeleton import Skeleton
 from ptq.util.errors import PtqError
 
@@ -49,11 +58,6 @@ def tensor_name_map(architecture: str, depth: int) -> gguf.TensorNameMap | None:
     return gguf.get_tensor_name_map(known[architecture], depth) if architecture in known else None
 
 
-def _is_in_language_model(skeleton: Skeleton, parameter: str) -> bool:
-    decoder = skeleton.blocks_name.rpartition(".")[0]
-    return parameter.startswith((f"{decoder}.", f"{skeleton.head_name}."))
-
-
 def _interleaved(rows: int, size: int) -> Tensor:
     """Within each head, the two halves' rows take turns."""
     return torch.arange(rows).view(-1, 2, size // 2).mT.flatten()
@@ -80,8 +84,8 @@ def _place(
 def _placements(skeleton: Skeleton, architecture: Architecture) -> list[Placement]:
     name_map = tensor_name_map(architecture.name, skeleton.depth)
     assert name_map
-    shapes = {name: shape for name, shape in stored_shapes(skeleton).items() if _is_in_language_model(skeleton, name)}
-    converted = [name for name in skeleton.converted.values() if _is_in_language_model(skeleton, name)]
+    shapes = {name: shape for name, shape in stored_shapes(skeleton).items() if is_in_language_model(skeleton, name)}
+    converted = [name for name in skeleton.converted.values() if is_in_language_model(skeleton, name)]
     parameters_of = defaultdict(list)
     for parameter in (*converted, *shapes):
         known_as = skeleton.tied.get(parameter, parameter)
@@ -121,7 +125,7 @@ def _rope(config: Any, architecture: Architecture) -> tuple[dict[str, Any], dict
     """Metadata, and tables of what to divide each frequency by."""
     if not architecture.rope_types:
         return {}, {}
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rope = rope_settings(config)
     _check_rope(rope, architecture)
     kind = rope.get("rope_type", "default")
     dimensions = int(head_size(config) * rope.get("partial_rotary_factor", 1.0))
@@ -136,19 +140,9 @@ def _rope(config: Any, architecture: Architecture) -> tuple[dict[str, Any], dict
         tables["rope_freqs.weight"] = unscaled / ROPE_INIT_FUNCTIONS[kind](config)[0]
     if kind == "longrope":
         metadata["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])
-        tables["rope_factors_long.weight"] = torch.tensor(rope["long_factor"], dtype=torch.float32)
+        tables[LONG_FACTORS] = torch.tensor(rope["long_factor"], dtype=torch.float32)
         tables["rope_factors_short.weight"] = torch.tensor(rope["short_factor"], dtype=torch.float32)
     return metadata, tables
-
-
-def _conditions(config: Any, architecture: Architecture, tables: dict[str, Tensor]) -> list[str]:
-    conditions = []
-    window = getattr(config, "sliding_window", None)
-    if window and window < config.max_position_embeddings and not architecture.has_sliding_window:
-        conditions.append(f"llama.cpp ignores this model's sliding window, so it differs beyond {window:,} tokens.")
-    if "rope_factors_long.weight" in tables:
-        conditions.append("llama.cpp chooses the long or the short rope factors by its context size, not the text's.")
-    return conditions
 
 
 def listed_layout(skeleton: Skeleton) -> Layout:
@@ -157,6 +151,11 @@ def listed_layout(skeleton: Skeleton) -> Layout:
     config = skeleton.text_config
     rope_metadata, tables = _rope(config, architecture)
     settings = _sizes(config) | rope_metadata | architecture.metadata(config)
+    conditions = []
+    if (window := sliding_window(config)) and not architecture.has_sliding_window:
+        settings["context_length"] = window
+        conditions.append(f"The file claims a context of {window:,} tokens, as llama.cpp ignores this sliding window.")
+    if LONG_FACTORS in tables:
+        conditions.append("At its full context llama.cpp takes the long rope factors for any text, as validation does.")
     metadata = to_metadata({f"{architecture.name}.{key}": value for key, value in settings.items()})
-    conditions = _conditions(config, architecture, tables)
     return Layout(architecture.name, _placements(skeleton, architecture), tables, metadata, conditions)

@@ -10,15 +10,17 @@ import gguf
 import torch
 from torch import Tensor
 
-from ptq.export.exporter import TERMS, Exporter, copy_assets
+from ptq.export.exporter import Exporter, copy_assets
 from ptq.export.fused_layers import Readers, join_overlapping
 from ptq.export.gguf.conversion import listed_layout
 from ptq.export.gguf.file import GgufFile
+from ptq.export.gguf.general import general_metadata
 from ptq.export.gguf.layout import EMBEDDING, Layout, stored_shapes, to_metadata
+from ptq.export.gguf.ollama import MODELFILE, ollama_settings
 from ptq.export.gguf.repacking import as_blocks, gguf_scheme
 from ptq.export.gguf.source import GgufSource
 from ptq.export.gguf.template import template_layout
-from ptq.export.gguf.tokenizer import describe_tokenizer
+from ptq.export.gguf.tokenizer import chat_metadata, describe_tokenizer
 from ptq.export.gguf.writing import bytes_besides_parameters, write_gguf
 from ptq.export.repacking import MisfitError
 from ptq.export.shards import BLOCKS_SUFFIX, Schemes, SolvedModel, index_shards
@@ -33,7 +35,6 @@ from ptq.sources.weight_files import read_tensors
 from ptq.util.files import write_text
 from ptq.util.text import examples
 
-MODELFILE = "Modelfile"
 # What a target chooses among: at each size, the most accurate type.
 TARGET_TYPES = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 TARGET_TYPES_WITHOUT_SUPER_BLOCKS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
@@ -43,8 +44,18 @@ ACTIVATIONS = "llama.cpp also rounds the activations to 8 bits, which loses a li
 def _layout_with_tokenizer(skeleton: Skeleton) -> Layout:
     layout = listed_layout(skeleton)
     embedding = next(placement for placement in layout.placements if placement.name == EMBEDDING)
-    metadata, conditions = describe_tokenizer(skeleton.source, embedding.shape[0])
-    return replace(layout, metadata=layout.metadata | metadata, conditions=layout.conditions + conditions)
+    general = general_metadata(skeleton.source, layout)
+    metadata, conditions = describe_tokenizer(skeleton.source, embedding.shape[0], general["general.name"].value)
+    return replace(layout, metadata=general | layout.metadata | metadata, conditions=layout.conditions + conditions)
+
+
+def _templates_layout(skeleton: Skeleton, template: str) -> Layout:
+    """How to chat and when to stop are the model's own, as a fine-tune may change those alone."""
+    layout = template_layout(skeleton, template)
+    if "tokenizer.ggml.tokens" not in layout.metadata:
+        return layout
+    tokens = layout.metadata["tokenizer.ggml.tokens"].value
+    return replace(layout, metadata=layout.metadata | chat_metadata(skeleton.source, len(tokens)))
 
 
 class Gguf(Exporter):
@@ -53,7 +64,8 @@ class Gguf(Exporter):
 
     def __init__(self, skeleton: Skeleton, mix: str | None, template: str | None) -> None:
         """`mix` is None under a target, and for a finished checkpoint of several types."""
-        self.layout = template_layout(skeleton, template) if template else _layout_with_tokenizer(skeleton)
+        self.layout = _templates_layout(skeleton, template) if template else _layout_with_tokenizer(skeleton)
+        self.ollama = ollama_settings(skeleton.source)
         self.mix = mix
         self.model_file: str = gguf_file_name(mix)
         placed = self.layout.parameters
@@ -105,10 +117,10 @@ class Gguf(Exporter):
     def obstacles(
         self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
     ) -> dict[str, str | None]:
-        return {"llama.cpp": None}
+        return {"llama.cpp": None, "ollama": self.ollama.obstacle}
 
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        return {"llama.cpp": [*self.layout.conditions, ACTIVATIONS]}
+        return {"llama.cpp": [*self.layout.conditions, ACTIVATIONS], "ollama": self.ollama.conditions}
 
     def _file_type(self, schemes: Schemes) -> int:
         """Under a target, that of the first mix of the commonest type."""
@@ -139,8 +151,9 @@ class Gguf(Exporter):
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
         write_gguf(solved.folder / self.model_file, self.layout, to_metadata(extra), schemes, read)
-        write_text(solved.folder / MODELFILE, f"FROM ./{self.model_file}\n")
-        copy_assets(skeleton.source, solved.folder, filter(TERMS.fullmatch, skeleton.source.assets().copied))
+        if not self.ollama.obstacle:
+            write_text(solved.folder / MODELFILE, f"FROM ./{self.model_file}\n{self.ollama.instructions}")
+        copy_assets(skeleton.source, solved.folder, only_terms=True)
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         return GgufSource(GgufFile(solved.folder / self.model_file), solved.skeleton, self.layout, device)

@@ -1,16 +1,16 @@
 """Read any tool's GGUF file."""
 
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, ReaderTensor
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from ptq.export.gguf.layout import Metadata
+from ptq.export.gguf.header import read_header
 from ptq.formats.gguf_blocks import dequantize_blocks
 from ptq.formats.gguf_types import GGUF_TYPES
 from ptq.util.errors import PtqError, first_line
@@ -22,25 +22,18 @@ FLOAT_TYPES = {
 }
 
 
-def shape_of(tensor: ReaderTensor) -> tuple[int, ...]:
-    """In torch's order, which is the reverse of the file's."""
-    return tuple(map(int, reversed(tensor.shape)))
-
-
 class GgufFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.reader = gguf.GGUFReader(path)
-        except (ValueError, IndexError, KeyError, OverflowError) as error:
-            raise PtqError(f"{path} is truncated, or is no GGUF file ({first_line(error)}). Copy it again.") from error
-        self.tensors = {tensor.name: tensor for tensor in self.reader.tensors}
-        if (self.value("split.count") or 1) > 1:
+            self.metadata, self.tensors = read_header(np.memmap(path, mode="r").data)
+        except ValueError as error:
+            raise PtqError(f"{path} is damaged, or is no GGUF file: {first_line(error)}. Copy it again.") from error
+        if self.value("split.count") not in (None, 0, 1):
             raise PtqError(f"{path} is one part of a model. Join the parts with `llama-gguf-split --merge`.")
 
     def value(self, key: str) -> Any:
-        field = self.reader.get_field(key)
-        return field.contents() if field else None
+        return self.metadata[key].value if key in self.metadata else None
 
     @property
     def architecture(self) -> str:
@@ -48,28 +41,19 @@ class GgufFile:
 
     @property
     def tensor_bytes(self) -> int:
-        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
-
-    def metadata(self) -> Metadata:
-        found = {}
-        for key, field in self.reader.fields.items():
-            if not key.startswith("GGUF."):  # which the reader makes of the file's first bytes
-                item_type = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
-                found[key] = GGUFValue(field.contents(), field.types[0], item_type)
-        return found
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def stored_rows(self, name: str) -> Tensor:
-        """[rows, bytes of a row], mapped from the file. A vector has a row for each value."""
+        """[rows, bytes of a row]. A vector has a row for each value. Its pages are released along with it."""
         tensor = self.tensors[name]
-        shape = shape_of(tensor)
-        with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
-            data = torch.from_numpy(tensor.data).flatten().view(torch.uint8)
-        return data.view(math.prod(shape[:-1]) if len(shape) > 1 else shape[0], -1)
+        data = torch.from_numpy(np.memmap(self.path, np.uint8, "c", tensor.start, tensor.nbytes))
+        is_vector = len(tensor.shape) == 1 and tensor.kind in FLOAT_TYPES
+        return data.view(tensor.shape[0] if is_vector else math.prod(tensor.shape[:-1]), -1)
 
     def dequantize(self, name: str, rows: Tensor | slice, device: torch.device) -> Tensor:
         """Some of `stored_rows`, as floats."""
         stored = self.stored_rows(name)[rows]
-        kind = self.tensors[name].tensor_type
+        kind = self.tensors[name].kind
         if kind in FLOAT_TYPES:
             return stored.view(FLOAT_TYPES[kind]).to(device)
         if kind.name.lower() in GGUF_TYPES:

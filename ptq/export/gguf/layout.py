@@ -11,6 +11,7 @@ from ptq.model.skeleton import Skeleton
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
+LONG_FACTORS = "rope_factors_long.weight"
 
 Metadata = dict[str, GGUFValue]
 
@@ -42,6 +43,16 @@ class Layout:
     @property
     def parameters(self) -> set[str]:
         return {name for placement in self.placements for name in placement.parameters}
+
+
+def block_of(name: str, blocks_name: str) -> int | None:
+    """The number of the block that a tensor is in."""
+    return int(name.removeprefix(f"{blocks_name}.").partition(".")[0]) if name.startswith(f"{blocks_name}.") else None
+
+
+def is_in_language_model(skeleton: Skeleton, parameter: str) -> bool:
+    decoder = skeleton.blocks_name.rpartition(".")[0]
+    return parameter.startswith((f"{decoder}.", f"{skeleton.head_name}."))
 
 
 def stored_shapes(skeleton: Skeleton) -> dict[str, tuple[int, ...]]:

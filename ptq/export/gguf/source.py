@@ -5,16 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptq.export.gguf.conversion import listed_layout
-from ptq.export.gguf.file import GgufFile, shape_of
-from ptq.export.gguf.layout import EMBEDDING, HEAD, Layout, Placement
+from ptq.export.gguf.file import GgufFile
+from ptq.export.gguf.layout import EMBEDDING, HEAD, LONG_FACTORS, Layout, Placement
 from ptq.export.gguf.template import template_layout
+from ptq.model.architecture import rope_settings
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import WrappedSource
+from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
 
 ROWS_AT_ONCE = 2**13  # dequantizing takes several times the room of its result
@@ -28,7 +31,7 @@ def _placements_in(file: GgufFile, skeleton: Skeleton, layout: Layout) -> dict[s
     if HEAD in file.tensors and f"{skeleton.head_name}.weight" in skeleton.tied and EMBEDDING in placements:
         placements[HEAD] = replace(placements[EMBEDDING], name=HEAD, parameters=(f"{skeleton.head_name}.weight",))
     for name in {EMBEDDING, HEAD} & placements.keys() & file.tensors.keys():
-        rows = shape_of(file.tensors[name])[0]
+        rows = file.tensors[name].shape[0]
         if rows != placements[name].shape[0] and rows >= len(skeleton.source.load_tokenizer()):
             placements[name] = replace(
                 placements[name], shape=(rows, *placements[name].shape[1:]), rows=torch.arange(rows)
@@ -42,8 +45,12 @@ def _difference(file: GgufFile, layout: Layout, placements: dict[str, Placement]
     for name in sorted(file.tensors.keys() ^ {*placements, *layout.constants}):
         return f"it has {name}" if name in file.tensors else f"it lacks {name}"
     for name, placement in placements.items():
-        if (shape := shape_of(file.tensors[name])) != placement.shape:
+        if (shape := file.tensors[name].shape) != placement.shape:
             return f"{name} is {list(shape)}, not {list(placement.shape)}"
+    for name, expected_values in layout.constants.items():
+        values = file.dequantize(name, slice(None), CPU).float().flatten()
+        if len(values) != expected_values.numel() or not values.allclose(expected_values.float().flatten(), rtol=1e-4):
+            return f"its {name}, which ptq cannot follow back into the model, has other values"
     for key, expected in layout.metadata.items():
         if key.startswith(f"{layout.architecture}.") and not key.endswith(FREE_SETTINGS):
             value = file.value(key)
@@ -58,8 +65,8 @@ class GgufSource(WrappedSource):
         super().__init__(skeleton.source)
         placements = _placements_in(file, skeleton, layout)
         if difference := _difference(file, layout, placements):
-            raise PtqError(f"{file.path} is not a GGUF of {skeleton.source.name}: {difference}. Check --reference.")
-        self.origin = replace(self.origin, name=str(file.path))
+            raise PtqError(f"{file.path} is not a GGUF of {skeleton.source.name}: {difference}. Check the reference.")
+        self.origin = replace(self.origin, name=str(file.path), weight_files=frozenset([file.path]))
         self.file = file
         self.skeleton = skeleton
         self.device = device
@@ -75,6 +82,13 @@ class GgufSource(WrappedSource):
                 self.headers = self.headers | {key: self.headers[skeleton.keys[original]]}
             elif copy in skeleton.keys and original in self.placements_of:
                 self.parameter_of[skeleton.keys[copy]] = original
+
+    def load_config(self) -> Any:
+        config = self.inner.load_config()
+        if LONG_FACTORS in self.file.tensors:  # llama.cpp chooses by its context's size, and not by the text's
+            rope = rope_settings(config.get_text_config())
+            rope["short_factor"] = rope["long_factor"]
+        return config
 
     @property
     def size(self) -> int:
@@ -104,7 +118,7 @@ class GgufSource(WrappedSource):
         return self.skeleton.oriented(parameter, values)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """In float32. What the file has no place for, such as a vision tower, is the original's."""
+        """In float32. A vision tower is the original's, and so is what the file is known to hold unchanged."""
         keys = list(keys)
         in_file = [key for key in keys if self.parameter_of.get(key) in self.placements_of]
         tensors = self.inner.read(key for key in keys if key not in in_file)

@@ -1,6 +1,5 @@
 """The layout of any architecture, found by matching an unquantized GGUF's values with the model's."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ptq.export.gguf.accounting import unaccounted_tensors
 from ptq.export.gguf.conversion import tensor_name_map, usual_name
-from ptq.export.gguf.file import FLOAT_TYPES, GgufFile, shape_of
-from ptq.export.gguf.layout import Layout, Placement, stored_shapes
+from ptq.export.gguf.file import FLOAT_TYPES, GgufFile
+from ptq.export.gguf.layout import Layout, Placement, block_of, stored_shapes
 from ptq.model.skeleton import Skeleton
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError
+from ptq.util.privacy import redact
 from ptq.util.progress import progress
 from ptq.util.text import examples
 
@@ -31,11 +32,6 @@ def _row_hashes(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat([(part.to(dtype).contiguous().view(torch.int16) * factors).sum(1) for part in parts])
 
 
-def _template_block(name: str) -> int | None:
-    match = re.match(r"blk\.(\d+)\.", name)
-    return int(match[1]) if match else None
-
-
 class _Matcher:
     """A tensor is looked for among the parameters of its own block, or among those outside all blocks."""
 
@@ -51,7 +47,7 @@ class _Matcher:
         return self.skeleton.oriented(parameter, tensor)
 
     def _neighbours(self, name: str) -> list[str]:
-        block = _template_block(name)
+        block = block_of(name, "blk")
         if block is None:
             return [parameter for parameter in self.shapes if not self.skeleton.is_in_block(parameter)]
         return [parameter for parameter in self.shapes if parameter.startswith(self.skeleton.prefix(block))]
@@ -133,7 +129,7 @@ def _open_template(path: Path) -> GgufFile:
     if not path.is_file():
         raise PtqError(f"There is no file {path} for --gguf-template.")
     template = GgufFile(path)
-    if quantized := [name for name, tensor in template.tensors.items() if tensor.tensor_type not in FLOAT_TYPES]:
+    if quantized := [name for name, tensor in template.tensors.items() if tensor.kind not in FLOAT_TYPES]:
         raise PtqError(f"{path} has quantized tensors, such as {quantized[0]}. Pass an F16, BF16 or F32 file.")
     return template
 
@@ -141,11 +137,10 @@ def _open_template(path: Path) -> GgufFile:
 def _find_placements(skeleton: Skeleton, template: GgufFile) -> dict[str, Placement | None]:
     matcher = _Matcher(skeleton, template)
     found: dict[str, Placement | None] = {}
-    matrices_first = sorted(template.tensors.values(), key=lambda tensor: len(tensor.shape) == 1)
-    for tensor in progress(matrices_first, "Matching the template"):
-        name = tensor.name
-        shape = shape_of(tensor)
-        dtype = FLOAT_TYPES[tensor.tensor_type]
+    matrices_first = sorted(template.tensors.items(), key=lambda entry: len(entry[1].shape) == 1)
+    for name, tensor in progress(matrices_first, "Matching the template"):
+        shape = tensor.shape
+        dtype = FLOAT_TYPES[tensor.kind]
         if len(shape) > 1:
             found[name] = matcher.place_matrix(name, shape, dtype)
         else:
@@ -156,16 +151,25 @@ def _find_placements(skeleton: Skeleton, template: GgufFile) -> dict[str, Placem
 
 
 def template_layout(skeleton: Skeleton, path: str | Path) -> Layout:
-    """With the template's tokenizer. A tensor that matches nothing is copied from the template as it is."""
+    """With the template's tokenizer. A tensor that has the model's values in another form is copied from it."""
     template = _open_template(Path(path).expanduser())
     skeleton.source.fetch()
     found = _find_placements(skeleton, template)
     placements = [placement for placement in found.values() if placement]
-    matrices = [name for name in found if _template_block(name) is not None and len(template.tensors[name].shape) > 1]
+    matrices = [name for name in found if block_of(name, "blk") is not None and len(template.tensors[name].shape) > 1]
     if 2 * sum(found[name] is not None for name in matrices) <= len(matrices):
         raise PtqError(f"Most matrices of {path} are not {skeleton.source.name}'s. Pass a GGUF of this very model.")
     constants = {}
     for name in (name for name, placement in found.items() if placement is None):
-        constants[name] = template.dequantize(name, slice(None), CPU).view(shape_of(template.tensors[name]))
-    metadata = {key: value for key, value in template.metadata().items() if key not in OUTDATED_KEYS}
-    return Layout(template.architecture, placements, constants, metadata)
+        constants[name] = template.dequantize(name, slice(None), CPU).view(template.tensors[name].shape)
+    metadata = {key: value for key, value in template.metadata.items() if key not in OUTDATED_KEYS}
+    for key, entry in metadata.items():
+        if isinstance(entry.value, str) and not key.startswith("tokenizer."):
+            metadata[key] = replace(entry, value=redact(entry.value))
+    layout = Layout(template.architecture, placements, constants, metadata)
+    if missing := unaccounted_tensors(skeleton, layout):
+        raise PtqError(
+            f"{path} does not hold {skeleton.source.name}'s {examples(missing)}. Pass a GGUF of this very model: "
+            "for an adapter, of the model with the adapter merged."
+        )
+    return layout

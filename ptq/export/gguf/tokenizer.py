@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from gguf import GGUFValue, GGUFValueType, TokenType
+from tokenizers import Tokenizer
 
 from ptq.calibrate.data.encoding import Encoder
 from ptq.export.gguf.conversion import TEMPLATE_REMEDY
@@ -44,6 +45,10 @@ PRE_TOKENIZERS = {
 # llama.cpp strips the spaces after special tokens if, and only if, the model's name has this in it.
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
+
+STOP_SLOTS = ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")  # a token in any of them stops llama.cpp
+# And these do by their names.
+KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 
 Step = dict[str, Any]  # a normalizer or a pre-tokenizer, as tokenizer.json has it
 
@@ -142,16 +147,17 @@ def _special_tokens(source: Source, tokenizer: Any, size: int) -> dict[str, Any]
     closing = tokenizer("a").input_ids[len(opening) + len(encoder.encode("a")) :]
     if len(opening) > 1 or closing not in ([], [tokenizer.eos_token_id]):
         raise _unknown("way of opening and closing a text")
-    stops = getattr(source.load_generation_config(), "eos_token_id", None)
-    stops = stops if isinstance(stops, list) else [stops]
-    ends = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stops]) if index is not None]
-    ids = dict(zip(("eos", "eot", "eom"), ends, strict=False))  # each of them stops llama.cpp
-    ids |= {
-        "bos": opening[0] if opening else tokenizer.bos_token_id,
+    config = source.load_config().get_text_config()
+    own_ids = {"bos": opening[0] if opening else tokenizer.bos_token_id, "padding": tokenizer.pad_token_id}
+    ids = {
+        "bos": getattr(config, "bos_token_id", None),
+        "padding": getattr(config, "pad_token_id", None),
         "unknown": tokenizer.unk_token_id,
-        "padding": tokenizer.pad_token_id,
+        "seperator": tokenizer.sep_token_id,  # as GGUF spells it
+        "mask": tokenizer.mask_token_id,
     }
-    values = {f"{name}_token_id": index for name, index in ids.items() if index is not None and index < size}
+    ids |= {name: index for name, index in own_ids.items() if index is not None}
+    values = {f"{name}_token_id": index for name, index in ids.items() if index is not None and 0 <= index < size}
     return values | {"add_bos_token": bool(opening), "add_eos_token": bool(closing)}
 
 
@@ -160,7 +166,29 @@ def _chat_templates(tokenizer: Any) -> dict[str, Any]:
     if not isinstance(templates, dict):
         return {"tokenizer.chat_template": templates or None}
     others = {f"tokenizer.chat_template.{name}": text for name, text in templates.items() if name != "default"}
-    return {"tokenizer.chat_template": templates.get("default"), **others}
+    names = [name for name in templates if name != "default"] or None
+    return {"tokenizer.chat_template": templates.get("default"), "tokenizer.chat_templates": names, **others}
+
+
+def stop_tokens(source: Source, tokenizer: Any) -> list[int]:
+    """The tokenizer's own, and those at which transformers stops generating."""
+    stops = getattr(source.load_generation_config() or source.load_config().get_text_config(), "eos_token_id", None)
+    stops = stops if isinstance(stops, list) else [stops]
+    return [index for index in dict.fromkeys([tokenizer.eos_token_id, *stops]) if index is not None]
+
+
+def chat_metadata(source: Source, size: int) -> Metadata:
+    """`size` is the number of the file's tokens."""
+    tokenizer = source.load_tokenizer()
+    stops = [index for index in stop_tokens(source, tokenizer) if index < size]
+    needing_slots = stops[:1] + [each for each in stops[1:] if tokenizer.convert_ids_to_tokens(each) not in KNOWN_STOPS]
+    if len(needing_slots) > len(STOP_SLOTS):
+        raise PtqError(
+            f"llama.cpp would stop at only {len(STOP_SLOTS)} of this model's {len(needing_slots)} stop tokens. "
+            "Shorten eos_token_id in its generation_config.json, or choose another --format."
+        )
+    slots = {f"tokenizer.ggml.{slot}_token_id": index for slot, index in zip(STOP_SLOTS, needing_slots, strict=False)}
+    return to_metadata(slots | _chat_templates(tokenizer))
 
 
 def _name(title: str, description: dict[str, Any]) -> str:
@@ -171,8 +199,18 @@ def _name(title: str, description: dict[str, Any]) -> str:
     return title if PHI3_NAME.search(title) else f"{title} (Phi-3)"
 
 
-def describe_tokenizer(source: Source, size: int) -> GgufTokenizer:
-    """`size` is the number of the embeddings' rows."""
+def _as_trained(source: Source, description: dict[str, Any]) -> dict[str, Any]:
+    """transformers splits text as a tokenizer's class does, even where tokenizer.json says otherwise."""
+    path = source.assets().copied.get("tokenizer.json")
+    if path is None:
+        return description
+    stored = json.loads(Tokenizer.from_file(str(path)).to_str())
+    model = description["model"] | {"ignore_merges": stored["model"].get("ignore_merges", False)}
+    return description | {"model": model, "normalizer": stored["normalizer"], "pre_tokenizer": stored["pre_tokenizer"]}
+
+
+def describe_tokenizer(source: Source, size: int, name: str) -> GgufTokenizer:
+    """`size` is the number of the embeddings' rows, and `name` the model's."""
     tokenizer = source.load_tokenizer()
     backend = getattr(tokenizer, "backend_tokenizer", None)
     description = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
@@ -182,11 +220,9 @@ def describe_tokenizer(source: Source, size: int) -> GgufTokenizer:
     if description["model"]["byte_fallback"]:
         values, conditions = _sentencepiece(description, tokens, is_for_chat=bool(tokenizer.chat_template))
     else:
-        values, conditions = _byte_level(description)
+        values, conditions = _byte_level(_as_trained(source, description))
     values |= {"tokens": tokens} | _special_tokens(source, tokenizer, size)
     values = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-    metadata = to_metadata(
-        {"general.name": _name(source.origin.title, description)} | values | _chat_templates(tokenizer)
-    )
+    metadata = to_metadata({"general.name": _name(name, description)} | values) | chat_metadata(source, size)
     metadata["tokenizer.ggml.token_type"] = GGUFValue(types, GGUFValueType.ARRAY, GGUFValueType.INT32)
     return GgufTokenizer(metadata, conditions)

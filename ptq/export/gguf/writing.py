@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -14,6 +15,7 @@ from torch import Tensor
 from ptq.export.gguf.file import FLOAT_TYPES
 from ptq.export.gguf.layout import Layout, Metadata, Placement
 from ptq.export.shards import Schemes
+from ptq.util.arithmetic import padding_to
 from ptq.util.files import atomic_write
 from ptq.util.progress import progress
 
@@ -43,10 +45,6 @@ def _assemble(placement: Placement, read: Callable[[str], Tensor]) -> Tensor:
     return (stacked.float() + placement.offset if placement.offset else stacked).to(placement.dtype)
 
 
-def _as_bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().view(torch.uint8).numpy()
-
-
 def write_gguf(path: Path, layout: Layout, extra: Metadata, schemes: Schemes, read: Callable[[str], Tensor]) -> None:
     """`read` gives a parameter's values, or its rows' blocks if its layer has a scheme."""
     with atomic_write(path) as temporary:
@@ -61,10 +59,15 @@ def write_gguf(path: Path, layout: Layout, extra: Metadata, schemes: Schemes, re
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for tensor in layout.constants.values():
-                writer.write_tensor_data(_as_bytes(tensor))
-            for placement in progress(layout.placements, "Writing the GGUF file"):
-                writer.write_tensor_data(_as_bytes(_assemble(placement, read)))
+        # The writer's own way is numpy's `tofile`, which can drop the error of a full disk.
+        with temporary.open("ab") as file:
+            assembled = (
+                _assemble(placement, read) for placement in progress(layout.placements, "Writing the GGUF file")
+            )
+            for tensor in chain(layout.constants.values(), assembled):
+                file.write(bytes(padding_to(file.tell(), writer.data_alignment)))
+                file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.write(bytes(padding_to(file.tell(), writer.data_alignment)))
 
 
 def _value_bytes(value: object, kind: GGUFValueType | None) -> int:

@@ -8,12 +8,13 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ptq.export.exporter import TERMS, copy_assets
+from ptq.export.exporter import copy_assets
 from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
 from ptq.export.gptq import gptq_config, gptq_scale_codec, gptq_tensors
 from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, check_logits, checked_weights, save_graph
@@ -24,13 +25,13 @@ from ptq.formats.grid import QuantSpec
 from ptq.formats.packing import pack_bytes
 from ptq.formats.scheme import Scheme
 from ptq.formats.shapes import Shapes
-from ptq.model.architecture import head_size
+from ptq.model.architecture import head_size, rope_settings, sliding_window
 from ptq.model.linears import block_linears
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import Source
 from ptq.util.arithmetic import ceil_div
 from ptq.util.errors import PtqError
-from ptq.util.files import visible_files
+from ptq.util.files import read_json, visible_files, write_json
 from ptq.util.progress import note
 from ptq.util.text import examples
 
@@ -39,6 +40,8 @@ ARCHITECTURES = ("gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen
 GROUP_SIZES = (16, 32, 64, 128, 256)
 HEAD_NODE = "/lm_head/MatMul"
 EMBEDDING_NODE = "/model/embed_tokens/Gather"
+BUILDER = "onnxruntime_genai.models.builder"  # run with -P, so that it imports nothing from the working folder
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
 CONTRIB = "com.microsoft"
 EXACT_LEVEL = 1
 ACCURACY_LEVEL = 4  # rounds the activations to 8 bits, which is much faster and loses little on real text
@@ -65,9 +68,13 @@ def _write_for_builder(solved: SolvedModel, folder: Path) -> None:
             return gptq_tensors(solved, layers[name])
         return {"weight": solved.read_layer(name).weight.dequantize(skeleton.stored_dtype)}
 
-    config = {"quantization_config": gptq_config(replace(solved, schemes=schemes))}
+    config: dict[str, Any] = {"quantization_config": gptq_config(replace(solved, schemes=schemes))}
+    rope = rope_settings(skeleton.text_config)
+    if rope.get("rope_type") == "yarn":  # the builder's own defaults are 0
+        given = {name: value for name, value in rope.items() if value is not None}
+        config |= dict.fromkeys(("rope_parameters", "rope_scaling"), YARN_DEFAULTS | given)
     if skeleton.embedding_matrix in solved.schemes:
-        config["tie_word_embeddings"] = False  # type: ignore[assignment]
+        config["tie_word_embeddings"] = False
     write_checkpoint(solved, folder, encode, config, more_layers=layers.keys() - solved.schemes.keys())
 
 
@@ -79,7 +86,7 @@ def _run_builder(source: Path, output: Path, trust_remote_code: bool) -> None:
         "hf_token": "false",
         "hf_remote": str(trust_remote_code).lower(),
     }
-    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    command = [sys.executable, "-P", "-m", BUILDER, "-p", "int4", "-e", "cpu"]
     command += ["-i", str(source), "-o", str(output), "-c", str(output / "cache")]
     command += ["--extra_options", *(f"{name}={value}" for name, value in options.items())]
     note("Running onnxruntime-genai's builder.")
@@ -162,11 +169,25 @@ def _round_activations(path: Path) -> None:
     ir.save(model, path)
 
 
+def _ignored_window(skeleton: Skeleton) -> int | None:
+    """The builder knows only those that `layer_types` places."""
+    config = skeleton.text_config
+    return None if getattr(config, "layer_types", None) else sliding_window(config)
+
+
+def _limit_context(path: Path, tokens: int) -> None:
+    config = read_json(path)
+    config["model"]["context_length"] = config["search"]["max_length"] = tokens
+    write_json(path, config)
+
+
 class OnnxGenai(Repacker):
     name = "onnx"
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
     scratch_copies = 2
+    is_rehearsed = True
+    checks_its_files = True
     fused_layers = ()
 
     def __init__(self, skeleton: Skeleton) -> None:
@@ -219,11 +240,9 @@ class OnnxGenai(Repacker):
         return {"onnxruntime-genai": None}
 
     def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        config = skeleton.text_config
-        window = getattr(config, "sliding_window", None)
         conditions = [ACTIVATIONS]
-        if window and window < config.max_position_embeddings and not getattr(config, "layer_types", None):
-            conditions.append(f"The graph ignores this model's sliding window, so it differs beyond {window:,} tokens.")
+        if window := _ignored_window(skeleton):
+            conditions.append(f"The context is held to {window:,} tokens, as the graph ignores this sliding window.")
         return {"onnxruntime-genai": conditions}
 
     def write(self, solved: SolvedModel) -> None:
@@ -246,14 +265,16 @@ class OnnxGenai(Repacker):
             for name in [name for name, value in model.graph.initializers.items() if not value.uses()]:
                 del model.graph.initializers[name]
             save_graph(model, solved.folder)
-            check_logits(solved, head_size(solved.skeleton.text_config))
+            check_logits(solved, head_size(solved.skeleton.text_config), _ignored_window(solved.skeleton))
             _round_activations(solved.folder / GRAPH)
             for name in set(visible_files(built)) - {GRAPH, WEIGHTS}:
                 (solved.folder / name).parent.mkdir(exist_ok=True)
                 (built / name).replace(solved.folder / name)
         finally:
             shutil.rmtree(scratch)
-        copy_assets(source, solved.folder, filter(TERMS.fullmatch, source.assets().copied))
+        if window := _ignored_window(solved.skeleton):
+            _limit_context(solved.folder / "genai_config.json", window)
+        copy_assets(source, solved.folder, only_terms=True)
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
         return checked_weights(solved)

@@ -12,24 +12,39 @@ from ptq.export.shards import SolvedModel
 from ptq.runtime.runnable import make_runnable
 from ptq.runtime.scoring import streamed_logits
 from ptq.sources.source import Source, WrappedSource
+from ptq.util.arithmetic import padding_to
 from ptq.util.devices import CPU
 from ptq.util.errors import PtqError, first_line
 from ptq.util.progress import note
 
 GRAPH = "model.onnx"
 WEIGHTS = "model.onnx.data"
-PROMPT_TOKENS = 24
+LARGEST_INLINE_BYTES = 256
+ALIGNMENT = 64
+CHECKED_TOKENS = 26
 DECODED_TOKENS = 2
 # Of the logits' spread. A value that two runtimes round differently moves them far more than their arithmetic does.
 MAX_GAP = 0.05
 MAX_GAP_WITH_ROUNDED_ACTIVATIONS = 0.3
 ERRORS_ONLY = 3
-EXACT_INT8_SUMS = "session.x64quantprecision"
 
 
 def save_graph(model: ir.Model, folder: Path) -> None:
+    """onnx_ir would write the weights with numpy's `tofile`, which can drop the error of a full disk."""
     model.graph.sort()
-    ir.save(model, folder / GRAPH, external_data=WEIGHTS)
+    with (folder / WEIGHTS).open("wb") as file:
+        for name, value in model.graph.initializers.items():
+            tensor = value.const_value
+            assert tensor is not None
+            if tensor.nbytes <= LARGEST_INLINE_BYTES:
+                value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=name)
+                continue
+            file.write(bytes(padding_to(file.tell(), ALIGNMENT)))
+            place = file.tell(), tensor.nbytes
+            file.write(tensor.tobytes())
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor(WEIGHTS, *place, tensor.dtype, shape=shape, name=name)
+    ir.save(model, folder / GRAPH)
 
 
 def open_session(path: Path, for_speed: bool = False) -> onnxruntime.InferenceSession:
@@ -38,7 +53,6 @@ def open_session(path: Path, for_speed: bool = False) -> onnxruntime.InferenceSe
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ERRORS_ONLY
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry(EXACT_INT8_SUMS, "1")
     if not for_speed:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -68,15 +82,15 @@ def decode(session: onnxruntime.InferenceSession, steps: list[Tensor], head_size
     return torch.cat(all_logits)
 
 
-def check_logits(solved: SolvedModel, head_size: int) -> None:
-    """On random tokens, through the KV cache."""
-    generator = torch.Generator().manual_seed(0)
+def check_logits(solved: SolvedModel, head_size: int, context: int | None = None) -> None:
+    """On random tokens, through the KV cache. `context` is the most that the graph takes."""
+    length = min(CHECKED_TOKENS, context or CHECKED_TOKENS)
     tokens = torch.randint(
-        solved.skeleton.text_config.vocab_size, (PROMPT_TOKENS + DECODED_TOKENS,), generator=generator
+        solved.skeleton.text_config.vocab_size, (length,), generator=torch.Generator().manual_seed(0)
     )
     expected = streamed_logits(make_runnable(solved.tensors, CPU, torch.float32), tokens)
     try:
-        steps = list(tokens.split([PROMPT_TOKENS] + [1] * DECODED_TOKENS))
+        steps = list(tokens.split([length - DECODED_TOKENS] + [1] * DECODED_TOKENS))
         found = decode(open_session(solved.folder / GRAPH), steps, head_size)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise PtqError(f"ONNX Runtime cannot run the graph ({first_line(error)}). Choose another --format.") from error
@@ -91,11 +105,15 @@ def check_logits(solved: SolvedModel, head_size: int) -> None:
 class _SizedAsGraph(WrappedSource):
     def __init__(self, solved: SolvedModel) -> None:
         super().__init__(solved.tensors)
-        self.weight_bytes = (solved.folder / WEIGHTS).stat().st_size
+        self.graph_files = [solved.folder / GRAPH, solved.folder / WEIGHTS]
 
     @property
     def size(self) -> int:
-        return self.weight_bytes
+        return self.graph_files[-1].stat().st_size
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.graph_files)
 
 
 def checked_weights(solved: SolvedModel) -> Source:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from ptq.export.compressed_tensors import config_to_write
 from ptq.export.exporter import copy_assets
-from ptq.export.onnx.graph_file import EXACT_INT8_SUMS, check_logits, checked_weights, save_graph
+from ptq.export.onnx.graph_file import check_logits, checked_weights, save_graph
 from ptq.export.onnx.tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
 from ptq.export.repacking import MisfitError, Repacker, with_scales_in
 from ptq.export.shards import Schemes, SolvedModel
 from ptq.formats.grid import QuantizedLayer, QuantSpec, code_dtype
 from ptq.formats.scales import Float16Scales, ScaleCodec
-from ptq.formats.scheme import Scheme
+from ptq.formats.scheme import ELEMENTS, Scheme
 from ptq.formats.shapes import Shapes
 from ptq.model.architecture import head_size
 from ptq.model.linears import expert_owners
@@ -30,6 +31,9 @@ from ptq.util.files import write_json
 from ptq.util.progress import note
 
 INT4_BLOCKS = (64, 128)
+INT8 = ELEMENTS["int8"]
+# On x86 without VNNI, ONNX Runtime adds two products of a code and an unsigned byte in 16 bits, which more overflows.
+LARGEST_INT8_CODE = 64
 TRIAL_BLOCKS = 2
 PLAIN_ATTENTION = {"full_attention", "sliding_attention"}
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -101,6 +105,9 @@ class _Filler:
             raise MisfitError(
                 f"TensorRT takes only positive scales, and {name} has others", _fitting_flags(layer.scheme)
             )
+        if grid.element == INT8 and layer.weight.codes.int().abs().max() > LARGEST_INT8_CODE:
+            reason = f"The codes of {name} would overflow ONNX Runtime's sums on many CPUs"
+            raise MisfitError(reason, _fitting_flags(layer.scheme))
         is_int4 = grid.element.bits == 4
 
         def read_codes() -> ir.TensorProtocol:
@@ -151,6 +158,7 @@ class OnnxQdq(Repacker):
     name = "onnx-qdq"
     title = "TensorRT's form of ONNX"
     fused_layers = ()
+    checks_its_files = True
 
     def __init__(self, skeleton: Skeleton, dtype: torch.dtype | None) -> None:
         """`dtype` was asked for. ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values."""
@@ -182,7 +190,10 @@ class OnnxQdq(Repacker):
         trace(self.skeleton.source, self.dtype, min(TRIAL_BLOCKS, self.skeleton.depth))
 
     def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
-        return QuantSpec(scheme.weights, Float16Scales(dtype) if self.dtype == torch.float16 else ScaleCodec(dtype))
+        grid = scheme.weights
+        if grid.element == INT8:
+            grid = replace(grid, element=replace(INT8, lowest=-LARGEST_INT8_CODE, highest=LARGEST_INT8_CODE))
+        return QuantSpec(grid, Float16Scales(dtype) if self.dtype == torch.float16 else ScaleCodec(dtype))
 
     def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
         raise PtqError("TensorRT takes integer weights of one bit width, and a target mixes them. Give --bits 4.")
@@ -207,11 +218,6 @@ class OnnxQdq(Repacker):
         found = {}
         if self.dtype == torch.float32:
             found["tensorrt"] = ["The graph computes in float32. --dtype float16 gives one that suits a GPU better."]
-        if any(scheme.activations and not scheme.activations.element.is_float for scheme in schemes.values()):
-            found["onnxruntime"] = [
-                "On an x86 CPU without VNNI, ONNX Runtime's INT8 sums overflow "
-                f"unless the session option {EXACT_INT8_SUMS} is 1."
-            ]
         return found
 
     def write(self, solved: SolvedModel) -> None:
@@ -230,7 +236,7 @@ class OnnxQdq(Repacker):
         ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
         save_graph(model, solved.folder)
         check_logits(solved, head_size(skeleton.text_config))
-        copy_assets(skeleton.source, solved.folder, skeleton.source.assets().copied)
+        copy_assets(skeleton.source, solved.folder)
         write_json(solved.folder / "config.json", config_to_write(skeleton))
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:

@@ -164,7 +164,7 @@ static __device__ const uint2 PRODUCTS[8] = {
     {0xcfd1d2d4, 0xbcc4c9cc}, {0xd0d2d3d5, 0xbdc5cacd}, {0xd1d2d4d6, 0xbec6cace}, {0xd1d3d5d7, 0xbfc7cbcf}};
 
 INLINE uint2 negative_products(const WeightTile& weight_tile, int row) {
-#if RUN == SIDE
+#if RUN == 128
   const QParams scales = weight_tile.qparams[0][threadIdx.x / 4];
   return __ldg(PRODUCTS + (__float_as_uint(row ? scales.y : scales.x) & 7));
 #else

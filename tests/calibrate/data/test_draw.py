@@ -12,6 +12,7 @@ from ptq.calibrate.data.windows import evaluation_windows
 from ptq.model.skeleton import build_skeleton
 from ptq.runtime.sampling import SampleRequest, sample_from_model
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.tiny import WORDS, save_tiny, stock, tiny_model, tiny_tokenizer
 
 TEMPLATE = "<s> {% for turn in messages %}<{{ turn.role }}> {{ turn.content }} </s> {% endfor %}"
@@ -117,7 +118,7 @@ def test_an_unreachable_hub_says_what_to_pass(monkeypatch):
 def test_the_model_samples_its_own_distribution_by_the_seed(tmp_path):
     model = tiny_model()
     model.lm_head.weight *= 4
-    skeleton, tokenizer = build_skeleton(open_source(save_tiny(tmp_path, model=model))), tiny_tokenizer()
+    skeleton, tokenizer = build_skeleton(open_source(ModelRef(save_tiny(tmp_path, model=model)))), tiny_tokenizer()
 
     def sample(count, length, seed):
         requests = [SampleRequest(count, seed)]

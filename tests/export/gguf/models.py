@@ -15,6 +15,7 @@ from ptq.export.gguf.writing import write_gguf
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.tiny import tiny_model
 
 TEXT = """The café's owner didn't open until 10:45, and we'd walked 12345 steps.  Twice!
@@ -131,7 +132,7 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
 
 
 def write_unquantized(source, path):
-    skeleton = with_experts_split(build_skeleton(open_source(source)))
+    skeleton = with_experts_split(build_skeleton(open_source(ModelRef(source))))
 
     def read(parameter):
         (values,) = skeleton.source.read([skeleton.keys[parameter]]).values()

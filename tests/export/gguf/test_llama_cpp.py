@@ -1,5 +1,10 @@
 """Real llama.cpp runs our files as ptq does."""
 
+import json
+import re
+import subprocess
+from copy import deepcopy
+
 import gguf
 import pytest
 import torch
@@ -13,9 +18,11 @@ from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.sources.opening import open_source
+from ptq.sources.source import ModelRef
 from tests.export.gguf.models import (
     CHAT,
     MODELS,
+    TEMPLATE,
     TEXT,
     UNSEEN,
     largest_difference,
@@ -40,7 +47,7 @@ def save_without_routing(folder, family):
 
 
 def as_ptq_reads_it(path, source, template=None):
-    original = with_experts_split(build_skeleton(open_source(source)))
+    original = with_experts_split(build_skeleton(open_source(ModelRef(source))))
     return load_whole_model(build_skeleton(open_gguf(path, original, template, CPU)), CPU)
 
 
@@ -142,3 +149,17 @@ def test_llama_quantizes_own_file_is_read_as_llama_cpp_runs_it(mix, tmp_path):
     run_llama_cpp("quantize", write_unquantized(source, tmp_path / "a.gguf"), theirs, mix, 1)
     assert largest_difference(theirs, as_ptq_reads_it(theirs, source)) < QUANTIZED_TOLERANCE
     assert largest_difference(theirs, stock(source)) > 3 * QUANTIZED_TOLERANCE
+
+
+def test_every_stop_token_stops_and_a_processors_template_is_kept(tmp_path):
+    tokenizer = deepcopy(tokenizer_of("llama-bpe", has_template=False))
+    stops = ["<|eot_id|>", "<|eom_id|>", "<|mine|>"]
+    tokenizer.add_tokens(stops, special_tokens=True)
+    source = save_model(tmp_path / "in", tokenizer=tokenizer, num_hidden_layers=1)
+    ids = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(stops)]
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    path = write_unquantized(source, tmp_path / "a.gguf")
+    log = subprocess.run(["llama-tokenize", "-m", path, "-p", "a"], capture_output=True, text=True, errors="replace")
+    assert set(map(int, re.findall(r"EOG token += (\d+)", log.stderr))) == set(ids)
+    assert gguf.GGUFReader(path).get_field("tokenizer.chat_template").contents() == TEMPLATE

@@ -6,14 +6,15 @@ import sys
 import gguf
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
 from ptq.commands.inspect import inspect
 from ptq.pipeline import loop
-from tests.export.gguf.models import TEXT, save_model, tokenizer_of
+from tests.export.gguf.models import MODELS, SIZES, TEXT, save_model, tokenizer_of
 from tests.pretend_gpu import pretend_gpu
 from tests.test_cli import run
-from tests.tiny import contents, tiny_tokenizer
+from tests.tiny import BASE, FAMILIES, contents, tiny_tokenizer
 
 RTN = {"method": "rtn", "validate": False}
 
@@ -50,11 +51,12 @@ def test_the_folder_holds_one_file_of_the_planned_size(made, source, data, tmp_p
         "ptq.json",
         "report.html",
     }
-    assert (folder / "Modelfile").read_text() == "FROM ./model-Q3_K_M.gguf\n"
+    assert (folder / "Modelfile").read_text().startswith("FROM ./model-Q3_K_M.gguf\n")
     assert "llama-cli -m model-Q3_K_M.gguf" in (folder / "README.md").read_text()
     tensors = gguf.GGUFReader(folder / result["file"]).tensors
-    assert result["bytes"] == sum(tensor.n_bytes for tensor in tensors)
-    planned = ptq.quantize(source, tmp_path, weights="q3_k", dry_run=True, **data)["bytes"]
+    assert result["bytes"] == (folder / result["file"]).stat().st_size
+    assert result["tensor_bytes"] == sum(tensor.n_bytes for tensor in tensors)
+    planned = ptq.quantize(source, tmp_path, weights="q3_k", dry_run=True, **data)["tensor_bytes"]
     assert planned == sum(tensor.n_bytes for tensor in tensors if tensor.name != "rope_freqs.weight")
 
 
@@ -203,3 +205,15 @@ def test_a_gpu_does_as_well_as_a_cpu(settings, data, tmp_path):
         result = ptq.quantize(source, tmp_path / device, format="gguf", **settings | data | {"device": device})
         kl[device] = result["validation"]["kl"]
     assert kl["cuda"] == pytest.approx(kl["cpu"], rel=0.3)
+
+
+def test_a_tower_that_is_left_out_is_no_saving(tmp_path):
+    language = BASE | FAMILIES["gemma3_text"] | SIZES | MODELS["gemma3_text"][1]
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model("gemma3", text_config=language, vision_config=vision)
+    )
+    model.save_pretrained(tmp_path / "in")
+    tokenizer_of("gemma").save_pretrained(tmp_path / "in")
+    plan = ptq.quantize(tmp_path / "in", tmp_path / "out", format="gguf", dry_run=True)
+    assert plan["original_bytes"] == sum(weight.nbytes for weight in model.model.language_model.parameters())

@@ -16,6 +16,7 @@ from tests.export.gguf.models import (
     write_unquantized,
 )
 from tests.export.gguf.test_llama_cpp import QUANTIZED_TOLERANCE, as_ptq_reads_it
+from tests.sources.test_adapters import train_adapter
 from tests.tiny import tiny_model
 
 RTN = {"method": "rtn", "validate": False}
@@ -110,3 +111,12 @@ def test_a_wrong_template_is_refused(tmp_path):
     ):
         with pytest.raises(ptq.PtqError, match=message):
             ptq.quantize(source, tmp_path / "out", gguf_template=template, dry_run=True)
+
+
+@pytest.mark.parametrize("modules", [["q_proj", "down_proj"], ["down_proj"]], ids=str)
+def test_the_template_of_an_adapters_base_is_refused(modules, tmp_path):
+    base = save_model(tmp_path / "base")
+    train_adapter(base, tmp_path / "adapter", target_modules=modules)
+    template = write_unquantized(base, tmp_path / "a.gguf")
+    with pytest.raises(ptq.PtqError, match=r"does not hold .*_proj"):
+        ptq.quantize(tmp_path / "adapter", tmp_path / "out", gguf_template=template, dry_run=True)
