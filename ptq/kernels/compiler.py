@@ -12,7 +12,6 @@ from ptq.util.progress import note
 
 SOURCES = Path(__file__).parent / "csrc"
 INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-UNDEFINED_MACRO_IS_ERROR = b"--diag-error=193"  # or `#if` takes a constexpr's name for 0
 
 
 def cache_folder() -> Path:
@@ -61,7 +60,7 @@ def compile_kernel(name: str, constants: dict[str, int], arch: str) -> bytes:
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(_program_text(name, constants).encode(), f"{name}.cu".encode(), 0, [], [])
     try:
-        options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", UNDEFINED_MACRO_IS_ERROR]
+        options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -1,6 +1,8 @@
 // Put ahead of every kernel. Inline PTX stands in for CUDA's headers, which users may not have.
 // BF16 says which 16-bit float the activations are.
 
+#pragma nv_diag_error 193  // or `#if` would take the name of a constexpr for 0
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
