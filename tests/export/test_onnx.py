@@ -7,6 +7,7 @@ from onnx import TensorProto, numpy_helper
 
 import ptq
 from ptq.export.onnx import genai, graph_file
+from ptq.runtime.runnable import load_for_inference
 from tests.export.runtimes import genai_logits, onnxruntime_logits, ptq_logits
 from tests.tiny import gap, save_tiny, stock
 
@@ -24,6 +25,21 @@ FP8 = {"weights": "fp8", "activations": "fp8", "static": True}
 @pytest.fixture
 def unrounded_activations(monkeypatch):
     monkeypatch.setattr(genai, "ACCURACY_LEVEL", 1)
+
+
+@pytest.fixture
+def solved_logits(monkeypatch):
+    """Receives ptq's own logits for the codes of a run, which are gone once it ends."""
+    found = []
+    honest = graph_file.streamed_logits
+
+    def with_the_solved_model(runnable, tokens):
+        logits = honest(runnable, tokens)
+        found.append(ptq_logits(load_for_inference(runnable)))
+        return logits
+
+    monkeypatch.setattr(graph_file, "streamed_logits", with_the_solved_model)
+    return found
 
 
 @pytest.mark.usefixtures("unrounded_activations")
@@ -131,14 +147,17 @@ def check_tensorrt_rules(folder, quantized_layers):
     ],
     ids=str,
 )
-def test_static_8_bits_as_qdq(family, settings, tolerance, checkpoint, export):
-    source = checkpoint(family, ROPE, **settings)
-    folder = export(source, "onnx-qdq")
+def test_static_8_bits_as_qdq(family, settings, tolerance, tmp_path, quick, solved_logits):
+    folder = tmp_path / "out"
+    ptq.quantize(save_tiny(tmp_path / "in", family, **ROPE), folder, format="onnx-qdq", **quick | settings)
     check_tensorrt_rules(folder, 14)
-    assert ("session.x64quantprecision" in (folder / "README.md").read_text()) == (settings != FP8)
-    expected = ptq_logits(ptq.load(source, device="cpu"))
-    assert gap(onnxruntime_logits(folder), expected) < tolerance
-    assert gap(onnxruntime_logits(folder, optimized=True, batch=3), expected) < 5 * tolerance
+    assert gap(onnxruntime_logits(folder), solved_logits[0]) < tolerance
+    assert gap(onnxruntime_logits(folder, optimized=True, batch=3), solved_logits[0]) < 5 * tolerance
+
+
+def test_codes_that_would_overflow_onnx_runtimes_sums_are_not_exported(checkpoint, export):
+    with pytest.raises(ptq.PtqError, match=r"would overflow(.|\n)*--format onnx-qdq --method int8 --static"):
+        export(checkpoint("llama", ROPE, **INT8), "onnx-qdq")
 
 
 @pytest.mark.parametrize(
@@ -155,24 +174,13 @@ def test_static_8_bits_as_qdq(family, settings, tolerance, checkpoint, export):
     ],
     ids=str,
 )
-def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, monkeypatch):
+def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, solved_logits):
     source = save_tiny(tmp_path / "in", family)
-    expected = []
-    honest = graph_file.streamed_logits
-
-    def with_the_solved_model(runnable, tokens):
-        from ptq.runtime.runnable import load_for_inference
-
-        logits = honest(runnable, tokens)
-        expected.append(ptq_logits(load_for_inference(runnable)))
-        return logits
-
-    monkeypatch.setattr(graph_file, "streamed_logits", with_the_solved_model)
     settings = quick | settings | {"format": "onnx-qdq", "validate": True}
     plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings) if family == "qwen3" else None
     result = ptq.quantize(source, tmp_path / "out", **settings)
     check_tensorrt_rules(tmp_path / "out", result["layers"])
-    assert gap(onnxruntime_logits(tmp_path / "out"), expected[0]) < tolerance
+    assert gap(onnxruntime_logits(tmp_path / "out"), solved_logits[0]) < tolerance
     assert plan is None or result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
 
 

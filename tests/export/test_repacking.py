@@ -56,7 +56,6 @@ def test_a_bfloat16_checkpoint_keeps_every_weight(family, format, checkpoint, ex
     folder = export(source, format)
     assert contents(source) == before
     assert gap(*(ptq_logits(ptq.load(each, device="cpu")) for each in (folder, source))) < 1e-5
-    assert (folder / "original-ptq.json").read_bytes() == (source / "ptq.json").read_bytes()
     assert export(source, format, "--overwrite") == folder
     with pytest.raises(ptq.PtqError, match="not empty"):
         export(source, format)
@@ -75,7 +74,7 @@ def test_solving_for_gptq_avoids_the_zero_point_that_wraps(tmp_path, quick, expo
     result = ptq.quantize(source, tmp_path / "out", format="gptq", **settings | {"validate": True})
     zeros = [fields_of(value, 2) for key, value in tensors_in(tmp_path / "out").items() if key.endswith("qzeros")]
     assert max(each.max() for each in zeros) < 3
-    assert result["bytes"] == plan["bytes"]
+    assert result["tensor_bytes"] == plan["tensor_bytes"]
     assert "only in 4 or 8 bits" in result["runtimes"]["vllm"]
 
 

@@ -23,7 +23,7 @@ def test_the_table_is_stored_once_and_runs_as_its_dense_form(family, bits, tmp_p
     plain = ptq.quantize(source, tmp_path / "plain", **settings)
     plan = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", **settings)
-    assert plan["bytes"] == result["bytes"] < plain["bytes"] - 256 * 128 * 2.9
+    assert plan["tensor_bytes"] == result["tensor_bytes"] < plain["tensor_bytes"] - 256 * 128 * 2.9
     assert inspect(tmp_path / "out")["damage"] == []
     dense = stock(tmp_path / "plain")
     dense.get_input_embeddings().weight.copy_(dequantized_table(tmp_path / "out", bits))

@@ -88,7 +88,7 @@ def test_forcing_it_unties_the_head_and_stock_transformers_agrees(tmp_path, quic
     plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", **settings)
     assert "unties the head, a second matrix of 0.1 MB" in str(result["notes"])
-    assert result["bytes"] == plan["bytes"]
+    assert result["tensor_bytes"] == plan["tensor_bytes"]
     assert 0 < result["validation"]["kl"] < 1e-3
     assert gap(logits(stock(tmp_path / "out")), logits(stock(source))) < 0.03
     assert "speculative drafts" in (tmp_path / "out" / "README.md").read_text()

@@ -23,7 +23,7 @@ def test_every_expert_is_solved_and_the_plan_knows_the_size(family, tmp_path, qu
     result = ptq.quantize(source, tmp_path / "out", **settings)
     assert all(tensor.dim() < 3 for tensor in tensors_in(tmp_path / "out").values())
     assert len(result["expert_tokens"]) == 2
-    assert result["bytes"] == plan["bytes"]
+    assert result["tensor_bytes"] == plan["tensor_bytes"]
     assert sum(kind["original_bytes"] for kind in plan["kinds"]) == plan["original_bytes"]
     assert 0 < gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(stock(source))) < 0.06
     assert inspect(tmp_path / "out")["damage"] == []
@@ -52,7 +52,7 @@ def test_ignored_experts_stay_stacked_and_the_run_says_so_first_and_last(tmp_pat
     assert "Most weights stay unquantized" in done.stderr.splitlines()[0]
     assert "Most weights stay unquantized" in done.stdout.splitlines()[-1]
     result = json.loads((tmp_path / "out" / "ptq.json").read_text())["result"]
-    assert result["model_bits_per_weight"] == 8 * result["bytes"] / stock(source).num_parameters() > 25
+    assert result["model_bits_per_weight"] == 8 * result["tensor_bytes"] / stock(source).num_parameters() > 25
     assert gap(logits(stock(tmp_path / "out")), logits(ptq.load(tmp_path / "out", device="cpu"))) < 1e-4
 
 

@@ -79,7 +79,7 @@ def test_a_target_spends_on_the_sensitive_layers_and_keeps_fused_ones_alike(meth
 @pytest.mark.parametrize("method", ["rtn", "gptq"])
 def test_the_files_stay_within_a_target_size(method, family, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family, dtype=torch.bfloat16)
-    target = ptq.quantize(source, tmp_path / "out", bits=5, dry_run=True)["bytes"]
+    target = ptq.quantize(source, tmp_path / "out", bits=5, dry_run=True)["tensor_bytes"]
     result = ptq.quantize(source, tmp_path / "out", method=method, target_size=target, symmetric=False, **quick)
     assert 0.85 * target < sum(path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")) <= target
     assert len(result["layers_by_type"]) > 1

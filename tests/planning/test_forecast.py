@@ -33,7 +33,7 @@ def test_the_plan_reads_no_weight_and_gives_the_exact_size(family, settings, tmp
         plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
     assert not (tmp_path / "out").exists()
     result = ptq.quantize(source, tmp_path / "out", **settings)
-    assert plan["bytes"] == sum(tensor.nbytes for tensor in tensors_in(tmp_path / "out").values())
+    assert plan["tensor_bytes"] == sum(tensor.nbytes for tensor in tensors_in(tmp_path / "out").values())
     assert sum(kind["original_bytes"] for kind in plan["kinds"]) == plan["original_bytes"]
     assert all(plan[key] == result[key] for key in ("layers", "bits_per_weight", "runtimes", "calibration_tokens"))
 

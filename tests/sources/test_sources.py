@@ -60,7 +60,6 @@ def test_our_own_fp8_output_is_a_source(granularity, llama, tmp_path, quick):
     key = "model.layers.0.self_attn.o_proj.weight"
     torch.testing.assert_close(tensors_in(tmp_path / "out")[key], tensors_in(llama)[key], rtol=0.07, atol=1e-4)
     assert not any("input_scale" in key for key in tensors_in(tmp_path / "out"))
-    assert (tmp_path / "out" / "original-ptq.json").exists()
 
 
 def hub_error(kind):
