@@ -25,8 +25,9 @@ from peers import PEERS, run_peer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ptq
-from ptq.calibrate.data.draw import draw_sequences
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.dataset import open_dataset
+from ptq.data.drawing import draw_sequences
+from ptq.data.encoding import Encoder
 
 SEQ_LEN = 512
 WIDTHS = ("", ",bits=3", ",bits=2,symmetric=false")
@@ -48,7 +49,9 @@ def quantize(run: str, arguments: argparse.Namespace, output: Path) -> None:
         ptq.quantize(arguments.model, output, recipe, method=tool, validate=False, **data | settings)
         return
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    sequences, _ = draw_sequences(arguments.calibration, Encoder(tokenizer), arguments.samples, 0, SEQ_LEN, seed=0)
+    sequences, _ = draw_sequences(
+        open_dataset(arguments.calibration), Encoder(tokenizer), arguments.samples, 0, SEQ_LEN, seed=0
+    )
     ids = torch.stack(sequences)
     model: Any = AutoModelForCausalLM.from_pretrained(arguments.model)
     run_peer(tool, model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, ids, **settings, output=output)

@@ -25,10 +25,10 @@ from tiny_models import VOCABULARY, all_types, auto_class, save_with_tokenizer, 
 from torch import Tensor
 
 import ptq
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
-from ptq.util.errors import first_line
+from ptq.sources.model_ref import ModelRef
+from ptq.util.messages import first_line
 
 SEQ_LEN = 32
 WINDOWS = 4

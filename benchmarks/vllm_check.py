@@ -27,8 +27,9 @@ from stand_ins import STAND_INS, saved_stand_in
 from transformers import AutoTokenizer
 
 import ptq
-from ptq.calibrate.data.encoding import Encoder
-from ptq.calibrate.data.windows import evaluation_windows
+from ptq.data.dataset import open_dataset
+from ptq.data.drawing import evaluation_windows
+from ptq.data.encoding import Encoder
 
 TOLERANCE = 0.015  # of the perplexity
 MIN_CORRELATION = 0.975  # of the tokens' losses
@@ -45,13 +46,19 @@ def quantize(run: str, arguments: argparse.Namespace) -> Path:
     return output
 
 
+def serve_flags(checkpoint: Path) -> list[str]:
+    """Those of the command that ptq prints, after `vllm serve FOLDER`."""
+    commands = json.loads((checkpoint / "ptq.json").read_text())["result"]["commands"]
+    return next((command["words"][3:] for command in commands if command["words"][0] == "vllm"), [])
+
+
 def score_in_vllm(checkpoint: Path, rows: list[list[int]], arguments: argparse.Namespace) -> dict[str, Any]:
     llm_arguments = json.loads(arguments.llm_arguments)
     if json.loads((checkpoint / "config.json").read_text()).get("mtp_num_hidden_layers"):
         llm_arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     if "vision_config" in json.loads((checkpoint / "config.json").read_text()):
         llm_arguments["language_model_only"] = True
-    flags = json.loads((checkpoint / "ptq.json").read_text())["result"].get("serve_flags", [])
+    flags = serve_flags(checkpoint)
     if flags and not arguments.no_flags:
         llm_arguments |= {
             name[2:].replace("-", "_"): value for name, value in zip(flags[::2], flags[1::2], strict=True)
@@ -87,7 +94,7 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
     may_be_better = any("activations unrounded" in condition for condition in result.get("conditions", ()))
     own = ptq.perplexity(checkpoint, dataset=arguments.dataset, seq_len=arguments.seq_len, windows=arguments.windows)
     encoder = Encoder(AutoTokenizer.from_pretrained(checkpoint))
-    windows = evaluation_windows(arguments.dataset, encoder, arguments.seq_len, arguments.windows)
+    windows = evaluation_windows(open_dataset(arguments.dataset), encoder, arguments.seq_len, arguments.windows)
     rows = [window.tokens for window in windows]
     served = score_in_vllm(checkpoint, [row.tolist() for row in rows], arguments)
 
@@ -102,10 +109,10 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
         correlation = torch.stack([losses, own_losses(checkpoint, rows)]).corrcoef()[0, 1].item()
         agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE) and correlation >= MIN_CORRELATION
         outcome = [", ".join(served["kernels"]), f"{perplexity:.3f}", f"{gap:+.2%}", f"{correlation:.4f}"]
-    needs_flags = arguments.no_flags and result.get("serve_flags")
+    needs_flags = arguments.no_flags and serve_flags(checkpoint)
     may_refuse = obstacle or needs_flags
     was_true = bool(may_refuse) if "error" in served else agrees and not obstacle
-    promise = f"no: {obstacle}" if obstacle else " ".join(["serves", *result.get("serve_flags", [])])
+    promise = f"no: {obstacle}" if obstacle else " ".join(["serves", *serve_flags(checkpoint)])
     return [checkpoint.name, promise, f"{own['perplexity']:.3f}", *outcome, "true" if was_true else "FALSE"], was_true
 
 

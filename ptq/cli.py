@@ -4,9 +4,9 @@ import errno
 import gc
 import json
 import os
+import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,17 +14,19 @@ import click
 from click.core import ParameterSource
 
 from ptq import cli_options as flags
-from ptq.cli_options import GroupedCommand, StrictCommand, integer, option, under
+from ptq.cli_options import GroupedCommand, StrictCommand, flag, integer, number, option, several
 from ptq.commands.early_checks import check_datasets, check_models, check_run
-from ptq.recipe import CALIBRATORS, CHOICES, Recipe, bundled_recipes, with_overrides
+from ptq.formats.registry import FORMATS
+from ptq.recipe import CALIBRATORS, Recipe, bundled_recipes, with_overrides
 from ptq.report import terminal
-from ptq.util.errors import PtqError, first_line
-from ptq.util.progress import is_main_process
-from ptq.util.text import counted
+from ptq.sources.model_ref import ModelRef
+from ptq.util.messages import PtqError, first_line, is_main_process
+from ptq.util.numbers import counted
 from ptq.version import __version__
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory")
+SHOWN_INPUTS = 20
 NOT_SETTINGS = ("dry_run", "overwrite", "trust_remote_code", "revision")
 QUANTIZE_EXAMPLES = """\b
 Examples:
@@ -73,25 +75,32 @@ class Main(click.Group):
             raise
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """What torch and transformers make on import lives to the end. Searching it for garbage takes over a second."""
+def command(name: str) -> Callable[..., dict[str, Any]]:
+    """Import MODULE:FUNCTION of `commands/`. Searching what torch makes on import for garbage takes over a second."""
     gc.disable()
     try:
-        yield
+        return pkgutil.resolve_name(f"ptq.commands.{name}")
     finally:
         gc.freeze()
         gc.enable()
 
 
-def typed(options: dict[str, Any]) -> dict[str, Any]:
+def typed(options: dict[str, Any], *models: str) -> dict[str, Any]:
     """Only the flags that were typed, so that the rest can come from a recipe or a default."""
+    check_models([*models, options.get("reference")])
     source = click.get_current_context().get_parameter_source
     given = {name: value for name, value in options.items() if source(name) is ParameterSource.COMMANDLINE}
     if datasets := given.pop("dataset", None):
         check_datasets(datasets)
         given |= {"datasets": list(datasets)} if len(datasets) > 1 else {"dataset": datasets[0]}
     return given
+
+
+def with_ref(model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """For the commands that take a ModelRef."""
+    given = typed(options, model)
+    about_model = {name: given.pop(name) for name in ("revision", "trust_remote_code", "base") if name in given}
+    return given | {"ref": ModelRef(model, **about_model)}
 
 
 def show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:
@@ -109,23 +118,14 @@ def main() -> None:
 
 @main.command(cls=GroupedCommand, epilog=QUANTIZE_EXAMPLES)
 @click.argument("model")
-@under("Main options", flags.main_options)
-@under("What is stored", flags.scheme_options)
-@under("Calibration text", flags.text_options)
-@under("The solver", flags.solver_options)
-@under("Running and validating", flags.run_options)
-@flags.common_options
+@flags.quantize
 def quantize(model: str, output: str | None, config: str | None, as_json: bool, **options: Any) -> None:
     """Quantize MODEL and validate the result."""
-    given = typed(options)
+    given = typed(options, model)
     recipe = Recipe.from_yaml(config) if config else Recipe()
     settings = {name: value for name, value in given.items() if name not in NOT_SETTINGS}
-    check_models([model])
     check_run(with_overrides(recipe, settings), output if is_main_process() else None, options["overwrite"])
-    with _importing():
-        from ptq.commands.quantize import quantize
-
-    result = quantize(model, output, recipe, **given)
+    result = command("quantize:quantize")(model, output, recipe, **given)
     if not is_main_process():
         return
     show(result, as_json, terminal.dry_run_text if options["dry_run"] else partial(terminal.quantize_text, model))
@@ -136,53 +136,47 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
 
 @main.command()
 @click.argument("checkpoint")
-@option("--format", required=True, type=click.Choice(CHOICES["format"][1:]), help="The files to write.")
-@option("-o", "--output", metavar="DIR", help="The folder to write.", default_text="CHECKPOINT-FORMAT, here")
-@option("--dtype", type=click.Choice(["float16", "float32"]), help="What an onnx-qdq graph computes in.")
-@option("--overwrite", is_flag=True, help="Replace a checkpoint in the output folder.")
-@flags.source_options
-@flags.json_option
+@option("--format", "The files to write.", required=True, type=click.Choice(list(FORMATS)[1:]))
+@option("-o --output", "The folder to write.", "./CHECKPOINT-FORMAT", metavar="DIR")
+@option("--dtype", "What an onnx-qdq graph computes in.", type=click.Choice(["float16", "float32"]))
+@flag("--overwrite", "Replace a result in the output folder.")
+@flags.revision
+@flags.trust
+@flags.as_json
 def export(checkpoint: str, as_json: bool, **options: Any) -> None:
     """Repack a compressed-tensors CHECKPOINT for another runtime, with no change of any code."""
-    check_models([checkpoint])
-    with _importing():
-        from ptq.commands.export import export
-
-    show(export(checkpoint, **typed(options)), as_json, terminal.export_text)
+    given = with_ref(checkpoint, options)
+    show(command("export:export")(**given), as_json, terminal.export_text)
 
 
 @main.command()
 @click.argument("model")
-@option("-o", "--output", metavar="FILE", help="The file to write.", default_text="MODEL-calibration.safetensors")
-@option("--method", type=click.Choice(CALIBRATORS), help="How each range is chosen.", default_text="mse")
-@option("--percentile", type=float, metavar="P", help="For --method percentile.", default_text="99.99")
-@option("--activations", type=click.Choice(["int8", "fp8"]), help="The type to choose ranges for.", default_text="int8")
-@option("--plot", metavar="IMAGE", help="Draw the worst layers' histograms, with all four calibrators' thresholds.")
-@integer("--top", type=click.IntRange(0), default=20, show_default=True, help="Layers to list; 0 for all.")
-@flags.text_options
-@option("--overwrite", is_flag=True, help="Replace the output file.")
-@flags.common_options
-def calibrate(model: str, top: int, as_json: bool, **options: Any) -> None:
+@option("-o --output", "The file to write.", "./MODEL-calibration.safetensors", metavar="FILE")
+@option("--method", "How each range is chosen.", "mse", type=click.Choice(CALIBRATORS))
+@number("--percentile", "For --method percentile.", "99.99")
+@option("--activations", "The type to choose ranges for.", "int8", type=click.Choice(["int8", "fp8"]))
+@option("--plot", "Draw the worst layers' histograms, with all four calibrators' thresholds.", metavar="IMAGE")
+@integer("--top", "Layers to list; 0 for all.", str(SHOWN_INPUTS), least=0)
+@flags.calibration_dataset
+@flags.calibration_text
+@flag("--overwrite", "Replace the output file.")
+@flags.common
+def calibrate(model: str, top: int | None, as_json: bool, **options: Any) -> None:
     """Measure the range of every layer's input, for `ptq quantize --calibration`."""
-    given = typed(options)
-    check_models([model])
-    with _importing():
-        from ptq.commands.calibrate import collect
-
-    show(collect(model, **given), as_json, lambda result: terminal.calibrate_text(result, top))
+    given = typed(options, model)
+    as_text = partial(terminal.calibrate_text, top=SHOWN_INPUTS if top is None else top)
+    show(command("calibrate:collect")(model, **given), as_json, as_text)
 
 
 @main.command()
 @click.argument("model")
-@flags.source_options
-@flags.json_option
-def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: bool) -> None:
+@flags.revision
+@flags.trust
+@flags.as_json
+def inspect(model: str, as_json: bool, **options: Any) -> None:
     """Summarize a compressed-tensors checkpoint or a GGUF file, and check it for damage."""
-    check_models([model])
-    with _importing():
-        from ptq.commands.inspect import inspect
-
-    result = inspect(model, trust_remote_code, revision)
+    given = with_ref(model, options)
+    result = command("inspect:inspect")(**given)
     show(result, as_json, terminal.inspect_text)
     if result["damage"]:
         faults = counted(len(result["damage"]), "fault")
@@ -191,41 +185,36 @@ def inspect(model: str, trust_remote_code: bool, revision: str | None, as_json: 
 
 @main.command()
 @click.argument("model")
-@option("--prompt", required=True, metavar="TEXT", help="Sent as a user's message, if the model has a chat template.")
-@option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
-@integer("--tokens", type=click.IntRange(1), help="The most tokens to generate.", default_text="128")
-@flags.backend_option
-@flags.common_options
-def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
+@option("--prompt", "Sent as a user's message, if the model has a chat template.", required=True, metavar="TEXT")
+@flag("--raw", "Continue the prompt as it is, without the chat template.")
+@integer("--tokens", "The most tokens to generate.", "128", least=1)
+@flags.backend
+@flags.common
+def generate(model: str, as_json: bool, **options: Any) -> None:
     """Stream MODEL's greedy answer to a prompt, and say how fast it came."""
-    check_models([model])
-    with _importing():
-        from ptq.commands.generate import generate
 
     def print_as_it_comes(text: str) -> None:
         if not as_json:
             click.echo(text, nl=False)
 
-    result = generate(model, prompt, print_as_it_comes, **typed(options))
+    given = with_ref(model, options)
+    result = command("whole_model:generate")(emit=print_as_it_comes, **given)
     show(result, as_json, lambda _: "")  # the text is out already, and lacks only a line end
     click.echo(terminal.generate_text(result), err=True)
 
 
 @main.command()
 @click.argument("model")
-@option("--reference", metavar="MODEL", help="Also measure this model, such as the original.")
-@integer("--prompt-tokens", type=click.IntRange(1), help="Length of the random prompt.", default_text="512")
-@integer("--tokens", type=click.IntRange(1), help="Number of tokens to decode.", default_text="64")
-@option("--compile", "compiled", is_flag=True, help="Decode with the model's own code, under torch.compile.")
-@flags.backend_option
-@flags.common_options
+@option("--reference", "Also measure this model, such as the original.", metavar="MODEL")
+@integer("--prompt-tokens", "Length of the random prompt.", "512", least=1)
+@integer("--tokens", "Number of tokens to decode.", "64", least=1)
+@flag("--compile compiled", "Decode with the model's own code, under torch.compile.")
+@flags.backend
+@flags.common
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Measure prefill and decoding speed at batch 1, and memory."""
-    check_models([model, options["reference"]])
-    with _importing():
-        from ptq.commands.bench import bench
-
-    show(bench(model, **typed(options)), as_json, terminal.bench_text)
+    given = with_ref(model, options)
+    show(command("whole_model:bench")(**given), as_json, terminal.bench_text)
 
 
 @main.command()
@@ -234,34 +223,24 @@ def recipes() -> None:
     click.echo(terminal.recipes_text({name: path.read_text("utf-8") for name, path in bundled_recipes().items()}))
 
 
-@main.command(cls=GroupedCommand)
+@main.command()
 @click.argument("candidates", nargs=-1, required=True)
-@under(
-    "Main options",
-    option("--reference", required=True, metavar="MODEL", help="The original."),
-    option("--report", metavar="FILE.html", help="Write a page of KL against size, and of where each differs."),
-    option("--prompt", "prompts", multiple=True, metavar="TEXT", help="Answer this in the report. May be repeated."),
-)
-@under(
-    "Text",
-    flags.scored_text_options,
-    integer("--windows", help="Of each dataset.", default_text="16,384 tokens' worth; 131,072 on a GPU"),
-)
-@under("Tasks", flags.task_options(required=False))
-@flags.template_option
-@flags.backend_option
-@flags.device_options
-@flags.trust_option
-@flags.base_option
-@flags.json_option
-def compare(candidates: tuple[str, ...], reference: str, as_json: bool, **options: Any) -> None:
+@option("--reference", "The original.", required=True, metavar="MODEL")
+@option("--report", "Write a page of KL against size, and of where each differs.", metavar="FILE.html")
+@several("--prompt prompts", "TEXT", "Answer this in the report.")
+@flags.scored_text
+@integer("--windows", "Of each dataset.", "16,384 tokens' worth; 131,072 on a GPU")
+@flags.tasks(required=False)
+@flags.template
+@flags.backend
+@flags.device
+@flags.trust
+@flags.base
+@flags.as_json
+def compare(candidates: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Rank CANDIDATES, any tool's checkpoints or GGUF files, by how near they stay to the original."""
-    given = typed(options)
-    check_models([*candidates, reference])
-    with _importing():
-        from ptq.commands.compare import compare
-
-    show(compare(candidates, reference, **given), as_json, terminal.compare_text)
+    given = typed(options, *candidates)
+    show(command("compare:compare")(candidates, **given), as_json, terminal.compare_text)
 
 
 @main.group(name="eval", cls=Main)
@@ -271,37 +250,26 @@ def evaluate() -> None:
 
 @evaluate.command()
 @click.argument("model")
-@flags.scored_text_options
-@integer("--windows", help="Score only each dataset's first N windows.", default_text="all")
-@option(
-    "--reference",
-    metavar="MODEL",
-    help="Also score this model, and give the KL divergence from it. A GGUF file needs it.",
-)
-@flags.template_option
-@flags.backend_option
-@flags.common_options
+@flags.scored_text
+@integer("--windows", "Score only each dataset's first N windows.", "all")
+@option("--reference", "Also score this model, and give the KL from it. A GGUF file needs it.", metavar="MODEL")
+@flags.template
+@flags.backend
+@flags.common
 def perplexity(model: str, as_json: bool, **options: Any) -> None:
     """Measure perplexity as the papers do: the text is tokenized whole, in windows that do not overlap."""
-    given = typed(options)
-    check_models([model, options["reference"]])
-    with _importing():
-        from ptq.commands.perplexity import perplexity
-
-    show(perplexity(model, **given), as_json, terminal.perplexity_text)
+    given = typed(options, model)
+    show(command("evaluate:perplexity")(model, **given), as_json, terminal.perplexity_text)
 
 
-@evaluate.command(name="tasks")
+@evaluate.command()
 @click.argument("model")
-@flags.task_options(required=True)
-@option("--reference", metavar="MODEL", help="Also score this model, and give the recovery and the flipped answers.")
-@flags.template_option
-@flags.backend_option
-@flags.common_options
-def evaluate_tasks(model: str, as_json: bool, **options: Any) -> None:
+@flags.tasks(required=True)
+@option("--reference", "Also score this model, and give the recovery and the flipped answers.", metavar="MODEL")
+@flags.template
+@flags.backend
+@flags.common
+def tasks(model: str, as_json: bool, **options: Any) -> None:
     """Score tasks with lm-evaluation-harness."""
-    check_models([model, options["reference"]])
-    with _importing():
-        from ptq.commands.tasks import evaluate_tasks
-
-    show(evaluate_tasks(model, **typed(options)), as_json, terminal.tasks_text)
+    given = with_ref(model, options)
+    show(command("evaluate:evaluate_tasks")(**given), as_json, terminal.tasks_text)

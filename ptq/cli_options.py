@@ -9,16 +9,15 @@ import yaml
 from click.shell_completion import CompletionItem
 
 from ptq.formats.gguf_types import GGUF_MIXES
+from ptq.formats.registry import FORMATS
 from ptq.formats.scheme import ELEMENTS
-from ptq.recipe import CHOICES, bundled_recipes
-from ptq.util.settings_files import without_repeats
+from ptq.recipe import TYPES, bundled_recipes
+from ptq.util.files import without_repeats
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
-DATASET_HELP = (
-    "A file, a folder or a Hub dataset; may be repeated. Options may follow, as in data.csv,column=body: "
-    "config, split, column, delimiter, header, encoding."
-)
+DATASET_HELP = "A file, a folder or a Hub dataset, with any options, as in data.csv,column=body."
+MAIN = "Options"
 METHOD_HELP = """\b
 How the weights are rounded.  [default: auto]
 auto  rotation, AWQ, GPTQ and refinement: the most accurate
@@ -42,61 +41,60 @@ class StrictCommand(click.Command):
 
 
 class GroupedCommand(StrictCommand):
-    """Lists its options under their headings."""
+    """--help lists the main options. --help-all lists the others too, under their headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = defaultdict(list)
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                rows[getattr(parameter, "heading", "General")].append(row)
-        for heading, own_rows in rows.items():
+                rows[getattr(parameter, "heading", MAIN)].append(row)
+        for heading in rows if ctx.meta.get("shows_all") else [MAIN]:
             with formatter.section(heading):
-                formatter.write_dl(own_rows)
+                formatter.write_dl(rows[heading])
 
 
-def under(heading: str, *decorators: Decorator) -> Decorator:
+def _show_all_help(context: click.Context, _parameter: click.Parameter, is_given: bool) -> None:
+    if is_given and not context.resilient_parsing:
+        context.meta["shows_all"] = True
+        click.echo(context.get_help())
+        context.exit()
+
+
+def together(*decorators: Decorator, heading: str | None = None) -> Decorator:
     def apply(command: Any) -> Command:
         start = len(getattr(command, "__click_params__", ()))
-        command = together(*decorators)(command)
-        for parameter in command.__click_params__[start:]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        for parameter in command.__click_params__[start:] if heading else ():
             parameter.heading = heading
         return command
 
     return apply
 
 
-def option(*names: str, help: str, default_text: str | None = None, **more: Any) -> Decorator:
-    if default_text:
-        help += f"  [default: {default_text}]"
-    return click.option(*names, help=help, **more)
+def option(names: str, help: str, default: str | None = None, **more: Any) -> Decorator:
+    """`names` are as in "-o --output". `default` is only shown."""
+    return click.option(*names.split(), help=f"{help}  [default: {default}]" if default else help, **more)
 
 
-def choice(flag: str, **more: Any) -> Decorator:
-    setting = flag.removeprefix("--").replace("-", "_")
-    return option(flag, type=click.Choice(CHOICES[setting]), **more)
+def flag(names: str, help: str) -> Decorator:
+    return option(names, help, is_flag=True)
 
 
-def integer(flag: str, type: Any = int, metavar: str = "N", **more: Any) -> Decorator:
-    return option(flag, type=type, metavar=metavar, **more)
+def choice(name: str, help: str, default: str | None = None, **more: Any) -> Decorator:
+    return option(name, help, default, type=TYPES[name.removeprefix("--").replace("-", "_")], **more)
 
 
-def together(*decorators: Decorator) -> Decorator:
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
+def integer(name: str, help: str, default: str | None = None, least: int | None = None) -> Decorator:
+    return option(name, help, default, type=int if least is None else click.IntRange(least), metavar="N")
 
 
-def _only_one(_context: click.Context, _parameter: click.Parameter, datasets: tuple[str, ...]) -> str | None:
-    if len(datasets) > 1:
-        raise click.BadParameter("it takes one dataset. To use several files, put them in one folder and pass that.")
-    return datasets[0] if datasets else None
+def number(name: str, help: str, default: str | None = None) -> Decorator:
+    return option(name, help, default, type=float, metavar="X")
 
 
-def datasets_option(**more: Any) -> Decorator:
-    return option("--dataset", metavar="DATASET", multiple=True, **more)
+def several(names: str, metavar: str, help: str, default: str | None = None, **more: Any) -> Decorator:
+    return option(names, f"{help} May be repeated.", default, metavar=metavar, multiple=True, **more)
 
 
 def _split_at_commas(_context: click.Context, _parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -119,176 +117,111 @@ def _parse_chat_options(_context: click.Context, _parameter: click.Parameter, pa
     return without_repeats(options)
 
 
-json_option = option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-trust_option = option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model.")
-source_options = together(
-    option("--revision", metavar="REVISION", help="A branch, tag or commit of MODEL on the Hub.", default_text="main"),
-    trust_option,
-)
-template_option = option(
-    "--gguf-template",
-    metavar="FILE",
-    help="An unquantized GGUF of the original, if ptq does not know its architecture.",
-)
-backend_option = option(
+as_json = flag("--json as_json", "Print the result as one JSON object.")
+trust = flag("--trust-remote-code", "Run Python code that comes with the model.")
+revision = option("--revision", "A branch, tag or commit of MODEL on the Hub.", "main", metavar="REVISION")
+base = option("--base", "A LoRA adapter's base.", "the one that it names", metavar="MODEL")
+template = option("--gguf-template", "The original as a GGUF, if ptq does not know its architecture.", metavar="FILE")
+backend = option(
     "--backend",
+    "Run quantized layers on ptq's CUDA kernels, on PyTorch's CPU kernels, or in plain torch.",
+    "that of the device",
     type=click.Choice(["auto", "cuda", "cpu", "reference"]),
-    help="Run quantized layers on ptq's CUDA kernels, on PyTorch's CPU kernels, or in plain torch.",
-    default_text="that of the device",
 )
-text_options = together(
-    datasets_option(help=f"Calibration text. {DATASET_HELP}", default_text="self, the model's own text"),
-    integer("--samples", help="Number of calibration sequences.", default_text="scaled to the model"),
-    integer("--seq-len", help="Tokens per calibration sequence.", default_text="512"),
-    integer("--seed", help="Random seed for choosing the text.", default_text="0"),
-    option(
-        "--chat-option",
-        "chat_options",
-        multiple=True,
-        metavar="NAME=VALUE",
-        callback=_parse_chat_options,
-        help="Set a variable of the chat template, such as enable_thinking=false.",
+device = together(
+    option("--device", "cpu, cuda or cuda:N.", "a GPU if there is one", metavar="DEVICE"),
+    choice("--dtype", "The dtype to compute in.", "auto"),
+)
+common = together(device, revision, trust, base, as_json)
+
+calibration_dataset = several("--dataset", "DATASET", f"Calibration text. {DATASET_HELP}", "the model's own samples")
+calibration_text = together(
+    integer("--samples", "Number of calibration sequences.", "grows with the model"),
+    integer("--seq-len", "Tokens per calibration sequence.", "512"),
+    integer("--seed", "Random seed for choosing the text.", "0"),
+    several(
+        "--chat-option chat_options", "NAME=VALUE", "Set a chat template's variable.", callback=_parse_chat_options
     ),
+    heading="Calibration text",
 )
-scheme_options = together(
-    integer("--bits", help="Bit width of integer weights; short for --weights intN.", default_text="4"),
-    option(
+scored_text = together(
+    several("--dataset", "DATASET", f"Text to score. {DATASET_HELP}", "WikiText-2's test split"),
+    integer("--seq-len", "Tokens per window.", "2048, or the model's limit"),
+    flag("--bos", "Open every window with the BOS token, as Gemma needs. The papers do not."),
+)
+
+_main = together(
+    option("-o --output", "The folder to write.", "./MODEL-W4A16", metavar="DIR"),
+    integer("--bits", "Bit width of integer weights.", "4"),
+    choice(
         "--weights",
-        type=click.Choice(CHOICES["weights"], case_sensitive=False),
+        f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF type for llama.cpp: {', '.join(GGUF_MIXES)}.",
         metavar="TYPE",
-        help=f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF mix for llama.cpp: {', '.join(GGUF_MIXES)}.",
     ),
-    choice(
+    option("--target-size", "Choose each layer's bit width, to fit weight files of, say, 5GB.", metavar="SIZE"),
+    option(
         "--format",
+        f"The files to write: {', '.join(FORMATS)}.",
+        "compressed-tensors, or gguf for a GGUF type",
+        type=click.Choice(FORMATS),
         metavar="FORMAT",
-        help=f"The files to write: {', '.join(CHOICES['format'])}.",
-        default_text="the first, or gguf for a GGUF mix",
     ),
-    template_option,
-    choice("--embeddings", help="Quantize the embeddings too, and with them a tied head.", default_text="no"),
-    choice("--granularity", help="What one weight scale covers.", default_text="group; block for fp8"),
-    integer("--group-size", help="Weights per scale, or the side of a block.", default_text="128, 64 or 32, as fits"),
-    choice(
-        "--block-scales", help="FP8 blocks' scales. DeepGEMM keeps only powers of two.", default_text="power-of-two"
-    ),
-    option("--sym/--asym", "symmetric", help="Without or with zero points.", default_text="sym"),
-    choice("--activations", help="Quantize the layers' inputs too, to this type.", default_text="none"),
-    option(
-        "--static/--dynamic",
-        help="Store a calibrated activation scale for each layer, or compute scales at run time.",
-        default_text="dynamic",
-    ),
-    choice("--kv-cache", help="Store calibrated scales for a KV cache of this type."),
-    option(
-        "--ignore",
-        multiple=True,
-        metavar="PATTERN",
-        help="Leave layers unquantized, such as mlp, layers.0, *_proj or re:REGEX. May be repeated.",
-    ),
-    option(
-        "--target-bits",
-        type=float,
-        metavar="X",
-        help="Choose each layer's bit width, to average at most X bits per weight with the scales.",
-    ),
-    option("--target-size", metavar="SIZE", help="Choose each layer's bit width, to fit weight files of, say, 5GB."),
-)
-main_options = together(
-    option("-o", "--output", metavar="DIR", help="The folder to write.", default_text="such as MODEL-W4A16, here"),
-    choice("--method", help=METHOD_HELP, metavar="METHOD"),
-    choice(
-        "--effort",
-        help="low takes less text and fewer steps. max takes a million tokens and tunes. --dry-run prints their times.",
-        default_text="default",
-    ),
+    choice("--method", METHOD_HELP, metavar="METHOD"),
+    choice("--effort", "Trade time for accuracy. --dry-run prints the time of each.", "default"),
+    calibration_dataset,
     option(
         "--config",
+        "A name from `ptq recipes`, a YAML file, or a ptq.json. Flags override it.",
         metavar="RECIPE",
         shell_complete=_complete_recipe,
-        help="A name from `ptq recipes`, a YAML file, or a ptq.json. Flags override it.",
     ),
-    option("--dry-run", is_flag=True, help="Print the plan, and read no weights."),
+    flag("--dry-run", "Print the plan, and read no weights."),
+    flag("--overwrite", "Replace a result, or another unfinished run, in the output folder."),
+    option("--help-all", "Show all options.", is_flag=True, is_eager=True, expose_value=False, callback=_show_all_help),
 )
-solver_options = together(
-    option(
-        "--rotate/--no-rotate",
-        help="Fuse rotations into the weights, to spread their outliers. A tied head becomes a second matrix.",
-        default_text="where it helps and costs no bytes",
-    ),
-    choice(
-        "--self-text",
-        help="varied cuts and joins the model's own samples, so that some start in mid-document and some are long.",
-        default_text="varied",
-    ),
-    choice(
-        "--calibrator",
-        help="How ranges are chosen: those of static activations if there are any, else those of the weights.",
-        default_text="mse",
-    ),
-    choice("--kv-calibrator", help="How the KV cache's ranges are chosen.", default_text="--calibrator, or minmax"),
-    option("--percentile", type=float, metavar="P", help="For the percentile calibrator.", default_text="99.99"),
-    option("--calibration", metavar="FILE", help="Take ranges from a file of `ptq calibrate`, in place of text."),
-    option(
-        "--track/--no-track",
-        help="GPTQ also corrects the errors of earlier layers. --no-track is classic GPTQ.",
-        default_text="track",
-    ),
-    option(
-        "--act-order/--no-act-order",
-        help="GPTQ rounds the columns with the largest inputs first.",
-        default_text="act-order",
-    ),
-    option(
-        "--damp",
-        type=float,
-        metavar="X",
-        help="GPTQ's damping, as a share of the Hessian's mean diagonal.",
-        default_text="0.08",
-    ),
-    integer("--tune", metavar="STEPS", help="Finish with gradient descent on scales and norms. --effort max does."),
+_scheme = together(
+    number("--target-bits", "Choose each layer's bit width, to average at most X bits per weight with the scales."),
+    choice("--embeddings", "Quantize the embeddings too, and with them a tied head.", "no"),
+    choice("--granularity", "What one weight scale covers.", "group; block for fp8"),
+    integer("--group-size", "Weights per scale, or the side of a block.", "128, 64 or 32, as fits"),
+    choice("--block-scales", "FP8 blocks' scales. DeepGEMM keeps only powers of two.", "power-of-two"),
+    option("--sym/--asym symmetric", "Without or with zero points.", "sym"),
+    choice("--activations", "Quantize the layers' inputs too, to this type.", "none"),
+    option("--static/--dynamic", "Store calibrated activation scales, or compute them at run time.", "dynamic"),
+    choice("--kv-cache", "Store calibrated scales for a KV cache of this type."),
+    several("--ignore", "PATTERN", "Leave layers unquantized, such as mlp, layers.0, *_proj or re:REGEX."),
+    template,
+    heading="What is stored",
 )
-run_options = together(
-    integer("--tensor-parallel", help="Warn if the result cannot be split over N GPUs."),
-    option("--max-memory", metavar="SIZE", help="Use at most this much of the device's memory, such as 24GiB."),
-    option("--validate/--no-validate", help="Reload the result and compare it with the original.", default_text="on"),
-    option(
-        "--eval-dataset",
-        metavar="DATASET",
-        multiple=True,
-        callback=_only_one,
-        help="Text to validate on.",
-        default_text="held out of --dataset",
-    ),
-    option("--max-kl", type=float, metavar="X", help="Fail if the KL divergence is higher. The files are kept."),
-    option("--overwrite", is_flag=True, help="Replace a checkpoint, or another unfinished run, in the output folder."),
+_solver = together(
+    option("--rotate/--no-rotate", "Rotate the weights, to spread their outliers.", "where it helps and is free"),
+    choice("--calibrator", "How ranges are chosen: of static activations if there are any, else of weights.", "mse"),
+    choice("--kv-calibrator", "How the KV cache's ranges are chosen.", "--calibrator, or minmax"),
+    number("--percentile", "For the percentile calibrator.", "99.99"),
+    option("--calibration", "Take ranges from a file of `ptq calibrate`, in place of text.", metavar="FILE"),
+    option("--track/--no-track", "GPTQ also corrects earlier layers' errors. --no-track is classic GPTQ.", "track"),
+    option("--act-order/--no-act-order", "GPTQ rounds the columns with the largest inputs first.", "act-order"),
+    number("--damp", "GPTQ's damping, as a share of the Hessian's mean diagonal.", "0.08"),
+    integer("--tune", "Finish with N steps of gradient descent on scales and norms, as --effort max does."),
+    heading="The solver",
 )
-bos_option = option(
-    "--bos", is_flag=True, help="Open every window with the BOS token, as Gemma needs. The papers do not."
+_running = together(
+    integer("--tensor-parallel", "Warn if the result cannot be split over N GPUs."),
+    option("--max-memory", "Use at most this much of the device's memory, such as 24GiB.", metavar="SIZE"),
+    option("--validate/--no-validate", "Reload the result and compare it with the original.", "on"),
+    option("--eval-dataset", "Text to validate on.", "held out of --dataset", metavar="DATASET"),
+    number("--max-kl", "Fail if the KL divergence is higher. The files are kept."),
+    common,
+    heading="Running and validating",
 )
-scored_text_options = together(
-    datasets_option(help=f"Text to score. {DATASET_HELP}", default_text="WikiText-2's test split"),
-    integer("--seq-len", help="Tokens per window.", default_text="2048, or the model's limit"),
-    bos_option,
-)
-device_options = together(
-    option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.", default_text="a GPU if there is one"),
-    choice("--dtype", help="The dtype to compute in.", default_text="auto"),
-)
-base_option = option("--base", metavar="MODEL", help="A LoRA adapter's base.", default_text="the one that it names")
-common_options = together(device_options, source_options, base_option, json_option)
+quantize = together(_main, _scheme, calibration_text, _solver, _running)
 
 
-def task_options(required: bool) -> Decorator:
+def tasks(required: bool) -> Decorator:
+    names_help = "lm-evaluation-harness's tasks, or YAML files of your own, with commas between."
     return together(
-        option(
-            "--tasks",
-            metavar="NAMES",
-            multiple=True,
-            required=required,
-            callback=_split_at_commas,
-            help="lm-evaluation-harness's tasks, or YAML files of your own, with commas between.",
-        ),
-        integer("--limit", type=click.IntRange(1), help="Ask only each task's first N questions.", default_text="all"),
-        integer("--fewshot", type=click.IntRange(0), help="Examples ahead of a question.", default_text="the task's"),
-        option("--chat", is_flag=True, help="Put the questions through the chat template."),
+        several("--tasks", "NAMES", names_help, required=required, callback=_split_at_commas),
+        integer("--limit", "Ask only each task's first N questions.", "all", least=1),
+        integer("--fewshot", "Examples ahead of a question.", "the task's", least=0),
+        flag("--chat", "Put the questions through the chat template."),
     )

@@ -2,11 +2,17 @@ import json
 import os
 import random
 import shutil
+from importlib import import_module
 
 import pytest
 import torch
 
 from tests.tiny import WORDS, save_tiny
+
+
+def pytest_configure():
+    if os.environ.get("PTQ_TESTS_NEED_ALL"):  # then a missing package is a failure
+        pytest.importorskip = lambda name, **_: import_module(name)
 
 
 def pytest_collection_modifyitems(items):

@@ -31,9 +31,16 @@ def data(text):
 def test_help_does_not_import_torch(request):
     command = [sys.executable, "-X", "importtime", "-m", "ptq", "quantize", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=request.config.rootpath)
-    assert "--group-size" in result.stdout
+    assert "--bits" in result.stdout
     assert " click" in result.stderr
     assert " torch" not in result.stderr
+
+
+def test_help_shows_the_main_options_and_leads_to_the_rest():
+    short, whole = (re.findall(r"^  (-\S+)", run("quantize", flag).stdout, re.M) for flag in ("--help", "--help-all"))
+    assert len(short) <= 13
+    assert "--help-all" in short
+    assert len(whole) == len(main.commands["quantize"].params)  # with --help, and without MODEL
 
 
 def test_the_main_job_needs_no_flags(llama):
@@ -113,10 +120,10 @@ def test_a_bundled_recipe_plans_what_its_name_says(name, llama, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--bits 7", "must be one of int2"),
+        ("--bits 7", "is not one of 'int2'"),
         ("--bits 4 --weights fp8", "contradicts"),
         ("--group-size 48", "do not divide"),
-        ("--group-size 0", "at least 1"),
+        ("--group-size 0", "group_size: 0 is not in the range"),
         ("--granularity channel --group-size 32", "has no groups"),
         ("--method fp8 --asym", "no zero point"),
         ("--static", "Add --activations"),
@@ -129,7 +136,7 @@ def test_a_bundled_recipe_plans_what_its_name_says(name, llama, tmp_path):
         ("--config twice.yaml", "bits is given twice"),
         ("--max-memory 0.1", "must be a size"),
         (f"--max-memory {'9' * 400}", "must be a size"),
-        ("--tune 10000000", "must be from 0 to"),
+        ("--tune 10000000", "not in the range"),
         ("--config nope", "one of: demo"),
         ("--config typo.yaml", "Did you mean 'method'"),
         ("--config future.yaml", "Upgrade ptq"),
@@ -152,7 +159,7 @@ def test_a_mistake_gets_a_short_message(flags, message, llama, tmp_path):
 
 def test_a_second_validation_dataset_is_not_dropped(llama, text):
     result = run("quantize", llama, "--eval-dataset", text, "--eval-dataset", text)
-    assert (result.exit_code, "takes one dataset" in result.stderr) == (2, True)
+    assert (result.exit_code, "is given twice" in result.stderr) == (2, True)
 
 
 def test_a_prompt_reaches_a_template_that_wants_parts(tmp_path):

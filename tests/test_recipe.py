@@ -1,7 +1,6 @@
 """A record asks for the settings of its run, whatever the defaults have since become."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,27 +8,20 @@ import torch
 
 import ptq
 from ptq import Recipe
-from ptq import recipe as recipe_module
 from tests.tiny import tensors_in
 
 V1 = Path(__file__).parent / "released" / "v1"
-OTHER_DEFAULTS = recipe_module.Defaults(
-    weights="int3",
-    group_sizes=(16,),
-    block_side=64,
-    block_scales="free",
-    static_fp8_with_experts="channel",
-    weight_only_fp8="block",
-    calibrator="kl",
-    kv_calibrator="mse",
-    percentile=90.0,
-    damp=0.5,
-    seq_len=16,
-    tokens_per_column=1,
-    fewest_tokens_on_gpu=1,
-    self_text="varied",
-    rotate=True,
-)
+OTHER_DEFAULTS = {
+    "layers.scheme_choice.DEFAULT_WEIGHTS": "int3",
+    "layers.scheme_choice.GROUP_SIZES": (16,),
+    "layers.scheme_choice.BLOCK_SIDE": 64,
+    "planning.method.CALIBRATOR": "kl",
+    "planning.method.KV_CALIBRATOR": "mse",
+    "planning.method.PERCENTILE": 90.0,
+    "planning.method.DAMP": 0.5,
+    "planning.plan.SEQ_LEN": 16,
+    "planning.method.TOKENS_PER_COLUMN": 1,
+}
 
 
 def record_of(folder):
@@ -48,23 +40,44 @@ def record_of(folder):
 )
 def test_a_record_holds_what_was_used(settings, llama, text, tmp_path, monkeypatch):
     ptq.quantize(llama, tmp_path / "first", dataset=text, validate=False, device="cpu", **settings)
-    for name in ("DEFAULTS", "DEFAULTS_V1"):
-        monkeypatch.setattr(recipe_module, name, OTHER_DEFAULTS)
+    for name, value in OTHER_DEFAULTS.items():
+        monkeypatch.setattr(f"ptq.{name}", value)
     ptq.quantize(llama, tmp_path / "again", Recipe.from_yaml(tmp_path / "first" / "ptq.json"))
     torch.testing.assert_close(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "first"), rtol=0, atol=0)
     assert record_of(tmp_path / "again")["recipe"] == record_of(tmp_path / "first")["recipe"]
 
 
-def test_a_version_1_record_keeps_the_released_defaults(tmp_path, monkeypatch):
+def test_a_version_1_record_keeps_what_its_defaults_chose(tmp_path, monkeypatch):
     monkeypatch.chdir(V1)
-    monkeypatch.setattr(recipe_module, "DEFAULTS", OTHER_DEFAULTS)
     released = record_of(V1 / "integer")
     assert released["recipe"]["samples"] is None
-    recipe = Recipe.from_yaml(V1 / "integer" / "ptq.json")
-    pinned = ptq.quantize("source", tmp_path, recipe, dry_run=True)
-    unpinned = ptq.quantize("source", tmp_path, replace(recipe, defaults_version=None), dry_run=True)
-    for key in ("scheme", "method", "calibration_tokens"):
+    pinned = ptq.quantize("source", tmp_path, V1 / "integer" / "ptq.json", dry_run=True)
+    unpinned = ptq.quantize("source", tmp_path, dry_run=True, **released["recipe"])
+    for key in ("method", "calibration_tokens"):
         assert pinned[key] == released["result"][key] != unpinned[key]
+
+
+def test_a_version_1_record_keeps_its_fp8_blocks(tmp_path):
+    record = {"version": 1, "recipe": {"weights": "fp8"}, "result": {"scheme": "fp8 weights in 128x128 blocks"}}
+    (tmp_path / "ptq.json").write_text(json.dumps(record))
+    recipe = Recipe.from_yaml(tmp_path / "ptq.json")
+    assert (recipe.granularity, recipe.block_scales) == ("block", "free")
+
+
+def test_a_recipe_with_retired_settings_opens_and_says_so(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("bits: 3\nself-text: plain\ndefaults_version: 1")
+    assert Recipe.from_yaml(tmp_path / "mine.yaml") == Recipe(weights="int3", rotate=False)
+    assert capsys.readouterr().err.count("no longer exists") == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"samples": 4.5}, {"samples": True}, {"damp": float("nan")}, {"static": None}, {"dataset": 4}, {"ignore": [1]}],
+    ids=str,
+)
+def test_a_value_of_the_wrong_kind_is_named(settings):
+    with pytest.raises(ptq.PtqError, match=next(iter(settings))):
+        Recipe(**settings)
 
 
 def test_flags_that_change_a_records_method_reopen_what_ptq_chose(llama, quick, tmp_path):
@@ -78,7 +91,7 @@ def test_flags_that_change_a_records_method_reopen_what_ptq_chose(llama, quick, 
 
 
 def test_a_newer_record_is_refused(tmp_path):
-    (tmp_path / "ptq.json").write_text('{"version": 3, "recipe": {}}')
+    (tmp_path / "ptq.json").write_text('{"version": 4, "recipe": {}}')
     with pytest.raises(ptq.PtqError, match="Upgrade ptq"):
         Recipe.from_yaml(tmp_path / "ptq.json")
 

@@ -1,4 +1,4 @@
-"""Calibration text, and the statistics of a model's activations on it. `collect` is public."""
+"""The statistics of a model's activations on calibration text. `collect` is public."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ptq.kernels.gpu import FIRST_BFLOAT16_CAPABILITY, capability
 from ptq.kernels.weighing import weigh_tokens
-from ptq.util.arithmetic import ceil_div, odd_stride
 from ptq.util.distributed import all_gather, all_reduce
+from ptq.util.numbers import ceil_div, odd_stride
 
 # H is symmetric, so it is summed in panels of rows, each from the diagonal on.
 MAX_PANEL_ROWS = 2048

@@ -1,6 +1,6 @@
 """Run a block over the calibration tokens and measure what its layers receive."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,19 +10,41 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
-from ptq.calibrate.input_rounding import RoundInput
 from ptq.formats.histogram import Histogram
+from ptq.formats.scheme import Scheme
+from ptq.kernels.reference import cast
 from ptq.kernels.weighing import input_gap
 from ptq.model.attention import on_kv_cache
-from ptq.model.hooks import capture, on_inputs, recording
+from ptq.model.call import capture, on_inputs, recording
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
-from ptq.model.structure import BLOCK_INPUT, Residual, SharedInput
-from ptq.util.dtypes import dtype_name
-from ptq.util.errors import PtqError
+from ptq.probing.structure import BLOCK_INPUT, Residual, SharedInput
+from ptq.util.devices import dtype_name
+from ptq.util.messages import PtqError
 
+TOKENS_AT_ONCE = 2048  # rounding holds several float32 copies
+
+RoundInput = Callable[[Tensor], Tensor]
 # Of a sequence's weight. Its first token becomes the attention sink, which no one block's gradient can see.
 FIRST_TOKEN_SHARE = 1 / 32
+
+
+def input_rounding(scheme: Scheme, scale: Tensor | None, zero: Tensor | None) -> RoundInput | None:
+    """None where it would not repay its time: dynamic scales under 8-bit weights."""
+    grid = scheme.activations
+    if grid is None or (scheme.is_w8a8 and not scheme.static):
+        return None
+
+    def round_input(x: Tensor) -> Tensor:
+        parts = x.reshape(-1, x.shape[-1]).split(TOKENS_AT_ONCE)
+        return torch.cat([cast(part, grid, scale, zero).dequantize().to(x.dtype) for part in parts]).view_as(x)
+
+    return round_input
+
+
+def round_inputs_from_now_on(layer: nn.Module, round_input: RoundInput | None) -> None:
+    if round_input:
+        layer.register_forward_pre_hook(lambda _, args: (round_input(args[0]), *args[1:]))
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from ptq.calibrate.hessian import HessianAccumulator, inverse_rms, token_norms
 from ptq.calibrate.observe import BlockRun
-from ptq.model.call import BlockCall, hidden_states_of
-from ptq.model.hooks import on_inputs, on_outputs
+from ptq.model.call import BlockCall, hidden_states_of, on_inputs, on_outputs
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
-from ptq.model.structure import BLOCK_INPUT, SharedInput
+from ptq.probing.structure import BLOCK_INPUT, SharedInput
 from ptq.util.distributed import all_reduce, get_rank, get_world_size
-from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
+from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 
 HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
 HEAD_FALLOFF = 4  # the head's share fades with this power of the depth

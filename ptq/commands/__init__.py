@@ -1,1 +1,1 @@
-"""One file for each command. The public functions live here, and return what `--json` prints."""
+"""The commands. The public functions live here, and return what `--json` prints."""

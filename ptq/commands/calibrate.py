@@ -1,7 +1,7 @@
 """`ptq calibrate`: one streamed pass that keeps a histogram of every layer's input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.calibrate.data.given_records import name_records
-from ptq.calibrate.data.location import locate
-from ptq.calibrate.file import Calibration, is_calibration_file, write_calibration
+from ptq.calibrate.calibration_file import Calibration, is_calibration_file, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
+from ptq.data.dataset import Dataset, take_records
 from ptq.export.replacing import check_output_file
-from ptq.formats.histogram import Histogram
+from ptq.formats.histogram import Histogram, choose_threshold, squared_error
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.formats.thresholds import choose_threshold, squared_error
 from ptq.model.architecture import choose_seq_len
 from ptq.model.attention import KV_SCALES, can_intercept, intercept_attention
 from ptq.model.linears import block_linears, names_under
@@ -24,20 +22,19 @@ from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import Skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream, make_batches
-from ptq.model.stream_check import check_streamable
-from ptq.model.tracer import BlockTracer
-from ptq.model.trial import try_model
 from ptq.pipeline.sequences import gather_sequences
+from ptq.planning.method import PERCENTILE, SEQ_LEN, TextSize, calibration_samples, open_datasets
 from ptq.planning.plan import open_original
-from ptq.planning.text_size import calibration_samples
-from ptq.recipe import Recipe, defaults_of, sources_of
+from ptq.probing.tracer import BlockTracer
+from ptq.probing.trial import check_streamable, try_model
+from ptq.recipe import Recipe
 from ptq.report.histogram_plot import check_plottable, is_plot, plot_histograms
-from ptq.sources.source import ModelRef, Source
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.source import Source
 from ptq.util.devices import choose_device, tokens_per_batch
-from ptq.util.errors import PtqError
 from ptq.util.files import link_chain
-from ptq.util.progress import progress
-from ptq.util.torch_settings import without_cudnn_attention
+from ptq.util.messages import Notes, PtqError, progress
+from ptq.util.torch_modes import without_cudnn_attention
 
 PLOTTED_INPUTS = 12
 MAX_SNR = 1e15  # for an input that rounds exactly
@@ -69,7 +66,7 @@ def collect(
 ) -> dict[str, Any]:
     """Write a calibration file. Returns what `ptq calibrate --json` prints, the worst layer first."""
     text = {"dataset": dataset, "datasets": datasets}
-    _alive = name_records(text)
+    given = take_records(text)
     recipe = Recipe(
         calibrator=method,
         percentile=percentile,
@@ -95,20 +92,21 @@ def collect(
         check_plottable(plot)
         check_output_file(plot, is_plot, overwrite)
     chosen_device = choose_device(device)
+    opened = open_datasets(recipe, given)
     ref = ModelRef(model, revision, trust_remote_code, tokenizer, base)
     skeleton = with_experts_split(open_original(ref, dtype, chosen_device))
-    skeleton = replace(skeleton, kept=try_model(skeleton).kept)
+    skeleton = replace(skeleton, kept=try_model(skeleton, Notes()).kept)
     source = skeleton.source
-    _check_spares_inputs([path, Path(plot)] if plot else [path], source, sources_of(recipe))
+    _check_spares_inputs([path, Path(plot)] if plot else [path], source, opened.values())
 
     source.fetch()
-    seq_len = choose_seq_len(skeleton.model, seq_len, defaults_of(recipe).seq_len)
+    seq_len = choose_seq_len(skeleton.model, seq_len, SEQ_LEN)
     samples = calibration_samples(recipe, block_linears(skeleton), seq_len, chosen_device)
-    sequences = gather_sequences(skeleton, recipe, samples, seq_len, chosen_device).calibration
+    sequences = gather_sequences(skeleton, recipe, opened, TextSize(samples, seq_len), chosen_device).calibration
     histograms, readers = _observe_model(skeleton, sequences, chosen_device)
 
     grid = Grid(ELEMENTS[activations], "tensor")
-    percentile = percentile or defaults_of(recipe).percentile
+    percentile = percentile or PERCENTILE
     thresholds = {
         name: choose_threshold(histogram, method, grid, percentile)
         for name, histogram in progress(histograms.items(), "Choosing thresholds")
@@ -123,10 +121,8 @@ def collect(
     return {"output": str(path), "method": method, "type": activations, "tokens": tokens, "layers": inputs}
 
 
-def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Sequence[str]) -> None:
-    inputs = source.paths()
-    for dataset in set(datasets) - {"self"}:
-        inputs.update(link_chain(locate(dataset).path))
+def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Iterable[Dataset]) -> None:
+    inputs = source.paths().union(*(link_chain(dataset.path) for dataset in datasets))
     for path in outputs:
         if not inputs.isdisjoint(link_chain(path)):
             raise PtqError(f"{path} is part of the model or the dataset, which ptq never changes. Choose another name.")

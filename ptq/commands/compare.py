@@ -7,29 +7,44 @@ from typing import Any
 
 import torch
 
-from ptq.calibrate.data.encoding import Encoder
-from ptq.commands.evaluation import PAPERS_SEQ_LEN, WIKITEXT, Datasets, check_template_is_used, open_candidate
+from ptq.commands.evaluate import (
+    PAPERS_SEQ_LEN,
+    WIKITEXT,
+    check_template_is_used,
+    datasets_to_score,
+    open_candidate,
+    read_windows,
+)
+from ptq.data.encoding import Encoder
 from ptq.export.replacing import check_output_file
 from ptq.kernels.gpu import has_kernels
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.opening import check_base_is_used, open_runnable
-from ptq.report.html import is_comparison, render_comparison
+from ptq.report.pages import is_comparison, render_comparison
 from ptq.report.phrases import SIGNIFICANCE
-from ptq.report.verdict import FEWEST_TOKENS, text_caveats, verdict
-from ptq.runtime.answers import Tokens, answer, encode_prompt, own_prompts, side_by_side, whole_model_bytes
-from ptq.runtime.diagnosis import Evidence, kl_by_position, worst_passages
-from ptq.runtime.figures import Scored, Scores, all_windows, paired_p_value, score_texts, summarize_scores
+from ptq.report.summary import FEWEST_TOKENS, text_caveats, verdict
 from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
 from ptq.runtime.sampler_model import MAX_MODEL_SHARE
-from ptq.runtime.tasks import TaskRequest, TaskRunner, task_rows
-from ptq.sources.source import ModelRef, Source
-from ptq.util.arithmetic import ceil_div
-from ptq.util.devices import choose_device, free_memory, tokens_per_batch
-from ptq.util.dtypes import inference_dtype, requested_dtype
-from ptq.util.errors import PtqError
+from ptq.scoring.evidence import (
+    Evidence,
+    Tokens,
+    answer,
+    encode_prompt,
+    kl_by_position,
+    own_prompts,
+    side_by_side,
+    whole_model_bytes,
+    worst_passages,
+)
+from ptq.scoring.figures import Scored, Scores, all_windows, paired_p_value, score_texts, summarize_scores
+from ptq.scoring.tasks import TaskRequest, TaskRunner, task_rows
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.source import Source
+from ptq.util.devices import choose_device, free_memory, inference_dtype, requested_dtype, tokens_per_batch
 from ptq.util.files import write_text
-from ptq.util.progress import note
-from ptq.util.torch_settings import without_cudnn_attention
+from ptq.util.messages import PtqError, note
+from ptq.util.numbers import ceil_div
+from ptq.util.torch_modes import without_cudnn_attention
 
 DEFAULT_TOKENS = {"cpu": 2**14, "cuda": 2**17}  # of each dataset
 FEWEST_TELLING_WINDOWS = 6  # with fewer, even one that wins them all could have done so by chance
@@ -124,7 +139,7 @@ def compare(
         raise PtqError("--limit, --fewshot and --chat are about tasks. Add --tasks, or leave them out.")
     if report:
         _check_report_path(Path(report).expanduser())
-    to_score = Datasets(dataset, datasets, windows)
+    to_score = datasets_to_score(dataset, datasets, windows)
     runner = TaskRunner(TaskRequest(tasks, limit, fewshot, chat)) if tasks else None
     check_template_is_used(gguf_template, candidates)
     where = choose_device(device)
@@ -140,7 +155,7 @@ def compare(
 
     encoder = Encoder(source.load_tokenizer())
     seq_len = choose_seq_len(original.skeleton.model, seq_len, PAPERS_SEQ_LEN)
-    texts = to_score.windows(encoder, seq_len, windows or ceil_div(DEFAULT_TOKENS[where.type], seq_len), bos)
+    texts = read_windows(to_score, encoder, seq_len, windows or ceil_div(DEFAULT_TOKENS[where.type], seq_len), bos)
     prompt_tokens = [encode_prompt(encoder, prompt) for prompt in prompts]
     scores = score_texts(models, original, texts, tokens_per_batch(where))
     ranked = sorted(zip(models, scores, strict=True), key=lambda pair: sum(w.kl_sum for w in all_windows(pair[1])))

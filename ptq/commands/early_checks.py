@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ptq.calibrate.data.location import locate
+from ptq.data.dataset import open_dataset
 from ptq.export.output_folder import check_output_folder
-from ptq.formats.gguf_types import GGUF_NAMES
-from ptq.planning.schemes import choose_scheme
-from ptq.recipe import Recipe, sources_of
-from ptq.util.errors import PtqError
+from ptq.formats.registry import FORMATS
+from ptq.layers.scheme_choice import choose_scheme
+from ptq.recipe import Recipe, format_of, sources_of
+from ptq.util.messages import Notes, PtqError
 
 
 def check_models(models: Iterable[str | None]) -> None:
@@ -21,7 +21,7 @@ def check_models(models: Iterable[str | None]) -> None:
 def check_datasets(datasets: Iterable[str | None]) -> None:
     for dataset in filter(None, datasets):
         if dataset != "self":
-            locate(dataset)
+            open_dataset(dataset)
 
 
 def check_run(recipe: Recipe, output: str | None, overwrite: bool) -> None:
@@ -29,8 +29,8 @@ def check_run(recipe: Recipe, output: str | None, overwrite: bool) -> None:
     for file in filter(None, (recipe.calibration, recipe.gguf_template)):
         if not Path(file).expanduser().is_file():
             raise PtqError(f"There is no file {file}.")
-    is_gguf = recipe.format == "gguf" or recipe.weights in GGUF_NAMES or recipe.gguf_template
-    if not is_gguf and not recipe.layers:
-        choose_scheme(recipe, {})
+    has_own_weights = FORMATS[format_of(recipe)].weights
+    if not has_own_weights and not recipe.layers:
+        choose_scheme(recipe, {}, Notes())
     if output:
         check_output_folder(Path(output).expanduser(), overwrite)

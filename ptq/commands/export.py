@@ -7,23 +7,24 @@ from typing import Any
 
 import torch
 
-from ptq.export.choice import choose_exporter
-from ptq.export.exporter import Exporter
+from ptq.export.exporter import Exporter, MisfitError
 from ptq.export.output_folder import check_output, clear_work, has_shards, staged_output
-from ptq.export.repacking import MisfitError
 from ptq.export.shards import SolvedModel
 from ptq.formats.compressed_config import READABLE_METHODS, check_config
+from ptq.formats.registry import exporter_class
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.loader import stored_schemes
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton, stored_twice, with_own_head
 from ptq.pipeline.rehearsal import rehearse
-from ptq.report.phrases import runtime_warnings
+from ptq.recipe import Recipe
 from ptq.report.record import changed_files, read_record, recorded_validation, write_export_reports
+from ptq.report.summary import summarize_format
 from ptq.sources.folder import FolderSource
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 from ptq.util.devices import CPU
-from ptq.util.errors import PtqError
 from ptq.util.files import object_at
+from ptq.util.messages import PtqError
 from ptq.util.privacy import WITHHELD
 
 MOST_GROWTH = 2  # as 16-bit tensors become float32
@@ -38,15 +39,6 @@ def _open_checkpoint(ref: ModelRef) -> FolderSource:
     return source
 
 
-def _choose_exporter(name: str, solved: SolvedModel, dtype: str) -> Exporter:
-    if name != "gguf":
-        return choose_exporter(name, solved.skeleton, dtype)
-    from ptq.export.gguf.exporter import Gguf  # which needs an optional package
-    from ptq.export.gguf.repacking import only_type
-
-    return Gguf(solved.skeleton, only_type(solved.schemes.values()), template=None)
-
-
 def _check_intact(source: FolderSource, record: dict[str, Any]) -> None:
     """Repacking would hide the damage behind new checksums. Other files than the weights may well have been edited."""
     weights = {name: digest for name, digest in object_at(record, "files").items() if name.endswith(".safetensors")}
@@ -58,16 +50,14 @@ def _export(
     source: FolderSource, solved: SolvedModel, exporter: Exporter, overwrite: bool, record: dict[str, Any]
 ) -> dict[str, Any]:
     shapes = {name: solved.shape_of(name) for name in solved.schemes}
-    for scheme in dict.fromkeys(solved.schemes.values()):
-        exporter.check_scheme(scheme)
-    exporter.check_model(solved.schemes, shapes, solved.has_kv_scales)
+    layers = LayerPlan(shapes, dict(solved.schemes), next(iter(solved.schemes.values())), solved.has_kv_scales)
+    exporter.check(layers)
     disk_bytes = MOST_GROWTH * (1 + exporter.scratch_copies) * source.size
     check_output(solved.folder, source, exporter.model_file, overwrite, disk_bytes)
     if exporter.is_rehearsed and not exporter.checks_its_files:
         rehearse(solved.skeleton, exporter.name, solved.schemes)
     source.fetch()
     _check_intact(source, record)
-    obstacles, conditions, flags = exporter.serving(solved.skeleton, solved.schemes, shapes, solved.has_kv_scales)
     with staged_output(solved.folder, overwrite) as work:
         if has_shards(work) and not overwrite:
             raise PtqError(f"{solved.folder} holds an unfinished run. Choose another with -o, or pass --overwrite.")
@@ -77,16 +67,10 @@ def _export(
             exporter.export(staged)
             result = {
                 "model": source.name,
-                "format": exporter.name,
-                "file": exporter.model_file,
-                "scheme": "; ".join(map(str, dict.fromkeys(solved.schemes.values()))),
+                **summarize_format(exporter, layers, notes=[]),
                 "layers": len(shapes),
                 "bytes": exporter.read_back(staged, CPU).file_bytes,
                 "validation": recorded_validation(record),
-                "runtimes": obstacles,
-                "conditions": conditions,
-                "serve_flags": flags,
-                "notes": runtime_warnings(obstacles),
             }
             write_export_reports(work, source, result)
         except BaseException:
@@ -97,31 +81,26 @@ def _export(
 
 @torch.no_grad()
 def export(
-    model: str,
-    format: str,
-    output: str | None = None,
-    *,
-    overwrite: bool = False,
-    dtype: str = "auto",
-    trust_remote_code: bool = False,
-    revision: str | None = None,
+    ref: ModelRef, format: str, output: str | None = None, *, overwrite: bool = False, dtype: str = "auto"
 ) -> dict[str, Any]:
     """Repack a compressed-tensors checkpoint with no change of any code, or refuse."""
-    if dtype != "auto" and format != "onnx-qdq":
-        raise PtqError("--dtype is the dtype of an onnx-qdq graph. Leave it out.")
-    source = _open_checkpoint(ModelRef(model, revision, trust_remote_code))
+    exporter_type = exporter_class(format)
+    if dtype != "auto" and not exporter_type.takes_dtype:
+        raise PtqError(f"--format {format} keeps the checkpoint's dtype. Leave --dtype out.")
+    source = _open_checkpoint(ref)
     record = read_record(source.folder)
     skeleton = build_skeleton(source)
     if stored_twice(skeleton):
         source.fetch()
         skeleton = with_own_head(skeleton)
-    folder = Path(output).expanduser() if output else Path(f"{Path(model).resolve().name}-{format.upper()}")
+    folder = Path(output).expanduser() if output else Path(f"{Path(ref.model).resolve().name}-{format.upper()}")
     has_kv_scales = bool(source.config["quantization_config"].get("kv_cache_scheme"))
     solved = SolvedModel(folder, skeleton, stored_schemes(skeleton), has_kv_scales, checkpoint=source)
     if not solved.schemes:
-        raise PtqError(f"{model} has no quantized layer to export.")
+        raise PtqError(f"{ref.model} has no quantized layer to export.")
     try:
-        result = _export(source, solved, _choose_exporter(format, solved, dtype), overwrite, record)
+        exporter = exporter_type.for_checkpoint(skeleton, Recipe(format=format, dtype=dtype), solved.schemes)
+        result = _export(source, solved, exporter, overwrite, record)
     except MisfitError as error:
         original = str(record.get("model", WITHHELD))
         command = shlex.join(["ptq", "quantize", "ORIGINAL" if WITHHELD in original else original, "--format", format])

@@ -8,17 +8,17 @@ from typing import Any
 from ptq.formats.compressed_config import READABLE_METHODS, check_config, check_well_formed, find_scheme
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer_keys
 from ptq.formats.file_names import RECORD
+from ptq.formats.registry import stored_format
 from ptq.formats.scheme import Scheme
 from ptq.model.linears import weight_of
+from ptq.model.opening import find_gguf, open_source
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.report.record import changed_files, read_record, recorded_validation
 from ptq.sources.folder import FolderSource
-from ptq.sources.foreign import foreign_layout
-from ptq.sources.opening import find_gguf, open_source
-from ptq.sources.source import ModelRef, Source
-from ptq.util.errors import PtqError
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.source import Source
 from ptq.util.files import object_at, read_json
-from ptq.util.progress import progress
+from ptq.util.messages import PtqError, progress
 
 VALUES_AT_ONCE = 2**24
 NO_CHECKSUMS = "There are no checksums, so a changed code would go unseen."
@@ -31,14 +31,14 @@ class Inspection:
     schemes: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
-def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> dict[str, Any]:
-    if gguf_file := find_gguf(model):
+def inspect(ref: ModelRef) -> dict[str, Any]:
+    if gguf_file := find_gguf(ref.model):
         return _inspect_gguf(gguf_file)
-    source = open_source(ModelRef(model, revision, trust_remote_code))
+    source = open_source(ref)
     source.fetch()
     config = source.config.get("quantization_config") or {}
     if config.get("quant_method") not in READABLE_METHODS:
-        layout = foreign_layout(source) or config.get("quant_method")
+        layout = stored_format(source.config) or config.get("quant_method")
         state = f"in the {layout!r} format" if layout else "not quantized"
         raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints and GGUF files.")
     check_well_formed(config)
@@ -69,7 +69,7 @@ def inspect(model: str | Path, trust_remote_code: bool = False, revision: str | 
 
 
 def _inspect_gguf(path: Path) -> dict[str, Any]:
-    from ptq.commands.gguf_inspection import inspect_gguf  # which needs an optional package
+    from ptq.export.gguf.reader import inspect_gguf  # which needs an optional package
 
     found = inspect_gguf(path)
     record = read_record(path.parent)

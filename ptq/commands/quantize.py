@@ -7,30 +7,31 @@ from typing import Any
 
 import torch
 
-from ptq.calibrate.data.given_records import name_records
-from ptq.calibrate.file import check_calibration
+from ptq.calibrate.calibration_file import check_calibration
+from ptq.data.dataset import take_records
+from ptq.export.exporter import Exporter
 from ptq.export.output_folder import check_output, staged_output
+from ptq.formats.registry import DEFAULT_FORMAT
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.skeleton import stored_twice
+from ptq.pipeline.loop import run_plan, solved_model
 from ptq.pipeline.rehearsal import rehearse
-from ptq.pipeline.resume import begin_or_resume, tokens_digest
-from ptq.pipeline.run import run_plan, solved_model
 from ptq.pipeline.sequences import Sequences
 from ptq.pipeline.validation import validate
-from ptq.pipeline.work import Work, read_findings
-from ptq.planning.duration import expected_seconds
-from ptq.planning.forecast import Forecast, make_forecast
+from ptq.pipeline.work import Work, begin_or_resume, read_findings, tokens_digest
+from ptq.planning.forecast import Forecast, expected_seconds, make_forecast
 from ptq.planning.plan import Plan, make_plan
 from ptq.recipe import Recipe, with_overrides
 from ptq.report.phrases import size_warnings
 from ptq.report.record import write_reports
 from ptq.report.summary import summarize_plan, summarize_run
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.source import Source
 from ptq.util.devices import CPU, memory_cap
 from ptq.util.distributed import broadcast, process_group
-from ptq.util.errors import PtqError
-from ptq.util.progress import is_main_process, note
-from ptq.util.text import counted
-from ptq.util.torch_settings import without_cudnn_attention
+from ptq.util.messages import PtqError, is_main_process, note
+from ptq.util.numbers import counted
+from ptq.util.torch_modes import without_cudnn_attention
 
 
 @torch.no_grad()
@@ -56,16 +57,16 @@ def quantize(
     Of several ranks, all but the first return only `output`, and may do so before it is complete.
     """
     started = time.monotonic()
-    _alive = name_records(settings)
+    given = take_records(settings)
     recipe = with_overrides(_as_recipe(recipe), settings)
     ref = ModelRef(model, revision, trust_remote_code, tokenizer, recipe.base)
-    plan = make_plan(ref, recipe)
+    plan = make_plan(ref, recipe, given)
     if stored_twice(plan.original) and not (dry_run or plan.original.source.is_fetched):
         plan.original.source.fetch()  # only the weights tell whether such a head is really tied
-        plan = make_plan(ref, recipe)
+        plan = make_plan(ref, recipe, given)
     forecast = make_forecast(plan)
     source = plan.skeleton.source
-    folder = Path(output).expanduser() if output else _default_output(plan)
+    folder = Path(output).expanduser() if output else _default_output(source, plan.exporter, plan.layers)
     if is_main_process():
         check_output(folder, source, plan.exporter.model_file, overwrite, forecast.disk_bytes)
         if plan.exporter.is_rehearsed:
@@ -95,25 +96,15 @@ def _as_recipe(recipe: Recipe | str | Path | None) -> Recipe:
     return recipe or Recipe()
 
 
-def _default_output(plan: Plan) -> Path:
-    name = Path(plan.skeleton.source.name).resolve().name
-    scheme = plan.layers.default_scheme
-    element = scheme.weights.element
-    if plan.exporter.name == "gguf":
-        return Path(f"{name}-{plan.layers.mix.upper() if plan.layers.mix else 'mixed'}-GGUF")
-    suffix = "" if plan.exporter.publishes_shards else f"-{plan.exporter.name.upper()}"
-    if plan.recipe.has_target:
-        return Path(f"{name}-mixed{suffix}")
-    if not element.name.startswith("int"):
-        return Path(f"{name}-{element.name.upper()}{suffix}")
-    activation_bits = 8 if scheme.activations else 16
-    return Path(f"{name}-W{element.bits}A{activation_bits}{suffix}")
+def _default_output(source: Source, exporter: Exporter, layers: LayerPlan) -> Path:
+    suffix = "" if exporter.name == DEFAULT_FORMAT else f"-{exporter.name.upper()}"
+    return Path(f"{Path(source.name).resolve().name}-{exporter.tag(layers)}{suffix}")
 
 
 def _announce(expected: dict[str, Any]) -> None:
     for warning in size_warnings(expected):
         note(warning)
-    note(f"Quantizing {counted(expected['layers'], 'layer')} to {expected['scheme']}, by {expected['method']}.")
+    note(f"Quantizing {counted(expected['layers'], 'layer')} to {expected['scheme']}.")
     note(f"Working on {expected['device']} in {expected['dtype']}.")
     for message in expected["notes"]:
         note(message)

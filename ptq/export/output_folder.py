@@ -19,11 +19,10 @@ from ptq.export.replacing import (
     own_files,
 )
 from ptq.formats.file_names import REPORT_FILES
-from ptq.formats.gguf_types import GGUF_FILE_NAMES
-from ptq.util.errors import PtqError
+from ptq.formats.registry import is_entry_file, is_whole_model
 from ptq.util.files import WORK_FOLDER, escapes_folder, read_json, visible_files, write_json
-from ptq.util.progress import note
-from ptq.util.text import examples, format_size
+from ptq.util.messages import PtqError, note
+from ptq.util.numbers import examples, format_size
 
 if TYPE_CHECKING:  # the command line checks the folder before it imports torch
     from ptq.sources.source import Source
@@ -31,8 +30,6 @@ if TYPE_CHECKING:  # the command line checks the folder before it imports torch
 SHARD_PATTERN = "model-*.safetensors"
 LOCK = ".lock"
 PUBLISHING = ".moving.json"
-# What a runtime opens. It is published last, so that an unfinished folder does not load.
-ENTRY_FILES = ("config.json", "genai_config.json", *GGUF_FILE_NAMES)
 
 
 class Move(NamedTuple):
@@ -111,12 +108,12 @@ def _remove(folder: Path, names: list[str]) -> None:
 
 
 def _publish(work: Path, folder: Path, with_shards: bool, overwrite: bool) -> None:
-    new = sorted(result_files(work, with_shards), key=lambda name: name in ENTRY_FILES)
+    new = sorted(result_files(work, with_shards), key=is_entry_file)  # so that an unfinished folder does not load
     check_output_folder(folder, overwrite)  # again, as hours may have passed
     check_names_are_free(folder, new)
     own = own_files(folder)
-    old = [name for name in own if name in new or not name.endswith(".gguf")]
-    old.sort(key=lambda name: name not in ENTRY_FILES)
+    old = [name for name in own if name in new or not is_whole_model(name)]
+    old.sort(key=lambda name: not is_entry_file(name))
     write_json(work / PUBLISHING, Move(new, old)._asdict())
     _remove(folder, old)
     for name in new:
@@ -153,7 +150,7 @@ def _lock(work: Path) -> FileLock:
 
 
 def _holds_work(work: Path) -> bool:
-    return any((work / name).exists() for name in ENTRY_FILES) or any(work.glob("*.safetensors"))
+    return any(map(is_entry_file, visible_files(work))) or any(work.glob("*.safetensors"))
 
 
 def _unlock(lock: FileLock, work: Path) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 from ptq.formats.file_names import is_terms
 from ptq.util.files import atomic_write, read_json, visible_files, write_json
-from ptq.util.privacy import redact
+from ptq.util.privacy import CREDENTIAL_KEY, redact
 
-CREDENTIAL_KEY = re.compile(r"(use_auth_|hf_|hub_|push_to_hub_)?token")
 ORIGIN_KEY = re.compile(r".*(name_or_path|_file|_dir)")  # of where something was loaded from, or saved to
 # Another text here would be another model.
 MODEL_TEXT_KEYS = ("chat_template", "added_tokens_decoder", "prompts")

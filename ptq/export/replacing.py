@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ptq.formats.file_names import CHECKPOINT_FILE, RECORD, REPORT_FILES, is_read_by_runtimes
-from ptq.util.errors import PtqError
+from ptq.formats.registry import is_entry_file, is_whole_model
 from ptq.util.files import checksum, escapes_folder, object_at, read_json, visible_files
+from ptq.util.messages import PtqError
+from ptq.util.numbers import examples
 from ptq.util.privacy import public_path
-from ptq.util.text import examples
 
 if TYPE_CHECKING:  # the command line checks the folder before it imports torch
     from ptq.sources.source import Source
 
 OTHER_FOLDER = "Choose another folder with -o."
-LOADED_FILES = ("config.json", "adapter_config.json", "genai_config.json")
 
 
 def _record_in(folder: Path) -> dict[str, Any]:
@@ -43,16 +43,17 @@ def _is_in(folder: Path, name: str) -> bool:
 
 def other_mixes(folder: Path, model_file: str | None) -> list[str]:
     """Each GGUF file is a result of its own, which only a new one of the same name replaces."""
-    return [name for name in own_files(folder) if name.endswith(".gguf") and name != model_file]
+    return [name for name in own_files(folder) if is_whole_model(name) and name != model_file]
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith(".gguf") or bool(CHECKPOINT_FILE.fullmatch(name))
+    return is_whole_model(name) or bool(CHECKPOINT_FILE.fullmatch(name))
 
 
 def _would_be_loaded(name: str) -> bool:
     """A runtime would take it for a part of the new result."""
-    return name in LOADED_FILES or bool(CHECKPOINT_FILE.fullmatch(name)) or is_read_by_runtimes(name)
+    is_config = name == "adapter_config.json" or (is_entry_file(name) and not is_whole_model(name))
+    return is_config or bool(CHECKPOINT_FILE.fullmatch(name)) or is_read_by_runtimes(name)
 
 
 def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:

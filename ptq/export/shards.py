@@ -15,19 +15,16 @@ from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, encod
 from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer
-from ptq.formats.scheme import Scheme
+from ptq.formats.scheme import Scheme, Schemes
 from ptq.formats.w4a8 import served_weight
 from ptq.model.attention import KV_SCALES, LATENT_SCALES
-from ptq.model.folds import is_matrix
-from ptq.model.linears import expert_owners, weight_of
+from ptq.model.linears import expert_owners, is_matrix, shape_of
 from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import index_files, read_headers, read_tensors
 from ptq.util.devices import synchronize
 
 BLOCKS_SUFFIX = "weight_blocks"  # of a layer in one of GGUF's types, which compressed-tensors has no form for
-
-Schemes = Mapping[str, Scheme]  # by layer
 
 
 class Part(NamedTuple):
@@ -53,8 +50,7 @@ class SolvedModel:
         return self.checkpoint or ShardSource(self)
 
     def shape_of(self, layer: str) -> tuple[int, int]:
-        rows, columns = weight_of(self.skeleton.model, layer).shape
-        return rows, columns
+        return shape_of(self.skeleton.model, layer)
 
     def _keys_of(self, layer: str) -> list[str]:
         return list(layer_keys(self.skeleton.stored_name(layer), self.tensors.headers).values())

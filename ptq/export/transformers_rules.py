@@ -4,11 +4,13 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ptq.export.shards import Schemes
-from ptq.formats.compressed_config import format_name, is_packed
-from ptq.formats.scheme import NVFP4
+from ptq.export.exporter import Runtime
+from ptq.formats.compressed_config import REFUSAL, format_name, is_packed
+from ptq.formats.scheme import NVFP4, Schemes
 from ptq.formats.w4a8 import rounds_products
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.attention import has_latent
+from ptq.model.experts import Experts
 from ptq.model.keys import conversion_patterns
 from ptq.model.linears import expert_owners, names_under
 from ptq.model.loader import clone_block
@@ -34,11 +36,14 @@ def _initializer_needs_weights(skeleton: Skeleton, packed_layers: list[str]) -> 
         for name in names_under(skeleton.prefix(index), packed_layers):
             del block.get_submodule(name).weight
         for module in block.modules():
+            if any(isinstance(part, Experts) for part in module.modules()):
+                continue  # it has other code there than ptq's stand-ins for fused experts
             try:
                 owner._init_weights(module)
-            except Exception as error:  # our stand-ins for fused experts may upset it in other ways
-                if isinstance(error, AttributeError) and "'weight'" in str(error):
-                    return True
+            except AttributeError as error:
+                if "'weight'" not in str(error):
+                    raise
+                return True
     return False
 
 
@@ -81,7 +86,16 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
     return _experts_obstacle(skeleton, schemes)
 
 
-def transformers_conditions(skeleton: Skeleton, schemes: Schemes) -> list[str]:
-    if any(rounds_products(scheme, skeleton.stored_dtype) for scheme in set(schemes.values())):
-        return ["Stock transformers leaves out one rounding that vLLM and ptq make: of each W4A8 weight to FP8."]
-    return []
+def transformers_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None) -> Runtime:
+    """`obstacle` is one that the format knows of."""
+    conditions = []
+    if any(rounds_products(scheme, skeleton.stored_dtype) for scheme in set(layers.schemes.values())):
+        conditions = ["Stock transformers leaves out one rounding that vLLM and ptq make: of each W4A8 weight to FP8."]
+    support = "loads it with compressed-tensors installed, but dequantizes it"
+    obstacle = obstacle or transformers_obstacle(skeleton, layers.schemes, layers.has_kv_scales)
+    return Runtime("transformers", "Stock transformers", support, obstacle, conditions)
+
+
+def transformers_refusal(reason: str | None) -> dict[str, str]:
+    """An entry of config.json that makes it refuse the checkpoint: it takes the sentence for a weight file's name."""
+    return {"transformers_weights": f"{REFUSAL} stock transformers: {reason}. Use ptq.load."} if reason else {}

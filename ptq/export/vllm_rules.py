@@ -3,16 +3,22 @@
 The rules follow vLLM 0.35. benchmarks/vllm_check.py tests them against it.
 """
 
+import math
+from dataclasses import replace
+from typing import Any
+
 import torch
 
-from ptq.export.fused_layers import fused_sets
-from ptq.export.shards import Schemes
+from ptq.export.exporter import FOLDER, SERVE_IT, Runtime
 from ptq.formats import w4a8
-from ptq.formats.compressed_config import is_packed
-from ptq.formats.scheme import Scheme
-from ptq.formats.shapes import Shapes
-from ptq.model.linears import block_linears, expert_owners
+from ptq.formats.compressed_config import REFUSAL, is_packed
+from ptq.formats.scheme import Scheme, Schemes, Shapes
+from ptq.layers.layer_plan import LayerPlan, fused_sets, without_ignored
+from ptq.layers.scheme_choice import choose_scheme
+from ptq.model.linears import block_linears, expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
+from ptq.recipe import Recipe
+from ptq.util.messages import Notes
 
 MARLIN_GROUP_SIZES = (None, 32, 64, 128)
 GROUP_SIZE_WITHOUT_MARLIN = 256
@@ -31,6 +37,7 @@ PACKED_EMBEDDINGS = (
     *("llama", "llama4_text", "minimax_m2", "mistral", "nemotron_h", "phi3", "qwen2", "qwen3", "qwen3_moe"),
     *("qwen3_vl_text", "qwen3_vl_moe_text"),
 )
+USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
 
 
 def _is_plain_w2a8(scheme: Scheme) -> bool:
@@ -175,16 +182,92 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
     return [f"vLLM {condition}." for condition, holds in applies.items() if holds]
 
 
-def vllm_conditions(skeleton: Skeleton, schemes: Schemes) -> list[str]:
+def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None) -> Runtime:
+    """`obstacle` is one that the format knows of."""
     experts = expert_owners(skeleton)
-    cases = dict.fromkeys((scheme, name in experts) for name, scheme in schemes.items())
+    cases = dict.fromkeys((scheme, name in experts) for name, scheme in layers.schemes.items())
     conditions = list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
-    if flags := vllm_flags(skeleton, schemes):
-        conditions.append(f"vLLM needs {' '.join(flags)} for these experts on Hopper, and stops without it.")
-    return conditions
+    command = ["vllm", "serve", FOLDER]
+    if layers.has_kv_scales:
+        command += ["--kv-cache-dtype", "fp8"]
+    has_triton_kernel = any(not scheme.activations for scheme in _expert_schemes(skeleton, layers.schemes))
+    if routes_on_inputs(skeleton) and has_triton_kernel:  # on Hopper it prefers Humming, which cannot do that
+        command += ["--moe-backend", "triton"]
+        conditions.append("vLLM needs --moe-backend triton for these experts on Hopper, and stops without it.")
+    support = "takes this scheme, if it knows the architecture"
+    obstacle = obstacle or vllm_obstacle(skeleton, layers.schemes, layers.shapes)
+    return Runtime("vllm", "vLLM", support, obstacle, conditions, [(SERVE_IT, command)])
 
 
-def vllm_flags(skeleton: Skeleton, schemes: Schemes) -> list[str]:
-    """Without them, it stops with an error on Hopper, where it prefers Humming."""
-    has_triton_kernel = any(not scheme.activations for scheme in _expert_schemes(skeleton, schemes))
-    return ["--moe-backend", "triton"] if routes_on_inputs(skeleton) and has_triton_kernel else []
+def with_scales_for_vllm(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Recipe:
+    """Where it would compute something else under the usual ones."""
+    if recipe.group_size or recipe.granularity or not routes_on_inputs(skeleton):
+        return recipe
+    scheme = choose_scheme(recipe, {}, notes)
+    if scheme.weights.granularity == "block":
+        notes.add("Scales are per channel, as vLLM misreads this model's blocks.")
+        return replace(recipe, granularity="channel")
+    size = GROUP_SIZE_WITHOUT_MARLIN
+    shapes = without_ignored(skeleton, recipe, block_linears(skeleton), Notes())
+    if scheme.activations or scheme.weights.element.is_float or any(columns % size for _, columns in shapes.values()):
+        return recipe
+    notes.add(f"The group size is {size}, as vLLM runs smaller ones wrongly here.")
+    return replace(recipe, group_size=size)
+
+
+def vllm_refusal(reason: str | None) -> dict[str, str]:
+    """An entry of config.json that makes it refuse the checkpoint: it takes the sentence for a dtype's name."""
+    return {"head_dtype": f"{REFUSAL} vLLM: {reason}."} if reason else {}
+
+
+def _layer_configs(config: Any) -> list[Any]:
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def _low_rank_sizes(config: Any) -> tuple[int | None, int]:
+    """The outputs of latent attention's down projections, which every GPU holds whole."""
+    kv_rank = getattr(config, "kv_lora_rank", None) or 0
+    rope_size = getattr(config, "qk_rope_head_dim", None) or 0
+    return getattr(config, "q_lora_rank", None), kv_rank + rope_size
+
+
+def _head_count(config: Any, name: str) -> int:
+    """Where it varies by layer, what they all have in common."""
+    counts = [getattr(layer, name, None) or 0 for layer in _layer_configs(config)]
+    return math.gcd(*(each for count in counts for each in (count if isinstance(count, list) else [count])))
+
+
+def _split_obstacle(skeleton: Skeleton, layers: LayerPlan, gpus: int) -> str | None:
+    """Why so many GPUs cannot share each layer: the heads, or a group or block, would be cut."""
+    config = skeleton.text_config
+    heads = _head_count(config, "num_attention_heads") or gpus
+    kv_heads = _head_count(config, "num_key_value_heads") or heads
+    if heads % gpus or max(kv_heads, gpus) % min(kv_heads, gpus):
+        return f"{gpus} does not divide the {heads} attention heads, or does not suit the {kv_heads} KV heads"
+    low_rank_sizes = {size for layer in _layer_configs(config) for size in _low_rank_sizes(layer)}
+    split_by_input = output_projections(layers.shapes, config.hidden_size)
+    for name, (rows, columns) in layers.shapes.items():
+        grid = layers.schemes[name].weights
+        if not skeleton.is_in_block(name):
+            continue
+        if name in split_by_input:
+            size = columns
+            unit = grid.group_size or 1
+        elif rows in low_rank_sizes:
+            continue
+        else:
+            size = rows
+            unit = grid.rows_per_scale(rows) if grid.granularity == "block" else 1
+        # Every GPU holds at least one head of keys and values.
+        shards = min(gpus, kv_heads) if name.endswith(("k_proj", "v_proj")) else gpus
+        if shards == 1 or size % (shards * unit) == 0:
+            continue
+        cause = f"each GPU would get {size / shards:g} of {name}'s {size} channels"
+        if size % shards:
+            return cause
+        return f"{cause}, not a multiple of {unit}. Try smaller groups, or --granularity channel"
+    return None
+
+
+def split_obstacles(skeleton: Skeleton, layers: LayerPlan, wanted_gpus: int | None) -> dict[int, str | None]:
+    return {gpus: _split_obstacle(skeleton, layers, gpus) for gpus in sorted({*USUAL_GPU_COUNTS, wanted_gpus or 1})}

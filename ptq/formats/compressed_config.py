@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptq.formats.scheme import ELEMENTS, KV_CACHE_GRID, MXFP4, NVFP4, Grid, Scheme
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 # compressed-tensors would take these for other types of the same bit width, so they get a `quant_method` of our own.
 PTQ_ONLY_ELEMENTS = ("fp8_e5m2", "fp6", "binary")

@@ -10,8 +10,8 @@ from ptq.formats.grid import QuantizedLayer, QuantizedTensor, code_dtype
 from ptq.formats.packing import from_fields, pack, to_fields, unpack
 from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import NVFP4, Scheme
-from ptq.util.arithmetic import ceil_div, padding_to
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
+from ptq.util.numbers import ceil_div, padding_to
 
 QUANTIZED_SUFFIXES = (
     "weight_packed",

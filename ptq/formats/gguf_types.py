@@ -75,11 +75,3 @@ GGUF_NAMES = tuple(dict.fromkeys([*GGUF_MIXES, *GGUF_TYPES]))
 
 def gguf_type_of(scheme: Scheme) -> GgufType:
     return GGUF_TYPES[scheme.weights.element.name]
-
-
-def gguf_file_name(mix: str | None) -> str:
-    """`mix` is None under a target."""
-    return f"model-{mix.upper() if mix else 'mixed'}.gguf"
-
-
-GGUF_FILE_NAMES = tuple(map(gguf_file_name, (*GGUF_MIXES, None)))

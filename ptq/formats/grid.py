@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import Element, Grid, Scheme
-from ptq.util.arithmetic import padding_to
+from ptq.util.numbers import padding_to
 
 FLOAT32_EXPONENT_MASK = 0x7F800000
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ptq.formats.grid import code_dtype
 from ptq.formats.scheme import Element
-from ptq.util.arithmetic import ceil_div, padding_to
+from ptq.util.numbers import ceil_div, padding_to
 
 
 def _small_float_bytes(element: Element, device: torch.device) -> Tensor:

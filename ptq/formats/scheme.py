@@ -1,8 +1,12 @@
-"""Descriptions of what is stored. No torch here: the command line reads these."""
+"""Descriptions of what is stored, and the shapes of layers. No torch here: the command line reads these."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
+
+Shapes = Mapping[str, tuple[int, int]]  # layer -> (out_features, in_features)
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,9 @@ class Scheme:
         return text
 
 
+Schemes = Mapping[str, Scheme]  # by layer
+
+
 def _describe_zero_points(grid: Grid) -> str:
     return "" if grid.symmetric else " with zero points"
 
@@ -149,3 +156,11 @@ def _describe_activations(grid: Grid, static: bool) -> str:
     extent = {"tensor": "tensor", "channel": "token"}.get(grid.granularity, f"{grid.group_size} values")
     timing = "static" if static and grid.granularity == "tensor" else "dynamic"
     return f"{timing} {grid.element.name} activations per {extent}{_describe_zero_points(grid)}"
+
+
+def weight_count(shapes: Shapes, layers: Iterable[str] | None = None) -> int:
+    return sum(math.prod(shapes[name]) for name in (shapes if layers is None else layers))
+
+
+def largest_input_size(shapes: Shapes) -> int:
+    return max(in_features for _, in_features in shapes.values())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ptq.kernels.gpu import is_hopper, properties
 from ptq.kernels.launch import launch
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
 
 HEAD_SIZES = (16, 32, 64, 128, 256)
 VALUES_PER_CHUNK = 8  # what a thread loads at once

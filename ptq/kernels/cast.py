@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ptq.kernels.gpu import lacks_fp8
 from ptq.kernels.launch import aligned, as_op, launch
-from ptq.util.arithmetic import ceil_div, padding_to
+from ptq.util.numbers import ceil_div, padding_to
 
 CAST_GROUP_SIZES = (32, 64, 128, 256)
 VALUES_PER_CHUNK = 8  # what a thread loads at once

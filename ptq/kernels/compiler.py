@@ -7,8 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ptq.util.errors import PtqError, first_line
-from ptq.util.progress import note
+from ptq.util.messages import PtqError, first_line, note
 
 SOURCES = Path(__file__).parent / "csrc"
 INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)

@@ -10,7 +10,7 @@ from ptq.formats.grid import QuantizedLayer, expand_to_groups
 from ptq.formats.packing import pack_bytes
 from ptq.formats.scheme import Scheme
 from ptq.kernels.linear import QuantizedLinear
-from ptq.util.arithmetic import padding_to
+from ptq.util.numbers import padding_to
 
 # For more tokens than this, dequantizing the weight and calling a dense GEMM is quicker.
 MAX_INT4_TOKENS = 128

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ptq.kernels.compiler import cached_kernel
 from ptq.kernels.gpu import architecture, kernel_obstacle, properties
-from ptq.util.arithmetic import padding_to
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
+from ptq.util.numbers import padding_to
 
 Constants = tuple[tuple[str, int], ...]
 

@@ -17,7 +17,7 @@ from ptq.formats.packing import pack, to_fields
 from ptq.formats.scheme import NVFP4, Grid, Scheme
 from ptq.formats.w4a8 import rounds_products, split_scales
 from ptq.kernels.support import is_emulated
-from ptq.util.arithmetic import padding_to
+from ptq.util.numbers import padding_to
 
 SIDE = 128
 FP4_FACTOR = 2.0 ** (126 - 32)  # makes up for the codes' exponent bias, except for weights.cuh's SHRINKAGE

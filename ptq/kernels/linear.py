@@ -11,13 +11,12 @@ from ptq.formats.compressed_layer import decode_layer, encode_layer
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.w4a8 import served_weight
 from ptq.kernels import reference
-from ptq.kernels.binary import dequantize_binary
 from ptq.kernels.cast import cast
-from ptq.kernels.gemm import dequantize_tiles, gemm
+from ptq.kernels.gemm import dequantize_binary, dequantize_tiles, gemm
 from ptq.kernels.layout import SIDE, Layout, layout_of, repack
 from ptq.kernels.support import kernel_obstacle
-from ptq.util.arithmetic import ceil_div
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
+from ptq.util.numbers import ceil_div
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 

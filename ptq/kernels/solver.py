@@ -10,7 +10,7 @@ from torch import Tensor
 from ptq.formats.grid import QParams, QuantSpec
 from ptq.formats.scheme import Element
 from ptq.kernels.launch import launch, prepare_arguments
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
 
 MAX_SWEEP_COLUMNS = 128
 SWEEP_THREADS = 128

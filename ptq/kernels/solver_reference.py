@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from ptq.formats.grid import QParams, round_to_element_
 from ptq.formats.scheme import Element
-from ptq.util.arithmetic import padding_to
+from ptq.util.numbers import padding_to
 
 PANEL = 16  # columns whose feedback from all earlier panels is added in one GEMM
 CPU_VALUES_AT_ONCE = 2**17  # so that twenty passes over them stay in the cache

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptq.kernels.layout import SIDE, Layout
-from ptq.util.arithmetic import ceil_div, padding_to
+from ptq.util.numbers import ceil_div, padding_to
 
 MAX_STAGES = 32
 MAX_SPLIT_K = 8  # the largest cluster that every Hopper GPU runs

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.launch import aligned, launch
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
 
 THREADS = 256
 VALUES_PER_THREAD = 8

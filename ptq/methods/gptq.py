@@ -13,7 +13,7 @@ from ptq.formats.grid import QParams, QuantSpec, Units, concatenate_qparams
 from ptq.kernels import solver, solver_reference
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.solver import MAX_SWEEP_COLUMNS, RangeSearch
-from ptq.methods.hessian import Factors
+from ptq.methods.factorization import Factors
 from ptq.methods.ranges import CANDIDATES, RoundedWeight, candidate_qparams, candidate_ratios
 
 SEARCH_ROWS_AT_ONCE = 512  # more leave a CPU's cache, and their large temporaries fragment the heap

@@ -24,12 +24,11 @@ from ptq.formats.grid import (
     quantize,
     values_by_scale,
 )
-from ptq.formats.histogram import Histogram
+from ptq.formats.histogram import Histogram, choose_threshold
 from ptq.formats.scheme import Element, Grid
-from ptq.formats.thresholds import choose_threshold
 from ptq.kernels import solver, solver_reference
 from ptq.kernels.gpu import has_kernels
-from ptq.util.arithmetic import padding_to
+from ptq.util.numbers import padding_to
 
 CANDIDATES = 20
 UNIT_HEADROOM = 1.05  # GPTQ's feedback widens a group's range a little

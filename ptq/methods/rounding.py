@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ptq.formats.grid import QParams, QuantSpec, concatenate_qparams
+from ptq.methods.factorization import UNUSABLE, USUAL_DAMP, Factors, activation_order, factorize, gather_columns
 from ptq.methods.gptq import can_search_while_sweeping, sweep_fixed, sweep_searching, tracking_feedback
-from ptq.methods.hessian import UNUSABLE, USUAL_DAMP, Factors, activation_order, factorize, gather_columns
 from ptq.methods.ranges import RoundedWeight, choose_qparams, fit_units, group_extremes, round_to_nearest
 from ptq.methods.refine import refine
 from ptq.methods.two_sided import solve_in_row_chunks

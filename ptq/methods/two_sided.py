@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ptq.formats.grid import QuantSpec, concatenate_qparams
-from ptq.methods.hessian import USUAL_DAMP, Factors, activation_order, column_pivots, factorize
+from ptq.methods.factorization import USUAL_DAMP, Factors, activation_order, column_pivots, factorize
 from ptq.methods.ranges import RoundedWeight
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
 
 CHUNKS = 6  # rows within a chunk are rounded together, and cannot help each other
 SMALLEST_GAIN = 0.05  # of the loss; if rows could make up for less, they are all one chunk

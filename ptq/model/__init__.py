@@ -1,1 +1,1 @@
-"""A model without its weights, streamed a block at a time. All use of transformers' internals is here."""
+"""A model without its weights, streamed a block at a time."""

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, cat, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from ptq.formats.grid import fake_quantize
 from ptq.formats.scheme import KV_CACHE_GRID
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 PREFIX = "ptq_"
 WRAPPED = ("sdpa", "eager")  # the latter is each model's own, with its soft cap or sinks
@@ -91,6 +91,18 @@ def intercept_attention(model: Any) -> None:
         AttentionInterface.register(PREFIX + name, attend)
         AttentionMaskInterface.register(PREFIX + name, AttentionMaskInterface()[name])
     model.config.get_text_config()._attn_implementation_internal = PREFIX + _implementation(model)
+
+
+@contextmanager
+def masks_as_outside_graphs() -> Iterator[None]:
+    """For a CUDA graph, transformers would make a full mask in case sequences were packed, and round otherwise."""
+    functions = vars(masking_utils)
+    saved = {name: functions[name] for name in ("is_tracing", "find_packed_sequence_indices")}
+    functions.update(is_tracing=lambda *_: False, find_packed_sequence_indices=lambda *_: None)
+    try:
+        yield
+    finally:
+        functions.update(saved)
 
 
 @contextmanager

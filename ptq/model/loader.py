@@ -20,12 +20,11 @@ from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
 from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
-from ptq.model.linears import is_plain_linear
-from ptq.model.norms import fuse_norms
+from ptq.model.linears import fuse_norms, is_plain_linear
 from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
 from ptq.util.devices import CPU, copy_into, copy_to
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 
 def clone_block(block: nn.Module) -> nn.Module:

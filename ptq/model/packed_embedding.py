@@ -9,7 +9,7 @@ from torch.func import functional_call
 from ptq.formats.compressed_layer import decode_layer, encode_layer
 from ptq.formats.grid import QuantizedLayer
 from ptq.kernels.linear import QuantizedLinear
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 PROBE_SHAPE = (16, 8)
 

@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.model.architecture import empty_model, find_blocks, replace_conv1d, stored_dtype
-from ptq.model.heads import check_is_decoder, language_model_class, other_head_class
+from ptq.model.architecture import (
+    check_is_decoder,
+    empty_model,
+    find_blocks,
+    language_model_class,
+    other_head_class,
+    replace_conv1d,
+    stored_dtype,
+)
 from ptq.model.keys import map_keys
+from ptq.sources.regrouped import UntiedSource
 from ptq.sources.source import Source
-from ptq.sources.untied import UntiedSource
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from transformers.core_model_loading import Interleave, Transpose, WeightConvert
 from ptq.model.experts import FusedForm, fused_form
 from ptq.model.keys import is_converted
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.sources.split_experts import SplitExpertsSource, TensorRef
+from ptq.sources.regrouped import SplitExpertsSource, TensorRef
 
 MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 

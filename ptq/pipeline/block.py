@@ -1,40 +1,41 @@
 """Quantize one block: scale its channels, calibrate its activations, and round its layers in running order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ptq.calibrate.hessian import InputStats
-from ptq.calibrate.input_rounding import RoundInput, input_rounding, round_inputs_from_now_on
 from ptq.calibrate.observe import (
     BlockRun,
+    RoundInput,
     backfill_expert_hessians,
     check_finite_histograms,
     check_finite_stats,
+    input_rounding,
     observe_hessians,
     observe_histograms,
     observe_with_drift,
+    round_inputs_from_now_on,
 )
 from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
 from ptq.formats.gguf_blocks import stored_values
 from ptq.formats.grid import QParams
-from ptq.formats.histogram import Histogram
-from ptq.formats.scheme import Scheme
+from ptq.formats.histogram import Histogram, choose_threshold, qparams_for_threshold
+from ptq.formats.scales import LARGEST_NVFP4, scale_codec
+from ptq.formats.scheme import FP8, KV_CACHE_GRID, Grid, Scheme
 from ptq.formats.w4a8 import rounded_products, rounds_products
+from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
-from ptq.model.structure import SharedInput, Stage
-from ptq.pipeline.config import SolverConfig
-from ptq.pipeline.job import BlockJob, Measurements
+from ptq.pipeline.job import BlockJob, Findings, Measurements, Solution, SolverConfig
 from ptq.pipeline.rescale import scale_channels
-from ptq.pipeline.solution import Findings, Solution
 from ptq.pipeline.stage import build_problem, round_stage
-from ptq.pipeline.static_scales import input_qparams, kv_scales
+from ptq.probing.structure import SharedInput, Stage
+from ptq.sources.weight_files import check_finite_weights
 from ptq.util.distributed import get_world_size
-from ptq.util.errors import first_line
-from ptq.util.finite import check_finite_weights
-from ptq.util.torch_settings import NotDifferentiableError
+from ptq.util.messages import first_line
+from ptq.util.torch_modes import NotDifferentiableError
 
 ROOM_FOR_LAYER_OUTPUTS = 3  # times their size, since the children's outputs are cached too
 NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
@@ -192,3 +193,36 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
             solution.add_layer(name, scheme, rounded, static_qparams)
             if config.method.track:
                 round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))
+
+
+def _static_qparams(histogram: Histogram, grid: Grid, calibrator: str, config: SolverConfig) -> QParams:
+    has_global_scale = scale_codec(grid.element).has_global_scale
+    if has_global_scale:
+        grid = Grid(FP8, "tensor")  # a global scale is a per-tensor scale for the groups' E4M3 scales
+    threshold = choose_threshold(histogram, calibrator, grid, config.method.percentile).to(histogram.low.device)
+    if has_global_scale:
+        qparams = QParams(LARGEST_NVFP4 / threshold.clamp(min=1e-12), None)
+    else:
+        qparams = qparams_for_threshold(histogram, threshold, grid, config.stored_dtype)
+    return qparams.map(lambda value: value.reshape(1))
+
+
+def input_qparams(
+    scheme: Scheme, stage: Stage, histograms: Mapping[str, Histogram], config: SolverConfig
+) -> QParams | None:
+    """None unless the scheme's activations are static."""
+    if not (scheme.static and scheme.activations):
+        return None
+    # Runtimes keep one input scale for all of a layer's experts, so they are calibrated together.
+    merged = Histogram.merge([histograms[shared.name] for shared in stage])
+    return _static_qparams(merged, scheme.activations, config.method.activation_calibrator, config)
+
+
+def kv_scales(histograms: Mapping[str, Histogram], calibrator: str, config: SolverConfig) -> dict[str, Tensor]:
+    scales = {}
+    for name, histogram in histograms.items():
+        if name.endswith(KV_SCALES):
+            scales[name] = _static_qparams(histogram, KV_CACHE_GRID, calibrator, config).scales
+        if name.endswith(LATENT_SCALES):  # vLLM may take 1 in its place, which rounds as any power of two does
+            scales[name] = scales[name].log2().ceil().exp2()
+    return scales

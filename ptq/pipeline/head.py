@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
-from ptq.methods.hessian import median_damp
+from ptq.methods.factorization import median_damp
 from ptq.methods.rounding import RoundingConfig
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
-from ptq.pipeline.config import SolverConfig
-from ptq.pipeline.solution import Solution
+from ptq.pipeline.job import Solution, SolverConfig
 from ptq.pipeline.stage import build_problem, round_stage
 from ptq.planning.plan import Plan
-from ptq.util.finite import check_finite_weights
+from ptq.sources.weight_files import check_finite_weights
 
 
 def _observe_head(weight: Tensor, stream: Stream) -> InputStats:

@@ -1,16 +1,54 @@
-"""One block to solve, and what has been measured of it so far."""
+"""What solving a block takes, what is measured of it on the way, and what it gives."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.hessian import InputStats
 from ptq.calibrate.sensitivity import Sensitivity
+from ptq.export.exporter import Exporter
+from ptq.formats.grid import QParams, QuantizedLayer, QuantSpec
 from ptq.formats.histogram import Histogram
-from ptq.formats.scheme import Scheme
+from ptq.formats.scales import PowerOfTwoScales
+from ptq.formats.scheme import Scheme, largest_input_size
 from ptq.model.stream import Stream
-from ptq.model.structure import BlockStructure, SharedInput
+from ptq.pipeline.stage import RoundedLayer
+from ptq.planning.method import Method
+from ptq.planning.plan import Plan
+from ptq.probing.structure import BlockStructure, SharedInput
+
+SCALING_TOKENS_PER_COLUMN = 4
+
+
+@dataclass(frozen=True)
+class SolverConfig:
+    method: Method
+    exporter: Exporter
+    stored_dtype: torch.dtype  # of the checkpoint's norms and scales
+    compute_dtype: torch.dtype
+    static_activations: bool
+    weights_at_once: int
+    scaling_tokens: int  # enough for Hessians that serve only to choose AWQ or smoothing scales
+
+    def spec_for(self, scheme: Scheme) -> QuantSpec:
+        spec = self.exporter.quant_spec(scheme)
+        if scheme.weights.granularity == "block" and self.method.block_scales == "power-of-two":
+            spec = replace(spec, codec=PowerOfTwoScales(self.stored_dtype))
+        return replace(spec, calibrator=self.method.weight_calibrator, percentile=self.method.percentile)
+
+
+def solver_config(plan: Plan) -> SolverConfig:
+    return SolverConfig(
+        method=plan.method,
+        exporter=plan.exporter,
+        stored_dtype=plan.skeleton.stored_dtype,
+        compute_dtype=plan.skeleton.dtype,
+        static_activations=plan.layers.default_scheme.static,
+        weights_at_once=plan.memory.weights_at_once,
+        scaling_tokens=SCALING_TOKENS_PER_COLUMN * largest_input_size(plan.layers.shapes),
+    )
 
 
 @dataclass(frozen=True)
@@ -36,3 +74,40 @@ class Measurements:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     input_scales: dict[str, Tensor] = field(default_factory=dict)  # what folds have divided each layer's input by
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
+
+
+@dataclass
+class Findings:
+    """What the solver saw, for the run's report."""
+
+    errors: dict[str, float] = field(default_factory=dict)  # by layer: squared output error over squared output
+    fallbacks: dict[str, list[str]] = field(default_factory=dict)  # what happened -> the layers it happened to
+    expert_tokens: dict[str, list[int]] = field(default_factory=dict)
+
+    def add_fallback(self, what: str, layers: Iterable[str]) -> None:
+        for layer in layers:
+            self.fallbacks.setdefault(what, []).append(layer)
+
+    def merge(self, other: "Findings", prefix: str = "") -> None:
+        """`prefix` goes before each of the other's names."""
+        self.errors |= {prefix + name: error for name, error in other.errors.items()}
+        self.expert_tokens |= {prefix + name: counts for name, counts in other.expert_tokens.items()}
+        for what, layers in other.fallbacks.items():
+            self.add_fallback(what, [prefix + name for name in layers])
+
+
+@dataclass
+class Solution:
+    """Names are relative to the block."""
+
+    layers: dict[str, QuantizedLayer] = field(default_factory=dict)
+    changed_modules: set[str] = field(default_factory=set)  # whose other parameters a fold has changed
+    kv_scales: dict[str, Tensor] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+
+    def add_layer(self, name: str, scheme: Scheme, rounded: RoundedLayer, input_qparams: QParams | None = None) -> None:
+        input_scale, input_zero = input_qparams[:2] if input_qparams else (None, None)
+        self.layers[name] = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero)
+        self.findings.errors[name] = rounded.error
+        for what in rounded.fallbacks:
+            self.findings.add_fallback(what, [name])

@@ -1,34 +1,84 @@
-"""The one loop: load a block, solve it, write it, and advance the calibration text through it."""
+"""A run's phases, and its one loop: load a block, solve it, write it, and advance the calibration text through it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import Tensor, nn
 
-from ptq.calibrate.data.variety import with_long_sequences
-from ptq.calibrate.input_rounding import input_rounding, round_inputs_from_now_on
-from ptq.model.activation_store import ActivationStore
+from ptq.calibrate.observe import input_rounding, round_inputs_from_now_on
+from ptq.export.shards import SolvedModel
 from ptq.model.architecture import choose_seq_len
-from ptq.model.folds import Fold
 from ptq.model.linears import names_under
-from ptq.model.loader import clone_block, prefetch_blocks
-from ptq.model.stream import Stream, make_batches
-from ptq.model.tracer import BlockTracer
+from ptq.model.loader import clone_block, load_outside_blocks, prefetch_blocks
+from ptq.model.skeleton import Skeleton
+from ptq.model.stream import ActivationStore, Stream, make_batches
 from ptq.pipeline.block import solve_block
-from ptq.pipeline.config import solver_config
 from ptq.pipeline.head import solve_outside_blocks
-from ptq.pipeline.job import BlockJob
-from ptq.pipeline.solution import Solution
-from ptq.pipeline.work import Work
+from ptq.pipeline.job import BlockJob, Solution, solver_config
+from ptq.pipeline.mixed_precision import choose_bit_widths
+from ptq.pipeline.rotation_learning import with_learned_rotation
+from ptq.pipeline.tuning import tune
+from ptq.pipeline.work import Work, read_findings
+from ptq.planning.method import LONG_SEQ_LEN
 from ptq.planning.plan import Plan
-from ptq.planning.text_size import LONG_SEQ_LEN, self_text_of
+from ptq.probing.folds import Fold
+from ptq.probing.tracer import BlockTracer
+from ptq.probing.trial import check_streamable
+from ptq.recipe import sources_of
+from ptq.runtime.sampling import with_long_sequences
 from ptq.util.devices import CPU
 from ptq.util.distributed import get_world_size, rank_slice
-from ptq.util.errors import PtqError
 from ptq.util.host import release_freed_memory
-from ptq.util.progress import progress
+from ptq.util.messages import PtqError, note, progress
+from ptq.util.numbers import counted
+from ptq.util.torch_modes import float32_matmul_precision
 
 ROOM_FOR_CACHING = 2.5  # times the hidden states: what the device must have free to cache within a block too
+
+
+def _check_enough_text(plan: Plan, sequences: Sequence[Tensor]) -> None:
+    fewest = get_world_size()
+    if plan.method.tune:
+        fewest = max(fewest, 2)  # one is held out
+    if len(sequences) < fewest:
+        raise PtqError(f"This run needs at least {fewest} sequences, and has {len(sequences)}. Raise --samples.")
+
+
+def solved_model(plan: Plan, folder: Path) -> SolvedModel:
+    quantized = read_findings(folder, plan.skeleton).errors
+    schemes = {name: plan.layers.schemes[name] for name in quantized}
+    return SolvedModel(folder, plan.skeleton, schemes, has_kv_scales=bool(plan.recipe.kv_cache))
+
+
+def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
+    """Returns the plan as it was carried out: with any bit widths that a target chose."""
+    sequences = drawn[: plan.text.samples]  # the rest are for tuning
+    if sequences:
+        _check_enough_text(plan, sequences)
+        tokens = counted(sum(map(len, sequences)), "token")
+        sources = " and ".join(sources_of(plan.recipe))
+        note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {sources}.")
+    with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
+        store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
+        plan = with_learned_rotation(plan, store, work)
+        work = Work(work.folder, plan.skeleton, plan.device)  # it copies tensors from the source as it now is
+        load_outside_blocks(plan.skeleton, plan.device)
+        if sequences or plan.recipe.validate:
+            check_streamable(plan.skeleton, plan.device)
+        if plan.recipe.has_target:
+            plan = replace(plan, layers=choose_bit_widths(plan, sequences, store))
+        if not work.is_tuned():
+            quantize_layers(plan, sequences, store, work)
+        if work.folder:
+            solved = solved_model(plan, work.folder)
+            if plan.method.tune:
+                outcome = tune(solved, drawn, plan.text, store, plan.device)
+                note(outcome)
+                plan.notes.add(outcome, for_readers=True)
+            plan.exporter.export(solved)
+    plan.skeleton.model.to("meta")  # leaves validation the memory
+    return plan
 
 
 @dataclass(frozen=True)
@@ -68,7 +118,7 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
 def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:
     if not sequences:
         return Streams(None, None)
-    if self_text_of(plan.recipe) == "varied" and not plan.recipe.datasets:
+    if sources_of(plan.recipe) == ("self",):
         longest = min(choose_seq_len(plan.skeleton.model, None, LONG_SEQ_LEN), plan.memory.batch_tokens)
         sequences = with_long_sequences(sequences, max(1, longest // plan.text.seq_len))
     batches = make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)
@@ -78,9 +128,8 @@ def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStor
     return Streams(quantized, original)
 
 
-def _can_store(plan: Plan, prefix: str, fold: Fold) -> bool:
+def _can_store(skeleton: Skeleton, prefix: str, fold: Fold) -> bool:
     """Not if it changes a weight that other blocks share, or that transformers builds from the stored ones."""
-    skeleton = plan.skeleton
     names = [f"{prefix}{module}.weight" for module in (fold.producer, *fold.consumers)]
     return all(name in skeleton.keys and name not in skeleton.shared for name in names)
 
@@ -94,7 +143,7 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
         if prefix + name in skeleton.keys:
             stored_dtypes[name] = skeleton.source.headers[skeleton.keys[prefix + name]].dtype
     structure = tracer.trace_next(block, layers)
-    structure = replace(structure, folds=tuple(fold for fold in structure.folds if _can_store(plan, prefix, fold)))
+    structure = replace(structure, folds=tuple(fold for fold in structure.folds if _can_store(skeleton, prefix, fold)))
     file_histograms = plan.calibration.histograms_under(prefix, plan.device) if plan.calibration else {}
     for shared in structure.inputs if plan.calibration else ():
         if shared.name not in file_histograms:

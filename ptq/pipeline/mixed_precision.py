@@ -8,37 +8,35 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ptq.calibrate.hessian import HessianAccumulator, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
 from ptq.formats.grid import QuantSpec
-from ptq.formats.shapes import largest_input_size
+from ptq.formats.scheme import largest_input_size
+from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.bit_allocation import allocate
-from ptq.methods.hessian import column_pivots
+from ptq.methods.factorization import USUAL_DAMP, column_pivots, median_damp
 from ptq.methods.ranges import search_qparams
 from ptq.methods.two_sided import uncompensated_share
-from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import load_block
-from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
-from ptq.model.structure import BLOCK_INPUT, SharedInput
-from ptq.model.tracer import BlockTracer
-from ptq.pipeline.config import solver_config
-from ptq.pipeline.outer_sensitivity import HeadCosts, embedding_sensitivity
-from ptq.planning.layers import LayerPlan
+from ptq.model.stream import ActivationStore, Batch, Stream, batch_axis, by_sequence, make_batches
+from ptq.pipeline.job import solver_config
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
-from ptq.planning.sizes import size_towards_target, target_budget, target_options
-from ptq.util.arithmetic import ceil_div, odd_stride
+from ptq.planning.sizes import Target
+from ptq.probing.structure import BLOCK_INPUT, SharedInput
+from ptq.probing.tracer import BlockTracer
 from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
-from ptq.util.errors import PtqError, first_line
-from ptq.util.progress import progress
-from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
+from ptq.util.messages import PtqError, first_line, progress
+from ptq.util.numbers import ceil_div, odd_stride
+from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 
 MIN_TOKENS = 16384
 TOKENS_PER_COLUMN = 2
@@ -49,6 +47,61 @@ BACKWARD_STEPS = 3  # for the progress bar: a block's backward pass costs about 
 
 Costs = dict[str, list[float]]  # layer -> the KL that it would add under each option, times the tokens
 Options = Callable[[str], list[QuantSpec]]  # of a layer
+
+
+class MatrixSensitivity(NamedTuple):
+    """An error e in row r and column c adds about ½ e² · row_shares[r] · importance[c]."""
+
+    weight: Tensor
+    importance: Tensor
+    row_shares: Tensor  # they sum to 1
+
+
+def _shares(sums: Tensor) -> Tensor:
+    total = all_reduce(sums)
+    return total / total.sum().clamp(min=1e-30)
+
+
+class HeadCosts:
+    def __init__(self, name: str, stream: Stream, uses_gptq: bool) -> None:
+        self.name = name
+        self.uses_gptq = uses_gptq
+        self.weight = weight_of(stream.model, name)
+        self.hessian = HessianAccumulator(self.weight, len(stream.batches))
+        self.row_sums = torch.zeros(len(self.weight), device=self.weight.device)
+
+    def add(self, x: Tensor, logit_gradient: Tensor) -> None:
+        self.hessian.add(x, token_norms(logit_gradient))
+        self.row_sums += token_norms(x).square()[:, 0] @ logit_gradient.square()
+
+    def finish(self) -> MatrixSensitivity:
+        hessian = self.hessian.finish().hessian
+        importance = hessian.diagonal()
+        if self.uses_gptq:
+            importance = column_pivots(hessian, median_damp(hessian, USUAL_DAMP)) * importance.mean()
+        return MatrixSensitivity(self.weight, importance, _shares(self.row_sums))
+
+
+def embedding_sensitivity(stream: Stream, gradients: list[Tensor]) -> MatrixSensitivity:
+    """`stream` waits at the first block, and `gradients` are those at its input."""
+    embeddings = stream.model.get_input_embeddings()
+    weight = embeddings.weight
+    importance = torch.zeros(weight.shape[1], device=weight.device)
+    row_sums = torch.zeros(len(weight))  # on the CPU, whose sums keep their order
+    shifts: list[Tensor] = []
+
+    def shift_rows(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        """Some embeddings scale the rows that they look up."""
+        shifts.append(torch.zeros_like(output, requires_grad=True))
+        return output + shifts[-1] * (output.norm() / weight[args[0]].norm().clamp(min=1e-30))
+
+    for batch, gradient in zip(stream.batches, gradients, strict=True):
+        with embeddings.register_forward_hook(shift_rows), deterministic_gradients():
+            (at_rows,) = torch.autograd.grad(stream.call_for(batch).hidden_states, shifts.pop(), gradient)
+        squares = at_rows.flatten(0, -2).float().square()
+        importance += squares.sum(0)
+        row_sums.index_add_(0, batch.tokens.flatten().cpu(), squares.sum(1).cpu())
+    return MatrixSensitivity(weight, all_reduce(importance), _shares(row_sums.to(weight.device)))
 
 
 def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator, head: HeadCosts | None) -> Tensor:
@@ -142,13 +195,13 @@ def _open_stream(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore
     return Stream(plan.skeleton, batches, plan.device, store, caching=False)
 
 
-def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
+def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, list[list[str]]]:
     """Also returns the layers that read each input."""
     skeleton = plan.skeleton
     config = solver_config(plan)
 
     def options(prefix: str, name: str) -> list[QuantSpec]:
-        return [replace(config.spec_for(scheme), calibrator="mse") for scheme in target_options(plan, prefix + name)]
+        return [replace(config.spec_for(scheme), calibrator="mse") for scheme in target.options(prefix + name)]
 
     tracer = BlockTracer(skeleton, plan.device, with_folds=False)
     entrances = []
@@ -165,7 +218,7 @@ def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
         if not stream.is_finite():
             raise PtqError("The model's activations are not finite. Check its weights, or try --dtype bfloat16.")
         generator = torch.Generator(plan.device).manual_seed(get_rank())
-        head = HeadCosts(plan, stream) if plan.head in plan.layers.unclaimed else None
+        head = HeadCosts(str(plan.head), stream, plan.method.gptq) if plan.head in plan.layers.unclaimed else None
         gradients = [_loss_gradient(stream, batch, generator, head) for batch in stream.batches]
         if head:
             costs[head.name] = _layer_costs(*head.finish(), options("", head.name))
@@ -179,7 +232,7 @@ def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
             costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
             bar.update(BACKWARD_STEPS)
     if (name := skeleton.embedding_matrix) and name in plan.layers.unclaimed:
-        as_embeddings = _layer_costs(*embedding_sensitivity(plan, stream, gradients), options("", name))
+        as_embeddings = _layer_costs(*embedding_sensitivity(stream, gradients), options("", name))
         costs[name] = [
             sum(uses) for uses in zip(as_embeddings, costs.get(name, [0.0] * len(as_embeddings)), strict=True)
         ]
@@ -187,22 +240,21 @@ def _measure_costs(plan: Plan, stream: Stream) -> tuple[Costs, list[list[str]]]:
 
 
 def choose_bit_widths(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> LayerPlan:
+    target = Target(plan.recipe, plan.exporter, plan.layers)
     try:
-        costs, readers = _measure_costs(plan, _open_stream(plan, sequences, store))
+        costs, readers = _measure_costs(plan, target, _open_stream(plan, sequences, store))
     except NotDifferentiableError as error:
         raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
-    sets = plan.exporter.scheme_sets(plan.skeleton, plan.layers.unclaimed, readers)
+    sets = plan.exporter.scheme_sets(plan.layers.unclaimed, readers)
     set_costs = []
     set_sizes = []
     for names in sets:
-        options = target_options(plan, names[0])
+        options = target.options(names[0])
         measured = [costs[name] for name in names if name in costs]  # a layer that is never called costs nothing
         set_costs.append([sum(cost[index] for cost in measured) for index in range(len(options))])
-        set_sizes.append([sum(size_towards_target(plan, name, option) for name in names) for option in options])
+        set_sizes.append([target.size(names, option) for option in options])
     if not all(math.isfinite(cost) for options_costs in set_costs for cost in options_costs):
         raise PtqError("A target needs gradients, and this model's are not finite. Try --dtype float32, or --bits.")
-    choices = broadcast(allocate(set_costs, set_sizes, target_budget(plan)), plan.device)
-    chosen = {
-        name: target_options(plan, name)[choice] for names, choice in zip(sets, choices, strict=True) for name in names
-    }
+    choices = broadcast(allocate(set_costs, set_sizes, target.budget()), plan.device)
+    chosen = {name: target.options(name)[choice] for names, choice in zip(sets, choices, strict=True) for name in names}
     return plan.layers.with_schemes(chosen)

@@ -6,17 +6,15 @@ from torch import Tensor
 from ptq.calibrate.hessian import InputStats
 from ptq.formats.histogram import Histogram
 from ptq.formats.scheme import Scheme
-from ptq.methods.hessian import column_pivots
+from ptq.methods.factorization import column_pivots
 from ptq.methods.scaling import awq_scales, smoothing_scales
 from ptq.model.attention import KV_SCALES
-from ptq.model.folds import Fold, apply_fold, is_norm
-from ptq.model.linears import weight_of
-from ptq.model.structure import SharedInput
-from ptq.pipeline.config import SolverConfig
-from ptq.pipeline.job import BlockJob, Measurements
-from ptq.pipeline.solution import Solution
-from ptq.util.arithmetic import odd_stride
+from ptq.model.linears import is_norm, weight_of
+from ptq.pipeline.job import BlockJob, Measurements, Solution, SolverConfig
+from ptq.probing.folds import Fold, apply_fold
+from ptq.probing.structure import SharedInput
 from ptq.util.distributed import broadcast
+from ptq.util.numbers import odd_stride
 
 SEARCH_ROWS = {"cpu": 512, "cuda": 2048}  # rows err independently, so a sample of them ranks the candidates
 

@@ -1,5 +1,6 @@
 """The sequences that a run calibrates on, and others that it validates on."""
 
+from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -7,15 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.data.draw import draw_sequences
-from ptq.calibrate.data.encoding import Encoder, check_token_ids
-from ptq.calibrate.data.turns import Window, to_window
-from ptq.calibrate.data.variety import vary_starts
-from ptq.calibrate.data.windows import evaluation_windows
+from ptq.data.dataset import Dataset
+from ptq.data.drawing import draw_sequences, evaluation_windows
+from ptq.data.encoding import Encoder, Window, check_token_ids, to_window
 from ptq.model.skeleton import Skeleton
-from ptq.planning.text_size import HELD_OUT_TOKENS, self_text_of
+from ptq.planning.method import HELD_OUT_TOKENS, TextSize
 from ptq.recipe import Recipe, sources_of
-from ptq.runtime.sampling import SampleRequest, sample_from_model
+from ptq.runtime.sampling import SampleRequest, sample_from_model, vary_starts
 
 EVAL_DATASET_FACTOR = 4  # a dataset given for validation is read this much further
 HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 bits
@@ -29,13 +28,15 @@ class Sequences(NamedTuple):
 def gather_sequences(
     skeleton: Skeleton,
     recipe: Recipe,
-    samples: int,
-    seq_len: int,
+    datasets: Mapping[str, Dataset],
+    text: TextSize,
     device: torch.device,
     memory_limit: int | None = None,
     keep_in: Path | None = None,
 ) -> Sequences:
     """Sampling the model's own text may take `memory_limit`, and keeps that text in the folder `keep_in`."""
+    samples = text.sequences_to_draw
+    seq_len = text.seq_len
     held_out = max(2, HELD_OUT_TOKENS[device.type] // seq_len) if recipe.validate else 0
     if not samples and not held_out:
         return Sequences([], {})
@@ -45,17 +46,13 @@ def gather_sequences(
         if not samples and not held_out:
             return [], []
         if dataset != "self":
-            return draw_sequences(dataset, encoder, samples, held_out, seq_len, recipe.seed)
-        is_varied = self_text_of(recipe) == "varied"
+            return draw_sequences(datasets[dataset], encoder, samples, held_out, seq_len, recipe.seed)
         requests = [
-            SampleRequest(samples, recipe.seed, with_documents=is_varied),
+            SampleRequest(samples, recipe.seed, with_documents=True),
             SampleRequest(held_out, recipe.seed + HELD_OUT_SEED_OFFSET),
         ]
         sampled = sample_from_model(skeleton, encoder, requests, seq_len, device, memory_limit, keep_in)
-        calibration = sampled[:samples]
-        if is_varied:
-            calibration = vary_starts(calibration, encoder.opening, recipe.seed)
-        return calibration, list(map(to_window, sampled[samples:]))
+        return vary_starts(sampled[:samples], encoder.opening, recipe.seed), list(map(to_window, sampled[samples:]))
 
     sources = sources_of(recipe)
     shares = []
@@ -71,7 +68,7 @@ def gather_sequences(
         if name == "self":
             validation[name] = draw(name, 0, held_out)[1]
         else:
-            validation[name] = evaluation_windows(name, encoder, seq_len, EVAL_DATASET_FACTOR * held_out)
+            validation[name] = evaluation_windows(datasets[name], encoder, seq_len, EVAL_DATASET_FACTOR * held_out)
     # The sources take turns, since the solver takes only the first sequences if tuning wants more.
     calibration = [sequence for turn in zip_longest(*shares) for sequence in turn if sequence is not None]
     held_out_tokens = [window.tokens for windows in validation.values() for window in windows]

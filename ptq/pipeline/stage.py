@@ -11,8 +11,8 @@ from torch import Tensor
 from ptq.calibrate.hessian import InputStats
 from ptq.formats.grid import QParams, QuantizedTensor, QuantSpec, code_dtype, concatenate_qparams
 from ptq.methods.rounding import RoundingConfig, RoundingProblem, RoundingResult, round_weights
-from ptq.util.arithmetic import ceil_div
 from ptq.util.distributed import all_gather, get_world_size, rank_slice
+from ptq.util.numbers import ceil_div
 
 
 @dataclass(frozen=True)

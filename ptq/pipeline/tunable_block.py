@@ -12,17 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ptq.export.shards import BLOCKS_SUFFIX, Schemes, read_layer, restore_block
+from ptq.export.shards import BLOCKS_SUFFIX, read_layer, restore_block
 from ptq.formats.gguf_blocks import dequantize_blocks, scale_blocks
 from ptq.formats.gguf_types import GgufType, gguf_type_of
 from ptq.formats.grid import QuantizedTensor
 from ptq.formats.scales import ScaleCodec, scale_codec
-from ptq.formats.scheme import Grid
-from ptq.model.activation_store import ActivationStore
-from ptq.model.folds import is_norm
+from ptq.formats.scheme import Grid, Schemes
+from ptq.model.linears import fuse_norms, is_norm
 from ptq.model.loader import load_block
-from ptq.model.norms import fuse_norms
 from ptq.model.skeleton import Skeleton
+from ptq.model.stream import ActivationStore
 
 
 @dataclass(frozen=True)

@@ -7,31 +7,27 @@ dequantized. The codes stay as they were solved.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import masking_utils
 
 from ptq.export.shards import SolvedModel, restore_weights, shard_paths
-from ptq.model.activation_store import ActivationStore
+from ptq.model.attention import masks_as_outside_graphs
 from ptq.model.call import hidden_states_of
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import build_skeleton
-from ptq.model.stream import Batch, Snapshot, Stream, by_sequence, make_batches
+from ptq.model.stream import ActivationStore, Batch, Snapshot, Stream, by_sequence, make_batches
 from ptq.pipeline.tunable_block import TunableBlock
 from ptq.pipeline.work import TUNED
-from ptq.planning.text_size import TextSize
+from ptq.planning.method import TextSize
 from ptq.sources.weight_files import read_headers
-from ptq.util.arithmetic import ceil_div
-from ptq.util.errors import first_line
 from ptq.util.files import write_tensors
-from ptq.util.graphs import capture_graph
-from ptq.util.progress import progress
-from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
+from ptq.util.messages import first_line, progress
+from ptq.util.numbers import ceil_div
+from ptq.util.torch_modes import NotDifferentiableError, capture_graph, deterministic_gradients
 
 HELD_OUT_EVERY = 32  # sequences
 LEARNING_RATE = 0.006  # of a scale's logarithm, over the grid's number of levels; five times this halves the gain
@@ -122,9 +118,7 @@ def _backward_in_a_graph(student: _Student, example: Batch) -> Callable[[Batch],
 
     output = tree_map_only(Tensor, torch.clone, example.output())
     fixed = Batch(example.tokens.clone(), lambda: (output, {}))
-    # While tracing, transformers would make a full mask in case sequences were packed, and round otherwise.
-    as_when_eager = {"is_tracing": lambda *_: False, "find_packed_sequence_indices": lambda *_: None}
-    with patch.dict(vars(masking_utils), as_when_eager):
+    with masks_as_outside_graphs():
         graph = capture_graph(partial(student.backward, fixed), student.teacher.device)
 
     def backward(batch: Batch) -> None:

@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.encoding import Encoder
 from ptq.planning.plan import Plan
-from ptq.runtime.answers import answer, built_in_prompts, own_prompts, side_by_side
-from ptq.runtime.diagnosis import Evidence, kl_by_position, worst_passages
-from ptq.runtime.figures import Texts, all_windows, score_texts, summarize_scores
 from ptq.runtime.runnable import make_runnable
-from ptq.runtime.scoring import make_reference
+from ptq.scoring.evidence import (
+    Evidence,
+    answer,
+    built_in_prompts,
+    kl_by_position,
+    own_prompts,
+    side_by_side,
+    worst_passages,
+)
+from ptq.scoring.figures import Texts, all_windows, make_reference, score_texts, summarize_scores
 from ptq.sources.source import Source
 
 

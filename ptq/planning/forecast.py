@@ -1,94 +1,228 @@
-"""What a run will write and need, from the config and the tensors' headers alone."""
+"""What a run will write and need, and how long it will take, from the config and the tensors' headers alone."""
 
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ptq.export.exporter import Serving
-from ptq.formats.shapes import weight_count
-from ptq.planning.advice import advice_for_device
-from ptq.planning.breakdown import Kind, break_down
-from ptq.planning.plan import Plan
-from ptq.planning.sizes import bits_per_weight, kept_tensors, with_even_bit_widths
-from ptq.planning.tensor_parallel import USUAL_GPU_COUNTS, tensor_parallel_obstacle
-from ptq.util.text import examples, format_size
+import torch
+
+from ptq.export.exporter import Exporter
+from ptq.formats.scheme import Shapes, weight_count
+from ptq.kernels.gpu import FIRST_FP8_CAPABILITY, capability, properties
+from ptq.layers.layer_plan import LayerPlan
+from ptq.methods.learned_rotation import MAX_WEIGHTS, STRIDE
+from ptq.model.linears import expert_owners, routers
+from ptq.model.skeleton import Skeleton
+from ptq.planning.method import HELD_OUT_TOKENS
+from ptq.planning.plan import Plan, with_effort
+from ptq.planning.sizes import Target, kept_tensors
+from ptq.recipe import EFFORTS, sources_of
+from ptq.util.devices import measure_seconds, total_memory
+from ptq.util.numbers import examples, format_memory, format_size
+
+WEIGHTS_SHARE = 0.8  # of a GPU that weights may take; the rest is for the KV cache and activations
+Entry = tuple[str, str, str, int]  # a tensor's kind, what becomes of it, its key, and its size afterwards
+DISK_BYTES_PER_SECOND = 1e9
+STARTUP_SECONDS = 5
+TARGET_TOKEN_PASSES = 60000  # measuring sensitivity: tokens times passes
+LAYERS_PER_EXPERT = 3
+SAMPLING_PASSES = {"cuda": 3, "cpu": 12}  # what sampling a token costs, in forward passes
+
+
+def advice_for_gpu(name: str, memory: int, compute_capability: tuple[int, int], weights: int, other_bytes: int) -> str:
+    def fits(bits: float) -> bool:
+        return weights * bits / 8 + other_bytes <= WEIGHTS_SHARE * memory
+
+    if fits(16):
+        return f"The model fits {name} in 16 bits, with its KV cache. Quantize it only for speed or longer contexts."
+    if fits(8) and compute_capability >= FIRST_FP8_CAPABILITY:
+        return f"{name} has FP8 hardware, and the model fits it in FP8: use --method fp8."
+    if fits(4.25):
+        return f"The model fits {name} in 4 bits, which is the default."
+    return f"Even in 4 bits the model leaves {name} no room for a KV cache. Use several GPUs, or try --target-size."
+
+
+def advice_for_device(device: torch.device, weights: int, other_bytes: int) -> str:
+    """`weights` is how many can be quantized, and `other_bytes` the size of the rest."""
+    if device.type != "cuda":
+        return "No GPU is in use. If the model does not fit yours, use --method fp8 (RTX 40, H100 or later) or 4 bits."
+    gpu = properties(device)
+    return advice_for_gpu(gpu.name, gpu.total_memory, capability(device), weights, other_bytes)
+
+
+@dataclass
+class Kind:
+    layers: str
+    action: str
+    count: int = 0
+    original_bytes: int = 0
+    bytes: int = 0
+
+
+def without_numbers(name: str) -> str:
+    """A layer's name with * for the numbers of its block and expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
+
+
+def _quantized(exporter: Exporter, layers: LayerPlan) -> Iterator[Entry]:
+    chosen_later = set(layers.unclaimed) if exporter.recipe.has_target else set()
+    for name, scheme in layers.schemes.items():
+        action = "a bit width chosen by its sensitivity" if name in chosen_later else str(scheme)
+        size = exporter.layer_bytes(scheme, layers.shapes[name])
+        yield without_numbers(name), action, exporter.skeleton.weight_key(name), size
+
+
+def _kept(skeleton: Skeleton, sizes: Mapping[str, int]) -> Iterator[Entry]:
+    parameter_of = {key: name for name, key in skeleton.keys.items()} | skeleton.converted
+    router_names = routers(skeleton)
+    for key, size in sizes.items():
+        if key not in parameter_of:
+            yield "tensors that the model does not use", "kept", key, size
+        elif skeleton.source.headers[key].dim() < 2:
+            yield "norms and biases", "kept", key, size
+        else:
+            name = parameter_of[key].removesuffix(".weight")
+            label = without_numbers(name)
+            if "*" in label and not skeleton.is_in_block(name):  # a vision tower's blocks get one line
+                label = label.partition("*")[0] + "*"
+            yield label, "kept, as a router" if name in router_names else "kept", key, size
+
+
+def break_down(exporter: Exporter, layers: LayerPlan) -> list[Kind]:
+    """What becomes of each kind of tensor, for the table that `--dry-run` prints."""
+    kinds: dict[tuple[str, str], Kind] = {}
+    kept = _kept(exporter.skeleton, kept_tensors(exporter, layers))
+    for label, action, key, size in (*_quantized(exporter, layers), *kept):
+        kind = kinds.setdefault((label, action), Kind(label, action))
+        kind.count += 1
+        kind.original_bytes += exporter.skeleton.source.stored_size(key)
+        kind.bytes += size
+    return list(kinds.values())
 
 
 @dataclass(frozen=True)
 class Forecast:
-    scheme: str
+    layers: LayerPlan  # under a target, with bit widths of the right size
     kinds: list[Kind]
-    bits_per_weight: float
     tensor_bytes: int
     memory_bytes: int
     disk_bytes: int
-    serving: Serving
     tensor_parallel: list[int]  # the numbers of GPUs that can share the result
     advice: str
-    notes: list[str]  # besides the plan's
-
-
-def _describe_schemes(plan: Plan) -> str:
-    if plan.exporter.name == "gguf":
-        return f"GGUF {plan.layers.mix.upper()} weights" if plan.layers.mix else "mixed GGUF weights"
-    if plan.recipe.has_target:
-        scheme = plan.layers.default_scheme
-        return str(scheme).replace(scheme.weights.element.name, "mixed integer", 1)
-    return "; ".join(map(str, dict.fromkeys(plan.layers.schemes.values())))
-
-
-def forecast_serving(plan: Plan) -> Serving:
-    layers = plan.layers
-    has_kv_scales = bool(plan.recipe.kv_cache)
-    serving = plan.exporter.serving(plan.skeleton, layers.schemes, layers.shapes, has_kv_scales)
-    if plan.method.block_scales == "free" and not serving.obstacles.get("vllm"):
-        serving.conditions.append("vLLM's DeepGEMM kernels round these weights again, which validation scores apart.")
-    return serving
 
 
 def make_forecast(plan: Plan) -> Forecast:
-    if plan.recipe.has_target:
-        plan = with_even_bit_widths(plan)
-    skeleton = plan.skeleton
-    layers = plan.layers
+    """It adds to the plan's notes."""
+    exporter = plan.exporter
     memory = plan.memory
-    serving = forecast_serving(plan)
-    is_for_vllm = "vllm" in serving.obstacles
-    notes = []
-
-    wanted_gpus = plan.recipe.tensor_parallel or 1
-    gpu_counts = sorted({*USUAL_GPU_COUNTS, wanted_gpus})
-    split_obstacles = {gpus: tensor_parallel_obstacle(skeleton, layers, gpus) for gpus in gpu_counts}
-    if is_for_vllm and split_obstacles[wanted_gpus]:
-        notes.append(f"The result cannot be served on {wanted_gpus} GPUs: {split_obstacles[wanted_gpus]}.")
-
-    assets = skeleton.source.assets()
+    layers = Target(plan.recipe, exporter, plan.layers).spread_evenly() if plan.recipe.has_target else plan.layers
+    split_obstacles = exporter.split_obstacles(layers)
+    if obstacle := split_obstacles.get(plan.recipe.tensor_parallel or 1):
+        plan.notes.add(f"The result cannot be served on {plan.recipe.tensor_parallel} GPUs: {obstacle}.")
+    assets = plan.skeleton.source.assets()
     if assets.skipped:
-        notes.append(f"Not copied, as no runtime or licence needs them: {examples(assets.skipped)}.")
+        plan.notes.add(f"Not copied, as no runtime or licence needs them: {examples(assets.skipped)}.")
 
+    if memory.working_bytes > (available := total_memory(plan.device)):
+        needed = format_memory(memory.working_bytes)
+        plan.notes.add(f"This run may need {needed}, and {plan.device} has {format_memory(available)}.")
     device_room, host_room = memory.store_capacity(plan.device)
     spilled_to_disk = max(0, memory.stored_bytes - device_room - host_room)
     if memory.stored_bytes > device_room:
         place = "on disk" if spilled_to_disk else "in host memory"
         spilled = format_size(memory.stored_bytes - device_room)
-        notes.append(f"{spilled} of activations will wait {place}, which is slower.")
+        plan.notes.add(f"{spilled} of activations will wait {place}, which is slower.")
     # With room to spare, tracking also caches the outputs of a block's finished parts.
     waiting_bytes = 2 * memory.stored_bytes if plan.method.track else memory.stored_bytes
 
-    kinds = break_down(plan)
+    kinds = break_down(exporter, layers)
     tensor_bytes = sum(kind.bytes for kind in kinds)
     asset_bytes = sum(path.stat().st_size for path in assets.copied.values())
-    kept_bytes = sum(kept_tensors(plan).values())
+    kept_bytes = sum(kept_tensors(exporter, layers).values())
     copies = 1
-    if not plan.exporter.publishes_shards:  # then tuning saves whole layers too
+    if not exporter.publishes_shards:  # then tuning saves whole layers too
         copies = 3 if plan.method.tune else 2
     return Forecast(
-        scheme=_describe_schemes(plan),
+        layers=layers,
         kinds=kinds,
-        bits_per_weight=bits_per_weight(plan, list(layers.shapes)),
         tensor_bytes=tensor_bytes,
         memory_bytes=memory.working_bytes + min(waiting_bytes, device_room),
-        disk_bytes=(copies + plan.exporter.scratch_copies) * tensor_bytes + spilled_to_disk + asset_bytes,
-        serving=serving,
-        tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if is_for_vllm and not obstacle],
-        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if is_for_vllm else "",
-        notes=notes,
+        disk_bytes=(copies + exporter.scratch_copies) * tensor_bytes + spilled_to_disk + asset_bytes,
+        tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if not obstacle],
+        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if split_obstacles else "",
     )
+
+
+def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    return min(measure_seconds(work, device) for _ in range(4))
+
+
+def _measure_rates(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
+    """Seconds for a multiply-add in a GEMM, and for an elementwise step on one value."""
+    side = 4096 if device.type == "cuda" else 1024
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    values = matrix.float()
+    gemm_seconds = _best_seconds(lambda: matrix @ matrix, device)
+    elementwise_seconds = _best_seconds(lambda: (values * values).round_(), device)
+    return gemm_seconds / side**3, elementwise_seconds / side**2
+
+
+def _weights_per_token(skeleton: Skeleton, all_shapes: Shapes) -> float:
+    """A token meets only some of the experts."""
+    shapes = {name: shape for name, shape in all_shapes.items() if skeleton.is_in_block(name)}
+    owners = expert_owners(skeleton)
+    in_experts = weight_count(shapes, shapes.keys() & owners.keys())
+    if not in_experts:
+        return weight_count(shapes)
+    experts_per_token = getattr(skeleton.text_config, "num_experts_per_tok", None) or 1
+    active_layers = experts_per_token * LAYERS_PER_EXPERT * len(set(owners.values()))
+    return weight_count(shapes) - in_experts + in_experts * active_layers / len(owners)
+
+
+def _multiply_adds(plan: Plan) -> float:
+    on_gpu = plan.device.type == "cuda"
+    passes = 4  # over the text, each as dear as a forward pass
+    if plan.method.track:
+        passes += 6
+    if plan.method.output_weighting:
+        passes += 4
+    token_passes = plan.text.tokens * passes
+    if "self" in sources_of(plan.recipe):
+        token_passes += plan.text.sequences_to_draw * plan.text.seq_len * SAMPLING_PASSES[plan.device.type]
+    token_passes += 6 * plan.method.tune * plan.text.tokens_per_step
+    if plan.recipe.has_target:
+        token_passes += TARGET_TOKEN_PASSES
+    weights = _weights_per_token(plan.skeleton, plan.layers.shapes)
+    total = weights * token_passes
+    config = plan.skeleton.text_config
+    if plan.is_rotated:
+        learned_from = min(weight_count(plan.layers.shapes), MAX_WEIGHTS[plan.device.type])
+        total += 2 * plan.method.rotation_steps * learned_from * config.hidden_size / STRIDE
+    if plan.recipe.validate:
+        scoring = 2 * HELD_OUT_TOKENS[plan.device.type] * (weights + config.vocab_size * config.hidden_size)
+        total += scoring if on_gpu else 4 * scoring  # a CPU scores in float32
+    return total
+
+
+def _elementwise_steps(plan: Plan) -> int:
+    steps = 60  # over every weight
+    if plan.method.scaling:
+        steps += 40
+    if plan.method.gptq:
+        steps += 150
+    if plan.method.rounding.refine:
+        steps += 900 if plan.device.type == "cuda" else 300  # a GPU is held up by its many small launches
+    return steps * weight_count(plan.layers.shapes)
+
+
+def expected_seconds(plan: Plan, written_bytes: int) -> dict[str, int]:
+    """For each effort, to a factor of two. Operations are counted, and a sample of each kind is timed on the device."""
+    per_multiply_add, per_step = _measure_rates(plan.skeleton.dtype, plan.device)
+    source_reads = 2 if plan.recipe.validate else 1
+    disk_bytes = source_reads * plan.skeleton.source.size + 2 * written_bytes
+    seconds = {}
+    for effort in EFFORTS:
+        variant = with_effort(plan, effort)
+        compute_seconds = _multiply_adds(variant) * per_multiply_add + _elementwise_steps(variant) * per_step
+        seconds[effort] = round(STARTUP_SECONDS + compute_seconds + disk_bytes / DISK_BYTES_PER_SECOND)
+    return seconds

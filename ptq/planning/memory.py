@@ -9,20 +9,17 @@ from dataclasses import dataclass
 
 import torch
 
-from ptq.formats.shapes import Shapes, weight_count
+from ptq.formats.scheme import Shapes, weight_count
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import parameter_count
 from ptq.model.linears import expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
-from ptq.planning.layers import LayerPlan
-from ptq.planning.method import Method
-from ptq.planning.text_size import TextSize
+from ptq.planning.method import Method, TextSize
 from ptq.recipe import Recipe
-from ptq.runtime.scoring import LOGITS_AT_ONCE
-from ptq.util.arithmetic import GIB, MIB
-from ptq.util.devices import CPU, free_memory, tokens_per_batch, total_memory
-from ptq.util.dtypes import inference_dtype
-from ptq.util.errors import PtqError
-from ptq.util.text import format_memory, parse_size
+from ptq.scoring.figures import LOGITS_AT_ONCE
+from ptq.util.devices import CPU, free_memory, inference_dtype, tokens_per_batch, total_memory
+from ptq.util.messages import PtqError
+from ptq.util.numbers import GIB, MIB, format_memory, parse_size
 
 OVERHEAD = {"cpu": 600 * MIB, "cuda": GIB}  # Python and its libraries; CUDA's context, seen at 0.83 GiB
 SLACK = {"cpu": 1.1, "cuda": 1.05}  # allocators cannot pack tensors perfectly

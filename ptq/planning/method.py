@@ -1,17 +1,94 @@
-"""From a recipe to the steps of the solver."""
+"""From a recipe to the solver's steps, the text that they read, and whether the weights are rotated first."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
-from ptq.calibrate.file import Calibration
-from ptq.formats.scheme import NVFP4, Scheme
+import torch
+
+from ptq.calibrate.calibration_file import Calibration
+from ptq.data.dataset import Dataset, open_dataset
+from ptq.data.reading import check_dataset
+from ptq.export.exporter import Exporter
+from ptq.formats.scheme import NVFP4, Scheme, Shapes, largest_input_size
+from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.rounding import RoundingConfig
-from ptq.planning.layers import LayerPlan
-from ptq.recipe import Recipe, defaults_of
-from ptq.util.errors import PtqError
+from ptq.model.skeleton import Skeleton
+from ptq.probing.rotation_search import NotRotatableError, find_rotation
+from ptq.recipe import Recipe, sources_of
+from ptq.sources.rotated import RotatedSource
+from ptq.util.messages import Notes, PtqError
+from ptq.util.numbers import ceil_div
 
+SEQ_LEN = 512
+TOKENS_PER_COLUMN = 18  # of the largest input size
+FEWEST_TOKENS_ON_GPU = 2**18
+HELD_OUT_TOKENS = {"cpu": 2**12, "cuda": 2**15}  # of each dataset
+LONG_SEQ_LEN = 2048
+LOW_EFFORT_SHARE = 4  # it takes one part in so many of the default's text
+MAX_EFFORT_TOKENS = 2**20
+MAX_SEQUENCES_PER_STEP = 4
+MAX_TOKENS_PER_STEP = 2048
+MAX_TUNING_TOKENS = 2**20
+MAX_EFFORT_STEP_FACTOR = 4
+MAX_EFFORT_TUNING_TEXT_FACTOR = 2
+CALIBRATOR = "mse"
+KV_CALIBRATOR = "minmax"  # a clipped key or value spoils every later token, and FP8 gains little from clipping
+PERCENTILE = 99.99
+DAMP = 0.08  # results at 3 and 4 bits hardly depend on it; at 2 bits, 0.03 and 0.2 are both worse
 MAX_EFFORT_TUNING_STEPS = 400
 ROTATION_STEPS = {"low": 0, "default": 48, "max": 240}
+METHODS_THAT_RESCALE = ("auto", "int8")  # the others keep the original's channels, which an adapter relies on
+
+
+@dataclass(frozen=True)
+class TextSize:
+    samples: int  # sequences for the solver; 0 if it needs no text
+    seq_len: int
+    tuning_steps: int = 0
+    is_max_effort: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.seq_len
+
+    @property
+    def sequences_per_step(self) -> int:
+        """Sequences per tuning step."""
+        sequences = max(1, min(MAX_SEQUENCES_PER_STEP, MAX_TOKENS_PER_STEP // self.seq_len))
+        return MAX_EFFORT_STEP_FACTOR * sequences if self.is_max_effort else sequences
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.sequences_per_step * self.seq_len
+
+    @property
+    def sequences_to_draw(self) -> int:
+        """Tuning would memorize the solver's few sequences, so it gets new ones for every step, up to a limit."""
+        limit = MAX_EFFORT_TUNING_TEXT_FACTOR * MAX_TUNING_TOKENS if self.is_max_effort else MAX_TUNING_TOKENS
+        return max(self.samples, min(limit // self.seq_len, self.tuning_steps * self.sequences_per_step))
+
+
+def calibration_samples(recipe: Recipe, shapes: Shapes, seq_len: int, device: torch.device) -> int:
+    if recipe.samples:
+        return recipe.samples
+    tokens = TOKENS_PER_COLUMN * largest_input_size(shapes)
+    if device.type == "cuda":
+        tokens = max(tokens, FEWEST_TOKENS_ON_GPU)
+    if recipe.effort == "low":
+        tokens //= LOW_EFFORT_SHARE
+    elif recipe.effort == "max":
+        tokens = max(tokens, MAX_EFFORT_TOKENS)
+    return ceil_div(tokens, seq_len)
+
+
+def open_datasets(recipe: Recipe, given: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    """By label, all but the model's own samples. `given` are records from Python. One in no known form is refused."""
+    datasets = {}
+    for label, split in ({recipe.eval_dataset: "test"} | dict.fromkeys(sources_of(recipe), "train")).items():
+        if label and label != "self":
+            datasets[label] = given.get(label) or open_dataset(label)
+            check_dataset(datasets[label], split)
+    return datasets
 
 
 @dataclass(frozen=True)
@@ -69,7 +146,7 @@ def _choose_calibrator(recipe: Recipe, scheme: Scheme, calibration: Calibration 
         return calibration.method
     if scheme.static and scheme.weights.element == NVFP4:
         return "minmax"  # each group has a scale of its own, so clipping would gain nothing
-    return defaults_of(recipe).calibrator
+    return CALIBRATOR
 
 
 def _check_works_from_file(recipe: Recipe, scaling: str | None) -> None:
@@ -79,26 +156,27 @@ def _check_works_from_file(recipe: Recipe, scaling: str | None) -> None:
         raise PtqError(f"--method {recipe.method} needs text, not a calibration file. Use --method rtn, fp8 or int8.")
 
 
-def _choose_block_scales(recipe: Recipe, schemes: Collection[Scheme]) -> str | None:
+def _choose_block_scales(recipe: Recipe, schemes: Collection[Scheme], notes: Notes) -> str | None:
     if not any(scheme.weights.granularity == "block" for scheme in schemes):
         if recipe.block_scales:
             raise PtqError("--block-scales is about FP8 blocks, and this run has none. Leave it out.")
         return None
-    if recipe.tune:  # it moves every scale a little
-        if recipe.block_scales == "power-of-two":
-            raise PtqError("--tune cannot keep scales at powers of two. Use --block-scales free.")
+    if recipe.tune and recipe.block_scales == "power-of-two":
+        raise PtqError("--tune cannot keep scales at powers of two. Use --block-scales free.")
+    if recipe.tune or recipe.block_scales == "free":
+        notes.add("DeepGEMM's kernels round these weights again, which validation scores apart.", for_readers=True)
         return "free"
-    return recipe.block_scales or defaults_of(recipe).block_scales
+    return "power-of-two"
 
 
-def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool) -> tuple[int, list[str]]:
-    """Its steps, and notes."""
+def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool, notes: Notes) -> int:
+    """Its steps."""
     schemes = layers.schemes.values()
     stops_gradient = recipe.kv_cache or any(scheme.activations for scheme in schemes)
     if recipe.tune and stops_gradient:
         raise PtqError("--tune needs weight-only quantization: no --activations or --kv-cache.")
     if recipe.tune or recipe.effort != "max":
-        return recipe.tune, []
+        return recipe.tune
     has_fp8_blocks = any(scheme.weights.granularity == "block" for scheme in schemes)
     reasons = {
         "its gradient cannot pass rounded activations": stops_gradient,
@@ -107,46 +185,41 @@ def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool) -
         "8-bit weights leave it nothing to gain": has_fp8_blocks or layers.default_scheme.weights.element.bits == 8,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        return 0, [f"--effort max leaves tuning out, since {reason}."]
-    return MAX_EFFORT_TUNING_STEPS, []
+        notes.add(f"--effort max leaves tuning out, since {reason}.")
+        return 0
+    return MAX_EFFORT_TUNING_STEPS
 
 
 def choose_method(
-    recipe: Recipe,
-    layers: LayerPlan,
-    calibration: Calibration | None,
-    scaling_obstacle: str | None,
-    is_language_model: bool,
-) -> tuple[Method, list[str]]:
+    recipe: Recipe, exporter: Exporter, layers: LayerPlan, calibration: Calibration | None, notes: Notes
+) -> Method:
     """The notes say which steps a calibration file or the format rules out."""
     scheme = layers.default_scheme
-    schemes = set(layers.schemes.values())
-    defaults = defaults_of(recipe)
     gptq = recipe.method in ("auto", "gptq", "int8")
     scaling = _choose_scaling(recipe.method, scheme)
     calibrator = _choose_calibrator(recipe, scheme, calibration)
     kv_calibrator = None
     if recipe.kv_cache:
-        kv_calibrator = recipe.kv_calibrator or recipe.calibrator or defaults.kv_calibrator
+        kv_calibrator = recipe.kv_calibrator or recipe.calibrator or KV_CALIBRATOR
     elif recipe.kv_calibrator:
         raise PtqError("--kv-calibrator needs --kv-cache fp8.")
     if recipe.percentile is not None and "percentile" not in (calibrator, kv_calibrator):
         raise PtqError("--percentile needs --calibrator percentile.")
 
-    tune, notes = _choose_tuning(recipe, layers, is_language_model)
-    if scaling and scaling_obstacle:
+    tune = _choose_tuning(recipe, layers, exporter.skeleton.is_language_model, notes)
+    if scaling and (scaling_obstacle := exporter.scaling_obstacle):
         if recipe.method == "awq":
             raise PtqError(f"AWQ cannot scale this model: {scaling_obstacle}. Use --method auto.")
         scaling = None
-        notes.append(f"There is no AWQ scaling, since {scaling_obstacle}.")
+        notes.add(f"There is no AWQ scaling, since {scaling_obstacle}.")
     if calibration:
         _check_works_from_file(recipe, scaling)
         if gptq:
             gptq = False
-            notes.append("Weights are rounded to nearest: GPTQ needs text, and a calibration file holds only ranges.")
+            notes.add("Weights are rounded to nearest: GPTQ needs text, and a calibration file holds only ranges.")
         if scaling and scheme.static and calibrator != "minmax":
             scaling = None
-            notes.append(
+            notes.add(
                 f"Nothing is smoothed: the file's histograms could not give {calibrator} ranges after smoothing. "
                 "Use --calibrator minmax, or text in place of the file."
             )
@@ -156,8 +229,8 @@ def choose_method(
     is_quick = recipe.effort == "low"
     is_full_solver = recipe.method == "auto" and not is_quick
     track = gptq and recipe.track and not is_quick
-    damp = defaults.damp if recipe.damp is None else recipe.damp
-    method = Method(
+    damp = DAMP if recipe.damp is None else recipe.damp
+    return Method(
         scaling=scaling,
         rounding=RoundingConfig(gptq, refine=is_full_solver, act_order=recipe.act_order, damp=damp),
         track=track,
@@ -167,7 +240,28 @@ def choose_method(
         weight_calibrator="mse" if scheme.static else calibrator,
         activation_calibrator=calibrator,
         kv_calibrator=kv_calibrator,
-        percentile=recipe.percentile or (calibration.percentile if calibration else defaults.percentile),
-        block_scales=_choose_block_scales(recipe, schemes),
+        percentile=recipe.percentile or (calibration.percentile if calibration else PERCENTILE),
+        block_scales=_choose_block_scales(recipe, layers.schemes.values(), notes),
     )
-    return method, notes
+
+
+def _scheme_gains(scheme: Scheme) -> bool:
+    """A float's error does not depend on outliers, and ternary weights would no longer be ternary."""
+    element = scheme.weights.element
+    return not (element.is_float or element.is_ternary_or_binary or element.is_gguf)
+
+
+def plan_rotation(skeleton: Skeleton, recipe: Recipe, scheme: Scheme, device: torch.device, notes: Notes) -> Skeleton:
+    """The skeleton to quantize, which is the same one unless it is rotated. By default it is, where that is free."""
+    is_free = not skeleton.tied and not recipe.calibration
+    is_default = recipe.method in METHODS_THAT_RESCALE and is_free and _scheme_gains(scheme)
+    if not (is_default if recipe.rotate is None else recipe.rotate):
+        return skeleton
+    try:
+        rotation = find_rotation(skeleton)
+    except NotRotatableError as error:
+        if recipe.rotate:
+            raise PtqError(f"{skeleton.source.name} cannot be rotated, since {error}. Leave --rotate out.") from error
+        notes.add(f"The model is not rotated, since {error}.")
+        return skeleton
+    return replace(skeleton, source=RotatedSource(skeleton.source, rotation, device))

@@ -1,37 +1,105 @@
 """What will happen to each layer, with every refusal that can be known before a weight is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch import nn
 
-from ptq.calibrate.data.reading import check_dataset
-from ptq.calibrate.file import Calibration, read_calibration
-from ptq.export.choice import choose_exporter
+from ptq.calibrate.calibration_file import Calibration, read_calibration
+from ptq.data.dataset import Dataset
+from ptq.data.encoding import Encoder
 from ptq.export.exporter import Exporter
-from ptq.formats.gguf_types import GGUF_NAMES
+from ptq.formats.registry import exporter_class
+from ptq.formats.scheme import weight_count
 from ptq.kernels.gpu import slow_gpu_notes
+from ptq.kernels.support import is_emulated
+from ptq.layers.layer_plan import LayerPlan, ignored_modules, names_head
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
-from ptq.model.linears import names_under
+from ptq.model.linears import block_linears, names_under, routers
 from ptq.model.opening import check_base_is_used, open_unquantized
 from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_own_head, with_untied_head
 from ptq.model.stacked_experts import stacked_experts, with_experts_split
-from ptq.model.trial import try_model
-from ptq.planning.layers import LayerPlan, ignored_modules, names_head, plan_layers
 from ptq.planning.memory import OVERHEAD, MemoryPlan, plan_memory
-from ptq.planning.method import Method, choose_method
-from ptq.planning.notes import memory_notes, scheme_notes, skipped_weight_notes, unused_text_notes
-from ptq.planning.rotation import plan_rotation
-from ptq.planning.text_size import TextSize, calibration_samples
-from ptq.recipe import Recipe, defaults_of, sources_of, with_overrides
+from ptq.planning.method import (
+    SEQ_LEN,
+    Method,
+    TextSize,
+    calibration_samples,
+    choose_method,
+    open_datasets,
+    plan_rotation,
+)
+from ptq.probing.trial import try_model
+from ptq.recipe import Recipe, format_of, sources_of, with_overrides
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.runtime.sampling import check_can_sample
-from ptq.sources.rotation import RotatedSource
-from ptq.sources.source import ModelRef
-from ptq.util.devices import choose_device
-from ptq.util.dtypes import fastest_dtype, requested_dtype
-from ptq.util.errors import PtqError
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.rotated import RotatedSource
+from ptq.sources.source import Source
+from ptq.util.devices import choose_device, fastest_dtype, requested_dtype
+from ptq.util.messages import Notes, PtqError
+from ptq.util.numbers import counted, examples, format_size
 from ptq.util.privacy import WITHHELD
+
+
+def scheme_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
+    schemes = set(layers.schemes.values())
+    elements = {scheme.weights.element for scheme in schemes}
+    notes = []
+    if any(map(is_emulated, schemes)):
+        notes.append("ptq emulates these activations: it rounds them as a runtime would, then multiplies in floats.")
+    if any(element.is_fp4 for element in elements) and skeleton.stored_dtype != torch.bfloat16:
+        notes.append("Stock transformers runs FP4 only if it is loaded with dtype=torch.bfloat16.")
+    if any(element.is_ternary_or_binary for element in elements):
+        notes.append(
+            "Use ternary and binary only for models trained that way, such as BitNet. They ruin a model otherwise: "
+            "SmolLM2-135M's perplexity goes from 16 to over 100 and over 1,000."
+        )
+    return notes
+
+
+def skipped_weight_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
+    """Linears that cannot be replaced, and large parameters of the blocks that are in no Linear."""
+    notes = []
+    router_names = routers(skeleton)
+    kept = {name: reason for name, reason in skeleton.kept.items() if name not in router_names}
+    for reason in dict.fromkeys(kept.values()):
+        names = [name for name in kept if kept[name] == reason]
+        notes.append(f"{counted(len(names), 'layer')} stay as they are, since {reason}: {examples(names)}.")
+    linears = block_linears(skeleton)
+    large = max(weight_count(layers.shapes, [name]) for name in layers.shapes if name in linears) / 2
+    sizes = {name: value.numel() for name, value in skeleton.blocks.named_parameters(prefix=skeleton.blocks_name)}
+    explained = {f"{name}.weight" for name in (*linears, *skeleton.kept)}
+    modules = skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+    in_linears = {
+        f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear) and name not in router_names
+    }
+    if skipped := [
+        name for name, size in sizes.items() if (size >= large or name in in_linears) and name not in explained
+    ]:
+        share = sum(sizes[name] for name in skipped) / sum(sizes.values())
+        what = "are not stored as plain Linears of their own, and stay as they are"
+        notes.append(f"{share:.0%} of the blocks' weights {what}: {examples(skipped)}.")
+    return notes
+
+
+def unused_text_notes(recipe: Recipe) -> list[str]:
+    """For a run that quantizes without text."""
+    notes = []
+    if recipe.effort != "default":
+        notes.append("This run quantizes without text, so --effort has no effect.")
+    if recipe.samples:
+        notes.append("This run quantizes without text, so --samples has no effect.")
+    if sources_of(recipe) != ("self",):
+        effect = "only validates" if recipe.validate and not recipe.eval_dataset else "has no effect"
+        notes.append(f"This run quantizes without text, so --dataset {effect}.")
+    if not recipe.validate:
+        flags = {"--seq-len": recipe.seq_len, "--seed": recipe.seed, "--chat-option": recipe.chat_options}
+        notes += [f"This run reads no text, so {flag} has no effect." for flag, value in flags.items() if value]
+    return notes
 
 
 @dataclass(frozen=True)
@@ -48,7 +116,8 @@ class Plan:
     text: TextSize
     memory: MemoryPlan
     calibration: Calibration | None
-    notes: tuple[str, ...]
+    datasets: Mapping[str, Dataset]  # by label
+    notes: Notes
 
     @property
     def is_rotated(self) -> bool:
@@ -108,107 +177,94 @@ def _samples_own_text(recipe: Recipe, text: TextSize) -> bool:
     return for_validation or (text.samples > 0 and "self" in sources_of(recipe))
 
 
-def _for_another_head(skeleton: Skeleton, recipe: Recipe) -> tuple[Recipe, list[str]]:
+def _for_another_head(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Recipe:
     """A classifier or an embedding model predicts no tokens, so it has no KL."""
     what = f"{skeleton.source.name} is a {type(skeleton.model).__name__}, which predicts no tokens"
     if recipe.max_kl is not None or recipe.eval_dataset or recipe.tune or recipe.has_target:
         raise PtqError(f"{what}. --max-kl, --eval-dataset, --tune and a target all need a language model.")
-    notes = [f"{what}. Its head is not quantized, and the result is not validated: test it on your own task."]
-    return with_overrides(recipe, {"validate": False}), notes
+    notes.add(f"{what}. Its head is not quantized, and nothing is validated: test it on your task.", for_readers=True)
+    return with_overrides(recipe, {"validate": False})
 
 
-def _tokenizer_notes(skeleton: Skeleton, reads_text: bool) -> list[str]:
+def _with_head_as_asked(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Skeleton:
+    """A tied head becomes a matrix of its own, if it is to differ from the embeddings."""
+    if not skeleton.tied or not (recipe.rotate or (recipe.embeddings and names_head(skeleton, recipe))):
+        return skeleton
+    if recipe.rotate:
+        size = format_size(skeleton.source.headers[skeleton.weight_key(str(skeleton.head_matrix))].nbytes)
+        notes.add(f"Rotation unties the head, a second matrix of {size} unquantized.")
+    return with_untied_head(skeleton)
+
+
+def _check_tokenizer(source: Source, chat_options: Mapping[str, Any], reads_text: bool, notes: Notes) -> None:
     try:
-        skeleton.source.load_tokenizer()
+        Encoder(source.load_tokenizer(), chat_options if reads_text else None)
     except PtqError as error:
         if reads_text:
             raise
-        return [f"The result will have no tokenizer. {error}"]
-    return []
-
-
-def _plan_format(skeleton: Skeleton, recipe: Recipe) -> tuple[Exporter, LayerPlan, list[str]]:
-    is_gguf_implied = recipe.weights in GGUF_NAMES or recipe.gguf_template
-    if recipe.format == "gguf" or (recipe.format is None and is_gguf_implied):
-        from ptq.planning.gguf_layers import plan_gguf  # which needs an optional package
-
-        return plan_gguf(skeleton, recipe)
-    if recipe.gguf_template:
-        raise PtqError("--gguf-template needs --format gguf.")
-    exporter = choose_exporter(recipe.format, skeleton, recipe.dtype)
-    return exporter, *plan_layers(skeleton, recipe, exporter.fused_layers)
+        notes.add(f"The result will have no tokenizer. {error}")
 
 
 def _plan_work(
-    skeleton: Skeleton,
     recipe: Recipe,
     exporter: Exporter,
     layers: LayerPlan,
     calibration: Calibration | None,
     device: torch.device,
-) -> tuple[Method, TextSize, list[str]]:
-    """All that the effort decides. Also returns notes."""
-    method, notes = choose_method(recipe, layers, calibration, exporter.scaling_obstacle, skeleton.is_language_model)
-    seq_len = choose_seq_len(skeleton.model, recipe.seq_len, defaults_of(recipe).seq_len)
+    notes: Notes,
+) -> tuple[Method, TextSize]:
+    """All that the effort decides."""
+    method = choose_method(recipe, exporter, layers, calibration, notes)
+    seq_len = choose_seq_len(exporter.skeleton.model, recipe.seq_len, SEQ_LEN)
     samples = calibration_samples(recipe, layers.shapes, seq_len, device) if _needs_text(recipe, layers, method) else 0
-    return method, TextSize(samples, seq_len, method.tune, recipe.effort == "max"), notes
+    return method, TextSize(samples, seq_len, method.tune, recipe.effort == "max")
 
 
 def with_effort(plan: Plan, effort: str) -> Plan:
     """For estimating its time."""
     recipe = with_overrides(plan.recipe, {"effort": effort})
-    method, text, _ = _plan_work(plan.skeleton, recipe, plan.exporter, plan.layers, plan.calibration, plan.device)
+    method, text = _plan_work(recipe, plan.exporter, plan.layers, plan.calibration, plan.device, Notes())
     return replace(plan, recipe=recipe, method=method, text=text)
 
 
-def _check_text(recipe: Recipe) -> None:
-    splits = {recipe.eval_dataset: "test"} | dict.fromkeys(sources_of(recipe), "train")
-    for dataset, split in splits.items():
-        if dataset and dataset != "self":
-            check_dataset(dataset, split)
+def make_plan(ref: ModelRef, recipe: Recipe, given: Mapping[str, Dataset]) -> Plan:
+    """`given` are the records that a Python caller passed, by their labels in the recipe."""
     for name, value in recipe.chat_options.items():
         if f"{WITHHELD}/text-" in str(value):
             raise PtqError(f"The record withholds the text of the chat option {name}. Give it with --chat-option.")
-
-
-def make_plan(ref: ModelRef, recipe: Recipe) -> Plan:
-    _check_text(recipe)
+    notes = Notes()
+    datasets = open_datasets(recipe, given)
     device = choose_device(recipe.device)
     skeleton = open_original(ref, recipe.dtype, device)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     skeleton = with_experts_split(skeleton, _experts_left_stacked(skeleton, recipe, calibration))
-    trial = try_model(skeleton)
-    original = skeleton = replace(skeleton, kept=trial.kept)
-    if recipe.embeddings and skeleton.tied and names_head(skeleton, recipe):
-        skeleton = with_untied_head(skeleton)
-    head_notes: list[str] = []
-    if not skeleton.is_language_model:
-        recipe, head_notes = _for_another_head(skeleton, recipe)
-    exporter, layers, layer_notes = _plan_format(skeleton, recipe)
-    skeleton, rotation_notes = plan_rotation(skeleton, recipe, layers.default_scheme, device)
-    if skeleton.tied != original.tied:
-        exporter, layers, layer_notes = _plan_format(skeleton, recipe)
-    for scheme in dict.fromkeys(layers.schemes.values()):
-        exporter.check_scheme(scheme)
-    exporter.check_model(layers.schemes, layers.shapes, bool(recipe.kv_cache))
-    method, text, method_notes = _plan_work(skeleton, recipe, exporter, layers, calibration, device)
+    trial = try_model(skeleton, notes)
+    original = replace(skeleton, kept=trial.kept)
+    if not original.is_language_model:
+        recipe = _for_another_head(original, recipe, notes)
+
+    skeleton = _with_head_as_asked(original, recipe, notes)
+    exporter: Exporter = exporter_class(format_of(recipe))(skeleton, recipe)
+    layers = exporter.plan_layers(notes)
+    exporter.check(layers)
+    skeleton = plan_rotation(skeleton, recipe, layers.default_scheme, device, notes)
+    method, text = _plan_work(recipe, exporter, layers, calibration, device, notes)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
     if text.samples and "self" in sources_of(recipe):
         check_can_sample(original)
     if trial.streaming_obstacle and (text.samples or recipe.validate):
         raise PtqError(trial.streaming_obstacle)
+    _check_tokenizer(skeleton.source, recipe.chat_options, text.samples > 0 or recipe.validate, notes)
     memory = plan_memory(skeleton, recipe, layers, method, text, device)
 
-    notes = [*head_notes, *layer_notes, *rotation_notes, *method_notes, *skeleton.source.notes, *trial.notes]
-    notes += scheme_notes(skeleton, layers)
-    notes += skipped_weight_notes(skeleton, layers)
+    notes.add(*skeleton.source.notes, for_readers=True)
+    notes.add(*scheme_notes(skeleton, layers), *skipped_weight_notes(skeleton, layers), for_readers=True)
     if not text.samples:
-        notes += unused_text_notes(recipe)
-    notes += _tokenizer_notes(skeleton, reads_text=text.samples > 0 or recipe.validate)
+        notes.add(*unused_text_notes(recipe))
     if _samples_own_text(recipe, text):
-        notes += SamplerModel(original, device, memory.tensor_limit(device)).notes()
-    notes += slow_gpu_notes(device)
-    notes += memory_notes(memory, device)
-    distinct_notes = tuple(dict.fromkeys(notes))
-    return Plan(recipe, skeleton, original, device, exporter, layers, method, text, memory, calibration, distinct_notes)
+        notes.add(*SamplerModel(original, device, memory.tensor_limit(device)).notes())
+    notes.add(*slow_gpu_notes(device))
+    return Plan(
+        recipe, skeleton, original, device, exporter, layers, method, text, memory, calibration, datasets, notes
+    )

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from ptq.formats.histogram import Histogram
+from ptq.formats.histogram import Histogram, choose_threshold
 from ptq.formats.scheme import Grid
-from ptq.formats.thresholds import choose_threshold
-from ptq.util.arithmetic import ceil_div
-from ptq.util.errors import PtqError, require
 from ptq.util.files import atomic_write
+from ptq.util.messages import PtqError, require
+from ptq.util.numbers import ceil_div
 
 LINE_STYLES = {
     "minmax": ("#000000", "-"),

@@ -1,36 +1,20 @@
 """Sentences and figures that the terminal, the model card and the HTML report share. No torch here."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
-from ptq.util.text import counted, examples, format_size
+from ptq.util.numbers import counted, format_size
 
 Result = Mapping[str, Any]
 
 
-class Runtime(NamedTuple):
-    name: str
-    when_it_works: str
-
-
-RUNTIMES = {
-    "transformers": Runtime("Stock transformers", "loads it with compressed-tensors installed, but dequantizes it"),
-    "vllm": Runtime("vLLM", "takes this scheme, if it knows the architecture"),
-    "llama.cpp": Runtime("llama.cpp", "runs it"),
-    "ollama": Runtime("Ollama", "imports it through the Modelfile"),
-    "mlx-lm": Runtime("mlx-lm", "runs it"),
-    "onnxruntime-genai": Runtime("onnxruntime-genai", "runs it on a CPU"),
-    "onnxruntime": Runtime("ONNX Runtime", "runs it, with the KV cache as inputs and outputs"),
-    "tensorrt": Runtime("TensorRT", "documents this form of graph, but has not been run on ptq's"),
-    "ptq": Runtime("ptq.load", "runs it packed"),
-}
 VERDICT_ADVICE = {"noticeable loss": "Check it on your own task.", "ruined": "Do not serve this model."}
 GPTQ_SETTINGS = ("track", "act_order")
 SIGNIFICANCE = 0.05
-SAMPLE_PROMPT = "Once upon a time"
 
 
 def verdict_line(result: Result) -> str:
@@ -66,16 +50,12 @@ def size_warnings(result: Result) -> list[str]:
         return []
     return [
         f"Most weights stay unquantized: {1 - result['quantized_share']:.0%} of them, so the model takes "
-        f"{result['model_bits_per_weight']:.1f} bits per weight. --dry-run shows which they are."
+        f"{result['model_bits_per_weight']:.1f} bits per weight."
     ]
 
 
 def runtime_lines(result: Result) -> list[str]:
-    lines = []
-    for key, obstacle in result["runtimes"].items():
-        name, when_it_works = RUNTIMES[key]
-        lines.append(f"{name} cannot serve it: {obstacle}." if obstacle else f"{name} {when_it_works}.")
-    lines += result["conditions"]
+    lines = [*result["support"].values(), *result["conditions"]]
     if result.get("tensor_parallel"):
         lines.append(f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel']))}.")
     return lines
@@ -86,28 +66,11 @@ def is_fit_to_serve(result: Result) -> bool:
 
 
 def run_commands(result: Result, folder: str) -> list[tuple[str, str]]:
-    """What each command is for, and the command. Only for the runtimes that can serve the result."""
-    commands = _commands(result, folder)
-    return commands if is_fit_to_serve(result) else [command for command in commands if command[0] == "Try it"]
-
-
-def _commands(result: Result, folder: str) -> list[tuple[str, str]]:
-    if result["file"]:
-        model, modelfile = (shlex.quote(str(PurePath(folder, name))) for name in (result["file"], "Modelfile"))
-        in_ollama = [] if result["runtimes"]["ollama"] else [("In Ollama", f"ollama create my-model -f {modelfile}")]
-        return [("Try it", f"llama-cli -m {model}"), ("Serve it", f"llama-server -m {model}"), *in_ollama]
-    runs = {runtime for runtime, obstacle in result["runtimes"].items() if not obstacle}
+    """What each command is for, and the command."""
     commands = []
-    if "mlx-lm" in runs:
-        commands.append(("Try it", shlex.join(["mlx_lm.generate", "--model", folder, "--prompt", SAMPLE_PROMPT])))
-        commands.append(("Serve it", shlex.join(["mlx_lm.server", "--model", folder])))
-    if "ptq" in runs and result["writes_text"]:
-        commands.append(("Try it", shlex.join(["ptq", "generate", folder, "--prompt", SAMPLE_PROMPT])))
-    if "vllm" in runs:
-        cache = ["--kv-cache-dtype", "fp8"] if result.get("kv_cache") else []
-        commands.append(("Serve it", shlex.join(["vllm", "serve", folder, *cache, *result["serve_flags"]])))
-    elif "transformers" in runs and result["writes_text"]:
-        commands.append(("Serve it", shlex.join(["transformers", "serve", folder])))
+    for command in result["commands"]:
+        words = [re.sub("^FOLDER", lambda _: str(PurePath(folder)), word) for word in command["words"]]
+        commands.append((command["purpose"], shlex.join(words)))
     return commands
 
 
@@ -192,22 +155,13 @@ def difference_lines(result: Result) -> list[str]:
     return lines
 
 
-def runtime_warnings(obstacles: Mapping[str, str | None]) -> list[str]:
-    return [f"{RUNTIMES[key].name} cannot serve the result: {why}." for key, why in obstacles.items() if why]
+def runtime_warnings(result: Result) -> list[str]:
+    return [result["support"][runtime] for runtime, obstacle in result["runtimes"].items() if obstacle]
 
 
 def other_notes(result: Result) -> list[str]:
     """The notes without the runtimes' warnings, for pages that show those apart."""
-    warnings = runtime_warnings(result["runtimes"])
-    return [note for note in result["notes"] if note not in warnings]
-
-
-def fallback_heading(what: str, layers: list[str]) -> str:
-    return f"{counted(len(layers), 'layer')} {what}"
-
-
-def fallback_lines(result: Result) -> list[str]:
-    return [f"{fallback_heading(what, layers)}: {examples(layers)}" for what, layers in result["fallbacks"].items()]
+    return [note for note in result["notes"] if note not in runtime_warnings(result)]
 
 
 def mean_kl(scores: Result) -> str:

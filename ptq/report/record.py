@@ -1,43 +1,135 @@
-"""What an output folder says about itself: ptq.json, and the model card and HTML report made from it."""
+"""What an output folder says about itself: ptq.json, without the author's folders and text, and its pages."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ptq.calibrate.data.location import dataset_path
+from ptq.data.dataset import dataset_path
 from ptq.export.output_folder import result_files
 from ptq.export.replacing import other_mixes
 from ptq.export.shards import duplicate_tied_keys
 from ptq.formats.file_names import MODEL_CARD, RECORD, REPORT, REPORT_FILES
-from ptq.model.heads import language_model_class, other_head_class
+from ptq.formats.scheme import Scheme
+from ptq.migrations import RECORD_VERSION, current_record
+from ptq.model.architecture import language_model_class, other_head_class
 from ptq.pipeline.validation import Validation
 from ptq.planning.plan import Plan
-from ptq.planning.resolved import resolved_recipe
-from ptq.recipe import RECORD_VERSION, request_behind
-from ptq.report.html import render_report
-from ptq.report.model_card import render_export_card, render_model_card
-from ptq.report.publishing import public_record, without_folders
+from ptq.recipe import Recipe, as_requested, settings_of
+from ptq.report.pages import render_export_card, render_model_card, render_report
+from ptq.report.phrases import runtime_warnings
 from ptq.sources.source import Source
-from ptq.util.dtypes import dtype_name
-from ptq.util.errors import PtqError
+from ptq.util.devices import dtype_name
 from ptq.util.files import cached_checksum, checksums, escapes_folder, object_at, read_json, write_json, write_text
-from ptq.util.privacy import remember
+from ptq.util.privacy import WITHHELD, map_texts, public_path, redact, remember
 from ptq.version import __version__
 
+PATH_SETTINGS = ("base", "calibration", "gguf_template")
+DATASET_SETTINGS = ("dataset", "datasets", "eval_dataset")
+RECIPES = ("recipe", "requested")
 SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
 
+def _values(recipes: Iterable[Mapping[str, Any]], settings: Iterable[str]) -> list[str]:
+    values = [recipe[setting] for recipe in recipes for setting in settings]
+    return [each for value in values for each in (value if isinstance(value, tuple | list) else [value]) if each]
+
+
+def _public_paths(paths: Iterable[str]) -> dict[str, str]:
+    """Of those that change. Two that end alike are told apart by a number."""
+    public: dict[str, str] = {}
+    for path in dict.fromkeys(paths):
+        name = public_path(path)
+        if name != path and path.strip("./"):
+            is_taken = name in public.values()
+            public[path] = name.replace("/", f"/{len(public)}/", 1) if is_taken else name
+    return public
+
+
+def without_folders(content: Any, paths: Iterable[str]) -> Any:
+    """Any JSON value, with these paths replaced wherever a sentence names them."""
+    public = _public_paths(paths)
+    longest_first = "|".join(map(re.escape, sorted(public, key=len, reverse=True)))
+    if public:
+        pattern = re.compile(rf"(?<![\w./])(?:{longest_first})(?![\w-])")
+        content = map_texts(content, lambda text: pattern.sub(lambda match: public[match[0]], text))
+    return map_texts(content, redact)
+
+
+def _without_chat_text(options: Mapping[str, Any], withheld: dict[str, str]) -> dict[str, Any]:
+    def stand_in(text: str) -> str:
+        name = next((name for name, known in withheld.items() if known == text), f"{WITHHELD}/text-{len(withheld)}")
+        withheld[name] = text
+        return name
+
+    return map_texts(dict(options), stand_in)
+
+
+def public_record(record: Mapping[str, Any], models: Iterable[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Also returns what the stand-ins in its recipes stand for. `models` are the names of the model and its base."""
+    recipes = [record[key] for key in RECIPES]
+    datasets = _values(recipes, DATASET_SETTINGS)
+    files = _values(recipes, PATH_SETTINGS)
+    paths = [*map(dataset_path, datasets), *files, *models]
+    public = without_folders(record, paths)
+    withheld: dict[str, str] = {}
+    for key in RECIPES:
+        public[key]["chat_options"] = _without_chat_text(record[key]["chat_options"], withheld)
+    for typed in (*datasets, *files):
+        if (name := without_folders(typed, paths)) != typed:
+            withheld[name] = os.path.abspath(os.path.expanduser(typed))
+    return public, withheld
+
+
+def _scheme_settings(scheme: Scheme) -> dict[str, Any]:
+    weights = scheme.weights
+    activations = scheme.activations
+    if weights.element.is_gguf:
+        return {"weights": weights.element.name}
+    return {
+        "weights": weights.element.name,
+        "granularity": weights.granularity,
+        "group_size": weights.group_size,
+        "symmetric": (activations or weights).symmetric,
+        "activations": activations.element.name if activations else "none",
+    }
+
+
+def resolved_recipe(plan: Plan) -> Recipe:
+    """A setting that the run does not use stays None. So does `weights` under a target, which chooses them."""
+    recipe = plan.recipe
+    method = plan.method
+    settings = _scheme_settings(plan.layers.default_scheme)
+    if recipe.has_target or plan.layers.mix:
+        settings["weights"] = plan.layers.mix
+    uses_percentile = "percentile" in (method.activation_calibrator, method.kv_calibrator)
+    reads_text = plan.text.samples > 0 or recipe.validate
+    return replace(
+        recipe,
+        **settings,
+        format=plan.exporter.name,
+        layers={pattern: _scheme_settings(scheme) for pattern, scheme in plan.layers.pattern_schemes.items()},
+        calibrator=method.activation_calibrator,
+        kv_calibrator=method.kv_calibrator,
+        percentile=method.percentile if uses_percentile else None,
+        block_scales=method.block_scales,
+        damp=method.rounding.damp if method.gptq else None,
+        samples=plan.text.samples or recipe.samples,
+        seq_len=plan.text.seq_len if reads_text else recipe.seq_len,
+        rotate=plan.is_rotated,
+        tune=method.tune,
+        track=method.track if method.gptq else recipe.track,
+    )
+
+
 def read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).exists():
-        return {}
-    record = read_json(folder / RECORD)
-    if record.get("version", 1) not in range(1, RECORD_VERSION + 1):
-        raise PtqError(f"A newer ptq wrote {folder}. Upgrade ptq.")
-    return record
+    path = folder / RECORD
+    return current_record(read_json(path), path) if path.exists() else {}
 
 
 def recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
@@ -108,6 +200,8 @@ def write_reports(
     source = skeleton.source
     evidence = validation.public_evidence if validation else None
     public_result = {key: value for key, value in result.items() if key != "passages"}
+    public_result["answers"] = evidence.answers if evidence else []
+    public_result["notes"] = [*plan.notes.for_readers, *runtime_warnings(result)]
     layers = {
         name: {"type": plan.layers.schemes[name].weights.element.name, "error": error} for name, error in errors.items()
     }
@@ -116,10 +210,10 @@ def write_reports(
         **_heading(source),
         "device": plan.device.type,
         "dtype": dtype_name(skeleton.dtype),
-        "recipe": asdict(resolved_recipe(plan)),
-        "requested": asdict(request_behind(plan.recipe)),
+        "recipe": settings_of(resolved_recipe(plan)),
+        "requested": settings_of(as_requested(plan.recipe)),
         "tokens_sha256": tokens_digest,
-        "result": public_result | {"answers": evidence.answers if evidence else []},
+        "result": public_result,
         "layers": layers,
         "left_out": {
             "files": source.assets().skipped,

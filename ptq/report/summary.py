@@ -1,38 +1,124 @@
-"""The objects that `ptq quantize --json` prints."""
+"""The objects that `ptq quantize --json` prints: the figures, their grade, and what would most likely improve it."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-from ptq.formats.shapes import weight_count
+from ptq.export.exporter import TRY_IT, Exporter
+from ptq.formats.scheme import weight_count
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.skeleton import Skeleton
-from ptq.pipeline.solution import Findings
+from ptq.pipeline.job import Findings
 from ptq.pipeline.validation import Validation
-from ptq.planning.forecast import Forecast, forecast_serving
+from ptq.planning.forecast import Forecast
+from ptq.planning.method import calibration_samples
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import bits_per_weight, model_weight_count, original_bytes
-from ptq.report.phrases import runtime_warnings
-from ptq.report.verdict import caveats, remedy, unseen_caveats, verdict
-from ptq.runtime.diagnosis import Passage
+from ptq.report.phrases import dataset_title, is_fit_to_serve
+from ptq.scoring.evidence import Passage
 from ptq.sources.source import Source
-from ptq.util.dtypes import dtype_name
+from ptq.util.devices import dtype_name
+from ptq.util.numbers import counted
 
+# By the highest KL. Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
+VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
+GOOD_ENOUGH_KL = 0.05
+FEW_BITS = "too few bits for this model"
+ERROR_BAR = 2  # standard errors either way
+FEWEST_TOKENS = 1000
+NONSENSE_PERPLEXITY = 500
+NONSENSE_SHARE = 0.25  # of the vocabulary's size, which is the perplexity of a guess
+
+Figures = Mapping[str, Any]
 WORST_LAYERS = 5
 
 
-def _describe_method(plan: Plan) -> str:
-    if not plan.is_rotated:
-        return str(plan.method)
-    return f"{'a learned rotation' if plan.method.rotation_steps else 'rotation'}, {plan.method}"
+def verdict(kl: float) -> str:
+    return next((words for highest, words in VERDICTS.items() if kl <= highest), "ruined")
 
 
-def _whole_model_figures(plan: Plan, quantized: Iterable[str], tensor_bytes: int) -> dict[str, float]:
-    count = model_weight_count(plan)
-    return {
-        "model_bits_per_weight": 8 * tensor_bytes / count,
-        "quantized_share": weight_count(plan.layers.shapes, quantized) / count,
-    }
+def text_caveats(figures: Figures, vocabulary: int) -> list[str]:
+    """Those that hold for any model scored on this text."""
+    found = []
+    for each in figures["datasets"]:
+        name = dataset_title(each["dataset"])
+        if each["tokens"] < FEWEST_TOKENS:
+            found.append(f"Only {counted(each['tokens'], 'token')} of {name} were scored: too few to rely on.")
+        if each["reference_perplexity"] > min(NONSENSE_PERPLEXITY, NONSENSE_SHARE * vocabulary):
+            found.append(
+                f"The original itself scores a perplexity of {each['reference_perplexity']:,.0f} on {name}, so "
+                "agreeing with it there says little. Check the model, its tokenizer and the text."
+            )
+    return found
+
+
+def unseen_caveats(variant_kls: Mapping[str, float], is_multimodal: bool) -> list[str]:
+    """Of the uses that the verdict does not speak for."""
+    found = [f'{where}, it is "{verdict(kl)}", at a KL of {kl:.3g}.' for where, kl in variant_kls.items()]
+    if is_multimodal:
+        found.append("No image or sound was seen, in calibration or in validation: the verdict is of text alone.")
+    return found
+
+
+def caveats(figures: Figures, vocabulary: int) -> list[str]:
+    found = text_caveats(figures, vocabulary)
+    if figures["kl_standard_error"] is None:
+        return [*found, "One window gives no error bar."]
+    best, worst = (verdict(figures["kl"] + sign * ERROR_BAR * figures["kl_standard_error"]) for sign in (-1, 1))
+    if best != worst:
+        found.append(f'The error bar spans two grades, from "{best}" to "{worst}".')
+    worst_dataset = max(figures["datasets"], key=lambda each: each["kl"])
+    if (grade := verdict(worst_dataset["kl"])) != verdict(figures["kl"]):
+        found.append(f'On {dataset_title(worst_dataset["dataset"])} alone it is "{grade}".')
+    return found
+
+
+def _more_bits(plan: Plan) -> str | None:
+    element = plan.layers.default_scheme.weights.element
+    if plan.recipe.target_bits:
+        return f"--target-bits {plan.recipe.target_bits + 0.5:g}"
+    if plan.recipe.has_target or element.bits == 8 or plan.layers.default_scheme.activations:
+        return None
+    return plan.exporter.more_bits(element)
+
+
+def _weaknesses(plan: Plan, kl: float, calibration_tokens: int) -> list[tuple[Any, str, str | None]]:
+    """Whether each holds, its cause and its flags, the likeliest first."""
+    recipe = plan.recipe
+    with_default_text = replace(recipe, samples=None)
+    usual_samples = calibration_samples(with_default_text, plan.layers.shapes, plan.text.seq_len, plan.device)
+    usual_tokens = usual_samples * plan.text.seq_len
+    more_text = f"--samples {usual_samples}"
+    if calibration_tokens < plan.text.tokens:  # the dataset ran out
+        more_text += " --dataset self"
+    has_text = not recipe.calibration
+    is_weight_only = not plan.layers.default_scheme.activations
+    is_weak = recipe.method in ("rtn", "awq", "gptq") or not recipe.track
+    is_static = has_text and recipe.static
+    can_work_harder = has_text and is_weight_only and recipe.effort != "max"
+    little_text = f"little text: {calibration_tokens:,} tokens, where the default is {usual_tokens:,}"
+    full_method = "--method auto" if recipe.track else "--method auto --track"
+    return [
+        (0 < calibration_tokens < usual_tokens / 2, little_text, more_text),
+        (has_text and is_weak, "a weaker method than the default", full_method),
+        (has_text and recipe.effort == "low", "low effort", "--effort default"),
+        (is_static, "static activation scales", "--dynamic"),
+        (verdict(kl) != "noticeable loss", FEW_BITS, _more_bits(plan)),
+        (can_work_harder, "rounding that more text and tuning would lessen", "--effort max"),
+        (True, FEW_BITS, _more_bits(plan)),
+    ]
+
+
+def remedy(plan: Plan, kl: float, calibration_tokens: int) -> dict[str, str] | None:
+    """The likeliest cause of a loss, and the flags that would mend it on top of the run's record."""
+    max_kl = plan.recipe.max_kl
+    if kl <= GOOD_ENOUGH_KL and (max_kl is None or kl <= max_kl):
+        return None
+    for holds, cause, flags in _weaknesses(plan, kl, calibration_tokens):
+        if holds and flags:
+            return {"cause": cause, "flags": flags}
+    return None
 
 
 def _passage(passage: Passage) -> dict[str, Any]:
@@ -44,78 +130,84 @@ def _caveats(skeleton: Skeleton, validated: Validation) -> list[str]:
     return unseen + caveats(validated.figures, skeleton.text_config.vocab_size)
 
 
-def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
-    source = plan.skeleton.source
+def summarize_format(
+    exporter: Exporter, layers: LayerPlan, notes: Sequence[str], is_fit: bool = True
+) -> dict[str, Any]:
+    """What a plan, a run and an export all say. A result that is not fit to serve gets only commands to try it."""
+    runtimes = exporter.runtimes(layers)
+    working = [runtime for runtime in runtimes if not runtime.obstacle]
+    commands = [command for runtime in working for command in runtime.commands if is_fit or command[0] == TRY_IT]
     return {
-        "model": source.name,
-        "format": plan.exporter.name,
-        "file": plan.exporter.model_file,
-        "scheme": forecast.scheme,
-        "method": _describe_method(plan),
+        "format": exporter.name,
+        "file": exporter.model_file,
+        "scheme": exporter.describe(layers),
+        "runtimes": {runtime.key: runtime.obstacle for runtime in runtimes},
+        "support": {runtime.key: runtime.sentence for runtime in runtimes},
+        "conditions": [condition for runtime in working for condition in runtime.conditions],
+        "commands": [{"purpose": purpose, "words": list(words)} for purpose, words in commands],
+        "notes": [*notes, *(runtime.sentence for runtime in runtimes if runtime.obstacle)],
+    }
+
+
+def _summarize_work(plan: Plan, layers: LayerPlan, quantized: Collection[str], tensor_bytes: int) -> dict[str, Any]:
+    weights = model_weight_count(plan.exporter)
+    rotation = "a learned rotation" if plan.method.rotation_steps else "rotation"
+    return {
+        "method": f"{rotation}, {plan.method}" if plan.is_rotated else str(plan.method),
+        "layers": len(quantized),
+        "bits_per_weight": bits_per_weight(plan.exporter, layers, quantized),
+        "model_bits_per_weight": 8 * tensor_bytes / weights,
+        "quantized_share": weight_count(layers.shapes, quantized) / weights,
+        "original_bytes": original_bytes(plan.exporter),
+        "tensor_bytes": tensor_bytes,
+    }
+
+
+def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    return {
+        "model": plan.skeleton.source.name,
+        **summarize_format(plan.exporter, forecast.layers, plan.notes.for_author),
+        **_summarize_work(plan, forecast.layers, plan.layers.shapes, forecast.tensor_bytes),
+        "bytes": forecast.tensor_bytes + plan.exporter.header_bytes(plan.layers),
         "device": str(plan.device),
         "dtype": dtype_name(plan.skeleton.dtype),
         "kinds": [asdict(kind) for kind in forecast.kinds],
-        "layers": len(plan.layers.shapes),
-        "bits_per_weight": forecast.bits_per_weight,
-        **_whole_model_figures(plan, plan.layers.shapes, forecast.tensor_bytes),
-        "original_bytes": original_bytes(plan),
-        "bytes": forecast.tensor_bytes + plan.exporter.header_bytes(plan.skeleton, plan.layers.shapes),
-        "tensor_bytes": forecast.tensor_bytes,
         "calibration_tokens": plan.text.tokens,
         "memory_bytes": forecast.memory_bytes,
         "disk_bytes": forecast.disk_bytes,
-        "runtimes": forecast.serving.obstacles,
-        "conditions": forecast.serving.conditions,
         "tensor_parallel": forecast.tensor_parallel,
         "advice": forecast.advice,
-        "notes": [*plan.notes, *runtime_warnings(forecast.serving.obstacles), *forecast.notes],
     }
 
 
 def summarize_run(
-    plan: Plan,
-    forecast: Forecast,
-    findings: Findings,
-    validated: Validation | None,
-    calibration_tokens: int,
-    written: Source,
+    plan: Plan, forecast: Forecast, findings: Findings, validated: Validation | None, tokens: int, written: Source
 ) -> dict[str, Any]:
-    """Holds nothing that differs between two runs of one command."""
-    layers = plan.layers
+    """`tokens` were calibrated on."""
     quantized = list(findings.errors)
-    type_counts = Counter(layers.schemes[name].weights.element.name for name in quantized)
+    type_counts = Counter(plan.layers.schemes[name].weights.element.name for name in quantized)
     worst = sorted(quantized, key=lambda name: -findings.errors[name])[:WORST_LAYERS]
-    serving = forecast_serving(plan)  # a target has chosen by now
-    max_kl = plan.recipe.max_kl
     validation = validated.figures if validated else None
+    grade = verdict(validation["kl"]) if validation else None
+    passed = plan.recipe.max_kl is None or (validation is not None and validation["kl"] <= plan.recipe.max_kl)
+    is_fit = is_fit_to_serve({"passed": passed, "verdict": grade})
     return {
-        "format": plan.exporter.name,
-        "file": plan.exporter.model_file,
-        "scheme": forecast.scheme,
-        "method": _describe_method(plan),
-        "layers": len(quantized),
+        **summarize_format(plan.exporter, plan.layers, plan.notes.for_author, is_fit),
+        **_summarize_work(plan, plan.layers, quantized, written.size),
         "layers_by_type": dict(sorted(type_counts.items())),
-        "bits_per_weight": bits_per_weight(plan, quantized),
-        **_whole_model_figures(plan, quantized, written.size),
-        "original_bytes": original_bytes(plan),
         "bytes": written.file_bytes,
-        "tensor_bytes": written.size,
-        "calibration_tokens": calibration_tokens,
+        "calibration_tokens": tokens,
         "validation": validation,
-        "verdict": verdict(validation["kl"]) if validation else None,
+        "verdict": grade,
         "caveats": _caveats(plan.skeleton, validated) if validated else [],
-        "remedy": remedy(plan, validation["kl"], calibration_tokens) if validation else None,
+        "remedy": remedy(plan, validation["kl"], tokens) if validation else None,
         "answers": validated.evidence.answers if validated else [],
         "passages": [_passage(each) for each in validated.evidence.passages] if validated else [],
         "writes_text": plan.skeleton.is_language_model,
         "kv_cache": plan.recipe.kv_cache,
-        "passed": max_kl is None or (validation is not None and validation["kl"] <= max_kl),
+        "passed": passed,
         "worst_layers": {name: findings.errors[name] for name in worst},
         "fallbacks": findings.fallbacks,
         "expert_tokens": findings.expert_tokens,
-        "runtimes": serving.obstacles,
-        "conditions": serving.conditions,
-        "serve_flags": serving.flags,
         "tensor_parallel": forecast.tensor_parallel,
-        "notes": [*plan.notes, *runtime_warnings(serving.obstacles)],
     }

@@ -3,26 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ptq.report.phrases import (
-    Result,
-    difference_lines,
-    fallback_lines,
-    is_fit_to_serve,
-    mean_kl,
-    other_notes,
-    ranking_tables,
-    remedy_lines,
-    run_commands,
-    runtime_lines,
-    runtime_warnings,
-    score_rows,
-    score_table,
-    size_warnings,
-    task_table,
-    upload_command,
-    verdict_line,
-)
-from ptq.util.text import counted, format_duration, format_memory, format_size
+from ptq.report import phrases
+from ptq.report.phrases import Result
+from ptq.util.numbers import counted, format_duration, format_memory, format_size
 
 SHOWN_WORST_LAYERS = 3
 SHOWN_PROMPT_CHARACTERS = 100
@@ -49,7 +32,7 @@ def _backend(scores: Result) -> str:
 def _protocol(scores: Result) -> list[str]:
     dataset = "the original's own samples" if scores["dataset"] == "self" else scores["dataset"]
     windows = counted(scores["windows"], "window")
-    details = ["", _table(score_table(scores)), ""] if len(score_rows(scores)) > 1 else []
+    details = ["", _table(phrases.score_table(scores)), ""] if len(phrases.score_rows(scores)) > 1 else []
     return [
         *details,
         f"{counted(scores['tokens'], 'token')} scored in {windows} of {scores['seq_len']}, from {dataset}",
@@ -59,7 +42,7 @@ def _protocol(scores: Result) -> list[str]:
 
 def _divergence(scores: Result) -> str:
     return (
-        f"KL {mean_kl(scores)} nats per token (99th percentile {scores['kl_99th_percentile']:.3f}); "
+        f"KL {phrases.mean_kl(scores)} nats per token (99th percentile {scores['kl_99th_percentile']:.3f}); "
         f"the top token agrees {scores['top1_agreement']:.1%} of the time"
     )
 
@@ -73,16 +56,18 @@ def perplexity_text(scores: Result) -> str:
 
 
 def tasks_text(result: Result) -> str:
-    return "\n".join([_table(task_table(result["tasks"]), text_columns=2), _backend(result)])
+    return "\n".join([_table(phrases.task_table(result["tasks"]), text_columns=2), _backend(result)])
 
 
 def compare_text(result: Result) -> str:
-    sections = [f"{heading}:\n{_table(table)}" for heading, table in ranking_tables(result)]
+    sections = [f"{heading}:\n{_table(table)}" for heading, table in phrases.ranking_tables(result)]
     for candidate in result["candidates"]:
         if candidate["tasks"]:
-            sections.append(f"Tasks, {candidate['model']}:\n{_table(task_table(candidate['tasks']), text_columns=2)}")
+            sections.append(
+                f"Tasks, {candidate['model']}:\n{_table(phrases.task_table(candidate['tasks']), text_columns=2)}"
+            )
     report = [f"See {result['report']}"] if result["report"] else []
-    return "\n\n".join([*sections, "\n".join([*difference_lines(result), *result["notes"], *report])]).rstrip()
+    return "\n\n".join([*sections, "\n".join([*phrases.difference_lines(result), *result["notes"], *report])]).rstrip()
 
 
 def recipes_text(files: dict[str, str]) -> str:
@@ -114,9 +99,9 @@ def _passage_lines(result: Result) -> list[str]:
 
 
 def _next_commands(result: Result) -> str:
-    commands = run_commands(result, result["output"])
-    if is_fit_to_serve(result):
-        commands.append(upload_command(result["output"]))
+    commands = phrases.run_commands(result, result["output"])
+    if phrases.is_fit_to_serve(result):
+        commands.append(phrases.upload_command(result["output"]))
     return _table([[f"{purpose}:", command] for purpose, command in commands], text_columns=2)
 
 
@@ -143,18 +128,17 @@ def quantize_text(model: str, result: Result) -> str:
     if expert_tokens := [count for counts in result["expert_tokens"].values() for count in counts]:
         lines.append(f"Tokens per expert: from {min(expert_tokens):,} to {max(expert_tokens):,}")
     lines += [
-        *fallback_lines(result),
         *_sample_lines(result),
         *_passage_lines(result),
         "",
-        *runtime_warnings(result["runtimes"]),
+        *phrases.runtime_warnings(result),
         *result["conditions"],
     ]
-    lines.append(f"{verdict_line(result)} See {result['output']}/report.html")
+    lines.append(f"{phrases.verdict_line(result)} See {result['output']}/report.html")
     lines += result["caveats"]
-    if remedy := remedy_lines(result, model, result["output"]):
+    if remedy := phrases.remedy_lines(result, model, result["output"]):
         lines += [remedy[0], f"  {remedy[1]}"]
-    return "\n".join([*lines, "", _next_commands(result), *size_warnings(result)])
+    return "\n".join([*lines, "", _next_commands(result), *phrases.size_warnings(result)])
 
 
 def export_text(result: Result) -> str:
@@ -162,7 +146,7 @@ def export_text(result: Result) -> str:
         f"Wrote {result['output']}: {counted(result['layers'], 'layer')} with {result['scheme']}, "
         f"in {format_size(result['bytes'])}. No code changed."
     )
-    return "\n".join([headline, *runtime_lines(result), "", _next_commands(result)])
+    return "\n".join([headline, *phrases.runtime_lines(result), "", _next_commands(result)])
 
 
 def dry_run_text(result: Result) -> str:
@@ -181,15 +165,15 @@ def dry_run_text(result: Result) -> str:
     )
     efforts = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in result["seconds_by_effort"].items())
     lines = [
-        *size_warnings(result),
+        *phrases.size_warnings(result),
         f"Would write {result['output']} from {result['model']}, by {result['method']}, on {text}.",
         "",
         _table(rows, text_columns=2),
         "",
         needs,
         f"By --effort: {efforts}.",
-        *runtime_lines(result),
-        *other_notes(result),
+        *phrases.runtime_lines(result),
+        *phrases.other_notes(result),
         result["advice"],
     ]
     return "\n".join(lines).rstrip()

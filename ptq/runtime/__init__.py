@@ -1,1 +1,1 @@
-"""Running a checkpoint, quantized or not: its backend, layer fusion, scoring, and sampling text."""
+"""Running a checkpoint, quantized or not: its backend, layer fusion, decoding, and sampling text."""

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ptq.kernels import block_ops
 from ptq.kernels.block_ops import Cache, Norm, Rotary
-from ptq.model.norms import rms_norm_epsilon
-from ptq.runtime.packed_linear import PackedLinear
+from ptq.model.linears import rms_norm_epsilon
+from ptq.runtime.fusion import PackedLinear
 
 PROBE_TOKENS = 8
 # What the projections give while probing: q and k so large that a soft cap shows, and v so large that a clamp does.

@@ -10,12 +10,10 @@ from ptq.model.architecture import position_limit, stored_dtype
 from ptq.model.attention import WRAPPED, intercept_attention, is_intercepted
 from ptq.model.loader import load_whole_model
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.runtime.fusion import move_to_kernels
-from ptq.runtime.packed_linear import PackedLinear, move_to_cpu_kernels, reference_layers
+from ptq.runtime.fusion import PackedLinear, move_to_cpu_kernels, move_to_kernels, reference_layers
 from ptq.sources.source import Source
-from ptq.util.dtypes import dtype_name, fastest_dtype, inference_dtype, requested_dtype
-from ptq.util.errors import PtqError, first_line
-from ptq.util.progress import note
+from ptq.util.devices import dtype_name, fastest_dtype, inference_dtype, requested_dtype
+from ptq.util.messages import PtqError, first_line, note
 
 
 @dataclass(frozen=True)

@@ -11,22 +11,19 @@ from torch import nn
 
 from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
 from ptq.formats.scales import scale_codec
-from ptq.formats.scheme import ELEMENTS, Grid, Scheme
-from ptq.formats.shapes import weight_count
+from ptq.formats.scheme import ELEMENTS, Grid, Scheme, weight_count
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.linear import ReferenceLinear
 from ptq.model.architecture import parameter_count
 from ptq.model.attention import can_intercept, intercept_attention
-from ptq.model.kv_cache import cache_bytes_per_sequence
 from ptq.model.linears import block_linears, expert_owners, names_under
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.runtime.fusion import move_to_kernels
-from ptq.runtime.packed_linear import move_to_cpu_kernels
-from ptq.util.devices import free_memory, total_memory
-from ptq.util.dtypes import fastest_dtype
-from ptq.util.errors import PtqError
-from ptq.util.text import format_memory
+from ptq.runtime.decoding import cache_bytes_per_sequence
+from ptq.runtime.fusion import move_to_cpu_kernels, move_to_kernels
+from ptq.util.devices import fastest_dtype, free_memory, total_memory
+from ptq.util.messages import PtqError
+from ptq.util.numbers import format_memory
 
 ROUNDED_BITS = (8, 4)
 GROUP_SIZE = 32

@@ -11,19 +11,52 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
-from ptq.calibrate.data.chats import Chat
-from ptq.calibrate.data.encoding import MARKER, Encoder, check_token_ids
-from ptq.calibrate.data.variety import with_plain_documents
-from ptq.model.kv_cache import preallocated_cache
+from ptq.data.chats import Chat
+from ptq.data.encoding import MARKER, Encoder, check_token_ids
 from ptq.model.skeleton import Skeleton
-from ptq.runtime.decoding import Decoder, graph_decoder
+from ptq.runtime.decoding import Decoder, graph_decoder, preallocated_cache
 from ptq.runtime.sampler_model import SamplerModel
-from ptq.util.arithmetic import ceil_div
-from ptq.util.errors import PtqError
 from ptq.util.files import write_tensors
-from ptq.util.progress import progress
+from ptq.util.messages import PtqError, progress
+from ptq.util.numbers import ceil_div
 
+LONG_SHARE = 8  # one part in so many of the tokens is in long sequences
+COMMON_TOKENS = 8192  # vocabularies list their commonest tokens first
 NOT_GIVEN = -1  # pads the shorter prompts of a batch
+
+
+def with_plain_documents(prompts: Sequence[list[int]], encoder: Encoder, seed: int) -> list[list[int]]:
+    """Half of a chat's prompts give way to a document's first word. Left to itself, a chat model writes only chats."""
+    tokenizer = encoder.tokenizer
+    texts = tokenizer.batch_decode(torch.arange(min(COMMON_TOKENS, tokenizer.vocab_size))[:, None])
+    words = [token for token, text in enumerate(texts) if text.strip().isalnum()]
+    choices = torch.randint(len(words), (len(prompts),), generator=torch.Generator().manual_seed(seed))
+    documents = [[*encoder.opening, words[choice]] for choice in choices]
+    # In pairs, as `vary_starts` moves every second sequence.
+    return [documents[index] if index // 2 % 2 else prompt for index, prompt in enumerate(prompts)]
+
+
+def vary_starts(sequences: Sequence[Tensor], opening: Sequence[int], seed: int) -> list[Tensor]:
+    """Every second one starts in mid-document, and runs on into the start of another, as text does in training.
+
+    Sampled sequences would otherwise all open alike. `opening` is what the tokenizer puts ahead of any text.
+    """
+    varied = list(sequences)
+    generator = torch.Generator().manual_seed(seed)
+    moved = range(1, len(sequences), 2)
+    for index, following in zip(moved, [*moved[1:], *moved[:1]], strict=True):
+        length = len(sequences[index])
+        cut = len(opening) + int(torch.randint(1, max(2, length // 2), (), generator=generator))
+        parts = [torch.tensor(opening, dtype=torch.long), sequences[index][cut:], sequences[following]]
+        varied[index] = torch.cat(parts)[:length]
+    return varied
+
+
+def with_long_sequences(sequences: Sequence[Tensor], joined: int) -> list[Tensor]:
+    """The same tokens, with the last few sequences joined, so many to each. Far positions are then seen too."""
+    start = len(sequences) - len(sequences) // LONG_SHARE // joined * joined
+    long = [torch.cat(list(sequences[index : index + joined])) for index in range(start, len(sequences), joined)]
+    return [*sequences[:start], *long]
 
 
 class SampleRequest(NamedTuple):

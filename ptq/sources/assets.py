@@ -13,8 +13,8 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from ptq.formats.file_names import is_read_by_runtimes, is_terms
 from ptq.sources.weight_files import WEIGHT_FILES, WEIGHT_SUFFIXES
-from ptq.util.errors import PtqError
 from ptq.util.files import WORK_FOLDER, escapes_folder
+from ptq.util.messages import PtqError
 
 MODULE_FILES = ("config.json", *WEIGHT_FILES)
 CUSTOM_GENERATE = "custom_generate/generate.py"

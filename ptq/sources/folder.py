@@ -19,14 +19,26 @@ from ptq.sources.weight_files import (
     read_tensors,
     shard_names,
 )
-from ptq.util.errors import PtqError, first_line
 from ptq.util.files import WORK_FOLDER, escapes_folder, read_json
+from ptq.util.messages import PtqError, first_line
+from ptq.util.privacy import CREDENTIAL_KEY
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
+COPY_TOKENIZER = "Copy the original model's tokenizer files into its folder."
 PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
 
 
-def with_processors_template(tokenizer: Any, source: Source) -> Any:
+def read_tokenizer(source: Source, folder: Path, **options: Any) -> Any:
     """A vision model may keep its chat template where only its processor looks."""
+    settings = read_json(folder / TOKENIZER_CONFIG) if (folder / TOKENIZER_CONFIG).exists() else {}
+    credentials = dict.fromkeys(filter(CREDENTIAL_KEY.fullmatch, settings))  # each would become a special token
+    try:
+        options |= credentials | {"trust_remote_code": source.trust_remote_code}
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    except Exception as error:  # tokenizers raise errors of many types
+        raise PtqError(f"{source.name} has no usable tokenizer ({first_line(error)}). {COPY_TOKENIZER}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one up
+        raise PtqError(f"{source.name} has no tokenizer. {COPY_TOKENIZER}")
     files = source.assets().copied
     for name in filter(files.__contains__, PROCESSOR_TEMPLATES):
         tokenizer.chat_template = tokenizer.chat_template or read_json(files[name]).get("chat_template")
@@ -92,14 +104,7 @@ class FolderSource(Source):
             ) from error
 
     def load_tokenizer(self) -> Any:
-        remedy = "Copy the original model's tokenizer files into its folder."
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # likewise
-            raise PtqError(f"{self.name} has no usable tokenizer ({first_line(error)}). {remedy}") from error
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one up
-            raise PtqError(f"{self.name} has no tokenizer. {remedy}")
-        return with_processors_template(tokenizer, self)
+        return read_tokenizer(self, self.folder)
 
     def load_generation_config(self) -> Any | None:
         return read_generation_config(self.name, self.folder)

@@ -10,36 +10,19 @@ from typing import Any
 import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import is_offline_mode, parse_safetensors_file_metadata, snapshot_download
+from safetensors.torch import _TYPES
 
 from ptq.sources.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ptq.sources.assets import module_folders
 from ptq.sources.folder import FolderSource
 from ptq.sources.weight_files import WEIGHT_SUFFIXES, Headers, read_headers, shard_names
-from ptq.util.errors import PtqError, first_line
+from ptq.util.messages import PtqError, first_line
 
 # A plan needs the config, the tokenizer and any code. Other files may be weights under a suffix that ptq does not know.
 FETCHED_FOR_A_PLAN = ["*.json", "*.txt", "*.py", "*.jinja", "*.model", "*.spm", "*token*", "*vocab*"]
 NEVER_COPIED = [*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), "onnx/*", "original/*", "runs/*"]
 HEADER_THREADS = 8
-HEADER_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "C64": torch.complex64,
-    "BOOL": torch.bool,
-}
+HEADER_DTYPES = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 
 
 @contextmanager

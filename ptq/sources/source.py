@@ -1,7 +1,6 @@
 """The interface through which ptq reads a model."""
 
 import hashlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,22 +13,8 @@ from torch import Tensor
 from ptq.sources.assets import Assets
 from ptq.util.files import link_chain
 
+QUANTIZATION_KEYS = ("quantization", "quantization_config")
 FINGERPRINT_ROWS = 4  # of each tensor
-
-
-@dataclass(frozen=True)
-class ModelRef:
-    """A model as the user names it."""
-
-    model: Any  # a Hub id, a folder, a GGUF file, or a transformers model
-    revision: str | None = None
-    trust_remote_code: bool = False
-    tokenizer: Any = None  # of a transformers model
-    base: str | os.PathLike[str] | None = None  # for an adapter, in place of the one that it names
-
-    def other(self, model: Any) -> "ModelRef":
-        """Another model of the same command."""
-        return ModelRef(model, trust_remote_code=self.trust_remote_code, base=self.base)
 
 
 @dataclass(frozen=True)
@@ -162,3 +147,17 @@ class WrappedSource(Source):
 
     def paths(self) -> set[Path]:
         return self.inner.paths()
+
+
+class WithoutQuantization(WrappedSource):
+    """For weights that are plain as they are read, whatever the stored config says."""
+
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner)
+        self.config = {key: value for key, value in inner.config.items() if key not in QUANTIZATION_KEYS}
+
+    def load_config(self) -> Any:
+        config = self.inner.load_config()
+        for key in QUANTIZATION_KEYS:
+            vars(config).pop(key, None)
+        return config

@@ -8,8 +8,8 @@ import yaml
 
 from ptq.formats.file_names import BASE_PREFIX, MODEL_CARD, is_licence
 from ptq.sources.source import Source
+from ptq.util.messages import note
 from ptq.util.privacy import map_texts, public_path, redact
-from ptq.util.progress import note
 
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
 PERMISSIVE_LICENCES = ("apache-2.0", "mit", "bsd", "bsd-2-clause", "bsd-3-clause", "cc0-1.0", "unlicense")

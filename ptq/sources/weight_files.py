@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ptq.util.errors import PtqError, first_line
 from ptq.util.files import escapes_folder, read_json
+from ptq.util.messages import PtqError, first_line
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX_SUFFIX = ".index.json"
@@ -78,3 +78,11 @@ def read_tensors(files: Mapping[str, Path], keys: Iterable[str]) -> dict[str, Te
             pickled = _unpickle(path)
             tensors |= {key: pickled[key] for key in wanted}
     return tensors
+
+
+def check_finite_weights(weights: Mapping[str, Tensor]) -> None:
+    # A norm is finite only if every term is, and takes one pass.
+    norms = torch.stack([torch.linalg.vector_norm(value, torch.inf).float() for value in weights.values()])
+    for name, is_finite in zip(weights, norms.isfinite().tolist(), strict=True):
+        if not is_finite:
+            raise PtqError(f"{name} holds inf or NaN. Check the checkpoint, and that it fits the --dtype.")

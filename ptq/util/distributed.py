@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ptq.util.errors import PtqError, first_line
+from ptq.util.messages import PtqError, first_line
 
 LONGEST_WAIT = timedelta(hours=24)  # the others wait while rank 0 downloads, samples or tunes
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and their checksums."""
+"""Files that appear whole or not at all, their checksums, and reading JSON and YAML."""
 
 import hashlib
 import json
@@ -13,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 if TYPE_CHECKING:  # the command line checks folders before it imports torch
     from torch import Tensor
+from collections.abc import Iterable
+
+import yaml
 
 WORK_FOLDER = ".partial"  # inside an output folder, until its run is finished
 
 WriteTensors = Callable[[Path, Mapping[str, "Tensor"]], None]
+MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
 def visible_files(folder: Path) -> list[str]:
@@ -156,3 +160,27 @@ def background_writer(threads: int) -> Iterator[WriteTensors]:
     with ThreadPoolExecutor(threads) as pool:
         yield write_later
         wait_until(0)
+
+
+def without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise PtqError(f"{key} is given twice. Keep one of them.")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        own_keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.tag != MERGE_TAG]
+        without_repeats((key.value, None) for key in own_keys)
+        return node
+
+
+def load_settings(path: Path) -> Any:
+    """JSON or YAML, in which a key that is given twice is a mistake."""
+    if path.suffix == ".json":
+        return json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    return yaml.load(path.read_bytes(), _Loader)

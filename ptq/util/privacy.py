@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from ptq.util.errors import PtqError
 from ptq.util.files import json_digest, read_json, write_json
-from ptq.util.progress import note
+from ptq.util.messages import PtqError, note
 
 WITHHELD = "..."  # stands for the folders of a path, or for a text
 ANY_HOME = r"/(?:home|Users)/[^/\s\"'`]+|[A-Z]:[\\/]+Users[\\/]+[^\\/\s\"'`]+"
 ACCESS_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 OWNER_ONLY = 0o700
+CREDENTIAL_KEY = re.compile(r"(use_auth_|hf_|hub_|push_to_hub_)?token")
 
 
 def public_path(typed: str) -> str:

@@ -11,11 +11,11 @@ from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
 from ptq.model.call import BlockCall
 from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import clone_block, load_block, load_outside_blocks
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
-from ptq.model.tracer import BlockTracer
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.probing.tracer import BlockTracer
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import gap, some_tokens, stock, tensors_in
 
 CPU = torch.device("cpu")
@@ -129,7 +129,7 @@ def test_sensitivity_is_sampled_from_much_text(llama, quick, tmp_path, monkeypat
     monkeypatch.setattr(sensitivity, "ENOUGH_TOKENS", 128)
     monkeypatch.setattr(sensitivity, "_for_all_batches", lambda *args: found.append(args) or for_all_batches(*args))
     monkeypatch.setattr("ptq.pipeline.loop.make_batches", lambda rows, _: [row[None] for row in rows])
-    ptq.quantize(llama, tmp_path, **quick | {"dataset": "self", "self_text": "plain", "samples": 8})
+    ptq.quantize(llama, tmp_path, **quick | {"samples": 8})
     measured, batches = found[0]
     assert list(measured) == [0, 2, 4, 6]
     filled = for_all_batches(measured, batches)

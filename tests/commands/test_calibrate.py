@@ -8,8 +8,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ptq
-from ptq.calibrate.data.draw import draw_sequences
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.dataset import open_dataset
+from ptq.data.drawing import draw_sequences
+from ptq.data.encoding import Encoder
 from tests.tiny import gap, save_tiny, stock, tensors_in, tiny_model, tiny_tokenizer
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -27,7 +28,7 @@ def calibrated(llama, text, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rows(text):
-    return torch.stack(draw_sequences(text, Encoder(tiny_tokenizer()), 8, 0, 32, 0)[0])
+    return torch.stack(draw_sequences(open_dataset(text), Encoder(tiny_tokenizer()), 8, 0, 32, 0)[0])
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,10 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import ptq
-from ptq.calibrate.data.turns import to_window
-from ptq.runtime.diagnosis import kl_by_position, worst_passages
-from ptq.runtime.figures import Scored, paired_p_value
-from ptq.runtime.scoring import KL
-from tests.calibrate.data.test_draw import write_lines
+from ptq.data.encoding import to_window
+from ptq.scoring.evidence import kl_by_position, worst_passages
+from ptq.scoring.figures import KL, Scored, paired_p_value
+from tests.data.test_draw import write_lines
 from tests.test_cli import run
 from tests.tiny import save_tiny, some_tokens, stock, tiny_tokenizer
 

@@ -7,7 +7,7 @@ import yaml
 from lm_eval.tasks import TaskManager
 
 import ptq
-from tests.calibrate.data.test_draw import write_lines
+from tests.data.test_draw import write_lines
 from tests.test_cli import run
 from tests.tiny import WORDS
 

@@ -1,5 +1,7 @@
 """Both kinds of ONNX graph, in onnxruntime-genai and ONNX Runtime themselves."""
 
+import json
+
 import onnx
 import pytest
 import torch
@@ -67,7 +69,7 @@ def test_a_run_validates_and_plans_the_size(tmp_path, quick):
     settings = quick | {"format": "onnx", "symmetric": False, "validate": True}
     plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", **settings)
-    assert result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
+    assert result["tensor_bytes"] < result["bytes"] <= plan["bytes"] < 1.1 * result["bytes"]
     assert 0 < result["validation"]["kl"] < 0.2
     assert not list((tmp_path / "out").glob("*.safetensors"))
     nodes = [node for node in onnx.load(tmp_path / "out" / "model.onnx").graph.node if node.op_type == "MatMulNBits"]
@@ -76,12 +78,9 @@ def test_a_run_validates_and_plans_the_size(tmp_path, quick):
 
 
 @pytest.mark.slow
-def test_a_sliding_window_that_the_builder_ignores_is_announced_and_caught(checkpoint, export, tmp_path):
-    source = checkpoint("mistral")
-    plan = ptq.quantize(tmp_path / "in", tmp_path / "out", format="onnx", dry_run=True)
-    assert any("differs beyond 8 tokens" in line for line in plan["conditions"])
-    with pytest.raises(ptq.PtqError, match="logits differ from ptq's"):
-        export(source, "onnx")
+def test_the_context_ends_at_a_sliding_window_that_the_builder_ignores(checkpoint, export):
+    config = json.loads((export(checkpoint("mistral"), "onnx") / "genai_config.json").read_text())
+    assert config["model"]["context_length"] == config["search"]["max_length"] == 8
 
 
 @pytest.mark.slow
@@ -181,7 +180,7 @@ def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, solved
     result = ptq.quantize(source, tmp_path / "out", **settings)
     check_tensorrt_rules(tmp_path / "out", result["layers"])
     assert gap(onnxruntime_logits(tmp_path / "out"), solved_logits[0]) < tolerance
-    assert plan is None or result["bytes"] == pytest.approx(plan["bytes"], rel=0.02)
+    assert plan is None or result["tensor_bytes"] == pytest.approx(plan["tensor_bytes"], rel=0.02)
 
 
 @pytest.mark.slow

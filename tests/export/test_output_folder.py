@@ -50,7 +50,7 @@ def test_a_calibration_file_replaces_no_input(output, tmp_path):
 
 def test_a_model_in_memory_does_not_replace_the_folder_that_it_came_from(tmp_path):
     before = contents(save_tiny(tmp_path))
-    with pytest.raises(ptq.PtqError, match="no result of ptq's"):
+    with pytest.raises(ptq.PtqError, match="is the source model"):
         ptq.quantize(stock(tmp_path), tmp_path, tokenizer=tiny_tokenizer(), overwrite=True, **RTN)
     assert contents(tmp_path) == before
 

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 
 import ptq
 from ptq.cli import main
-from ptq.export.repacking import MisfitError, cast_scales
+from ptq.export.exporter import MisfitError
+from ptq.export.repacking import cast_scales
 from ptq.formats import foreign_layers
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from tests.export.runtimes import mlx_logits, ptq_logits
@@ -110,6 +111,7 @@ def test_a_refusal_gives_a_command_that_fits(settings, format, reason, checkpoin
         export(source, format)
     assert not (tmp_path / format).exists()
     program, *arguments = shlex.split(str(refusal.value).strip().splitlines()[-1])
+    arguments[arguments.index("ORIGINAL")] = str(tmp_path / "in")  # whose folder the record withholds
     result = CliRunner().invoke(main, [*arguments, "--dry-run", "--json", "-o", str(tmp_path / "out")])
     assert (program, json.loads(result.stdout)["format"]) == ("ptq", format)
     if settings:

@@ -37,12 +37,12 @@ def quantization_config(folder):
     ],
     ids=str,
 )
-def test_what_vllm_cannot_serve_gets_a_warning(family, settings, obstacle, tmp_path):
+def test_what_vllm_cannot_serve_gets_a_warning_and_no_command(family, settings, obstacle, tmp_path):
     plan = ptq.quantize(save_tiny(tmp_path / "in", family), tmp_path / "out", dry_run=True, **settings)
+    assert any(command["words"][:2] == ["vllm", "serve"] for command in plan["commands"]) == (obstacle is None)
     if obstacle:
-        assert any("vLLM" in note and obstacle in note for note in plan["notes"])
-    else:
-        assert plan["runtimes"]["vllm"] is None
+        assert obstacle in plan["runtimes"]["vllm"]
+        assert f"vLLM cannot serve it: {plan['runtimes']['vllm']}." in plan["notes"]
 
 
 @pytest.mark.parametrize(

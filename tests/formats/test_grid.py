@@ -9,7 +9,7 @@ from ptq.formats.grid import QuantizedLayer, code_dtype, minmax_qparams, quantiz
 from ptq.formats.packing import from_fields, to_fields
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 
 def minmax(weight, grid, dtype=torch.bfloat16, signed=False):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from ptq.formats.histogram import Histogram
+from ptq.formats.histogram import Histogram, choose_threshold
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.formats.thresholds import choose_threshold
 
 INT8, FP8 = Grid(ELEMENTS["int8"], "tensor"), Grid(ELEMENTS["fp8"], "tensor")
 COUNT = 100_000

@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 
 from ptq.kernels import compiler
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 pytest.importorskip("cuda.bindings", reason="needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc")
 

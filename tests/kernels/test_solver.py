@@ -10,8 +10,8 @@ from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.kernels import solver, solver_reference
+from ptq.methods.factorization import Factors
 from ptq.methods.gptq import sweep_fixed, sweep_searching
-from ptq.methods.hessian import Factors
 from ptq.methods.ranges import candidate_qparams, choose_qparams, fit_units, group_extremes, round_to_nearest
 from ptq.methods.refine import fit_scales
 from tests.tiny import gap

@@ -6,7 +6,7 @@ import pytest
 
 from ptq.kernels.layout import SIDE, Layout
 from ptq.kernels.tiling import MAX_SPLIT_K, choose_tiling, pipeline_size
-from ptq.util.arithmetic import ceil_div
+from ptq.util.numbers import ceil_div
 
 HOPPER_SHARED_BYTES = 228 * 1024
 

@@ -5,8 +5,8 @@ from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.methods import rounding
+from ptq.methods.factorization import activation_order, factorize, gather_columns
 from ptq.methods.gptq import sweep_fixed, sweep_searching, tracking_feedback
-from ptq.methods.hessian import activation_order, factorize, gather_columns
 from ptq.methods.ranges import choose_qparams
 from ptq.methods.rounding import EMPTY_HESSIAN, RoundingConfig, RoundingProblem, round_weights
 

@@ -8,18 +8,17 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ptq
 from ptq.model.attention import intercept_attention, on_kv_cache
-from ptq.model.call import hidden_states_of
-from ptq.model.folds import apply_fold
-from ptq.model.hooks import capture
+from ptq.model.call import capture, hidden_states_of
 from ptq.model.linears import block_linears
 from ptq.model.loader import load_block, load_outside_blocks
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream
-from ptq.model.tracer import BlockTracer
 from ptq.pipeline.block import NO_RESIDUAL
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.probing.folds import apply_fold
+from ptq.probing.tracer import BlockTracer
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, some_tokens, stock, tiny_model
 
 CPU = torch.device("cpu")

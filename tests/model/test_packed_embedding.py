@@ -3,6 +3,7 @@ from compressed_tensors.compressors import unpack_from_int32
 
 import ptq
 from ptq.commands.inspect import inspect
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import gap, logits, save_tiny, stock, tensors_in
 
 TABLE = "model.embed_tokens"
@@ -24,16 +25,13 @@ def test_the_table_is_stored_once_and_runs_as_its_dense_form(family, bits, tmp_p
     plan = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", **settings)
     assert plan["tensor_bytes"] == result["tensor_bytes"] < plain["tensor_bytes"] - 256 * 128 * 2.9
-    assert inspect(tmp_path / "out")["damage"] == []
+    assert inspect(ModelRef(tmp_path / "out"))["damage"] == []
     dense = stock(tmp_path / "plain")
     dense.get_input_embeddings().weight.copy_(dequantized_table(tmp_path / "out", bits))
     assert gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(dense)) < 1e-4
     assert bool(result["runtimes"]["vllm"]) == (family != "llama")
-    try:
-        works = gap(logits(stock(tmp_path / "out")), logits(dense)) < 1e-4
-    except (AssertionError, AttributeError, RuntimeError, KeyError):
-        works = False
-    assert works == (result["runtimes"]["transformers"] is None)
+    with pytest.raises(ValueError, match="not for stock transformers"):
+        stock(tmp_path / "out")
 
 
 def test_a_head_with_a_scheme_of_its_own_is_untied_for_vllm(tmp_path, quick):

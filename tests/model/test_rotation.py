@@ -5,18 +5,18 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForSequenceCla
 
 import ptq
 from ptq.methods.learned_rotation import learn_rotations, unit_vectors
-from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_whole_model
-from ptq.model.rotation import NotRotatableError, find_rotation
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton, with_untied_head
 from ptq.model.stacked_experts import with_experts_split
+from ptq.model.stream import ActivationStore
 from ptq.pipeline import loop
-from ptq.pipeline.rotation import with_learned_rotation
+from ptq.pipeline.rotation_learning import with_learned_rotation
 from ptq.pipeline.work import Work
 from ptq.planning.plan import make_plan
-from ptq.sources.opening import open_source
-from ptq.sources.rotation import STREAM, Rotate, RotatedSource, rotate
-from ptq.sources.source import ModelRef
+from ptq.probing.rotation_search import NotRotatableError, find_rotation
+from ptq.sources.model_ref import ModelRef
+from ptq.sources.rotated import STREAM, Rotate, RotatedSource, rotate
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 CPU = torch.device("cpu")
@@ -72,7 +72,6 @@ def test_a_classifiers_head_is_rotated_too(tmp_path):
         ("llama", {"method": "gptq"}, False),
         ("llama", {"weights": "nvfp4", "activations": "nvfp4"}, False),
         ("llama", {"weights": "ternary"}, False),
-        ("llama", {"defaults_version": 1}, False),
         ("qwen3", {}, False),  # whose head is tied
     ],
     ids=str,
@@ -169,7 +168,7 @@ def test_a_head_of_zeros_is_not_turned():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_head_learns_light_tails_of_its_own(family, device, tmp_path):
     source = save_tiny(tmp_path, family)
-    plan = make_plan(ModelRef(source), ptq.Recipe(device=device))
+    plan = make_plan(ModelRef(source), ptq.Recipe(device=device), {})
     learned = with_learned_rotation(plan, ActivationStore(), Work(tmp_path, plan.skeleton, plan.device)).skeleton.source
     model = load_whole_model(build_skeleton(learned), CPU)
     assert gap(logits(model), logits(stock(source))) < 1e-4

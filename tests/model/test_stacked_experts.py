@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import ptq
 from ptq.commands.inspect import inspect
 from ptq.model.opening import open_unquantized
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 from tests.test_cli import run
 from tests.tiny import gap, logits, save_tiny, stock, tensors_in
 
@@ -26,9 +26,9 @@ def test_every_expert_is_solved_and_the_plan_knows_the_size(family, tmp_path, qu
     assert result["tensor_bytes"] == plan["tensor_bytes"]
     assert sum(kind["original_bytes"] for kind in plan["kinds"]) == plan["original_bytes"]
     assert 0 < gap(logits(ptq.load(tmp_path / "out", device="cpu")), logits(stock(source))) < 0.06
-    assert inspect(tmp_path / "out")["damage"] == []
+    assert inspect(ModelRef(tmp_path / "out"))["damage"] == []
     if family == "llama4_text":
-        assert "--moe-backend triton" in result["runtimes"]["vllm"]
+        assert "groups of 256" in result["runtimes"]["vllm"]
     else:
         assert result["runtimes"]["vllm"] is None
 

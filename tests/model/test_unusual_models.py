@@ -25,15 +25,11 @@ UNUSUAL = {
         "mamba_d_state": 16,
         "chunk_size": 8,
     },
-    "dots3_note_text": EXPERTS
-    | {
-        "num_hidden_layers": 2,
-        "intermediate_size": 128,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "num_key_value_heads": 4,
-        "per_layer_config": {1: {"num_attention_heads": 2, "num_key_value_heads": 2}},
-    },
+    "dots3_note_text": EXPERTS  # whose sliding layers have fewer heads
+    | {"num_hidden_layers": 3, "intermediate_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    | {"num_key_value_heads": 4, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2}
+    | {"index_n_heads": 2, "shared_experts_intermediate_size": 64, "head_dim": 256}
+    | dict.fromkeys(("q_lora_rank", "kv_lora_rank", "swa_q_lora_rank", "swa_kv_lora_rank"), 64),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 import ptq
 from ptq.kernels import compiler, gpu
 from ptq.model import loader
-from ptq.util.torch_settings import NotDifferentiableError, deterministic_gradients
+from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 from tests.pretend_gpu import pretend_gpu
 from tests.tiny import logits, save_tiny, tensors_in
 

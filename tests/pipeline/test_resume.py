@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.cli import main
-from ptq.pipeline import loop, resume
+from ptq.pipeline import loop, work
 from tests.tiny import contents, save_tiny
 
 # Forks spare each run the imports. One thread, since a fork does not inherit a pool of them.
@@ -196,7 +196,7 @@ def test_lost_settings_are_no_dead_end(llama, tmp_path, quick, stop_at):
     stop_at(1)
     with pytest.raises(KeyboardInterrupt):
         ptq.quantize(llama, tmp_path, method="gptq", **quick)
-    (tmp_path / ".partial" / resume.STATE).write_bytes(b"")
+    (tmp_path / ".partial" / work.STATE).write_bytes(b"")
     with pytest.raises(ptq.PtqError, match=r"settings are lost.*--overwrite"):
         ptq.quantize(llama, tmp_path, method="gptq", **quick)
     assert ptq.quantize(llama, tmp_path, method="gptq", overwrite=True, **quick)["layers"] == 14
@@ -207,7 +207,7 @@ def test_going_on_is_promised_only_when_work_was_kept(llama, tmp_path, quick, st
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(resume, "gather_sequences", interrupt)
+        patch.setattr(work, "gather_sequences", interrupt)
         ptq.quantize(llama, tmp_path, method="gptq", **quick)
     assert "go on" not in capsys.readouterr().err
     stop_at(1)

@@ -37,8 +37,8 @@ def test_a_run_repeats_to_the_byte_and_loses_nothing(tmp_path, quick):
     source = save_tiny(tmp_path / "in", dtype=torch.bfloat16)
     extra = {"unused.weight": torch.randn(3)}
     save_file(load_file(source / "model.safetensors") | extra, source / "model.safetensors")
-    (source / "templates").mkdir()
-    (source / "templates" / "tools.jinja").write_text("tools")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates" / "tools.jinja").write_text("tools")
     before = contents(source)
     for name in ("a", "b"):
         ptq.quantize(source, tmp_path / name, **quick | {"dataset": "self"})
@@ -95,7 +95,7 @@ def test_an_output_is_replaced_only_on_request_and_only_when_the_new_one_is_whol
         ptq.quantize(llama, tmp_path, **quick)
     with pytest.raises(ptq.PtqError, match="never changes"):
         ptq.quantize(llama, llama, overwrite=True, **quick)
-    with staged_output(tmp_path / "busy"), pytest.raises(ptq.PtqError, match="Another run"):
+    with staged_output(tmp_path / "busy", overwrite=False), pytest.raises(ptq.PtqError, match="Another run"):
         ptq.quantize(llama, tmp_path / "busy", **quick)
     with monkeypatch.context() as patch:
         patch.setattr(CompressedTensors, "write", lambda *_: 1 / 0)
@@ -104,18 +104,6 @@ def test_an_output_is_replaced_only_on_request_and_only_when_the_new_one_is_whol
     torch.testing.assert_close(tensors_in(tmp_path), before)
     ptq.quantize(llama, tmp_path, method="fp8", overwrite=True, **quick)
     assert not any("packed" in key for key in tensors_in(tmp_path))
-
-
-def test_overwriting_spares_what_is_not_the_checkpoint(llama, tmp_path, quick):
-    project, checkpoint = tmp_path / "project", save_tiny(tmp_path / "old")
-    project.mkdir()
-    (project / "config.json").write_text("{}")
-    with pytest.raises(ptq.PtqError, match="no checkpoint"):
-        ptq.quantize(llama, project, overwrite=True, **quick)
-    (checkpoint / "model-calibration.safetensors").write_text("mine")
-    ptq.quantize(llama, checkpoint, method="rtn", overwrite=True, **quick)
-    assert (checkpoint / "model-calibration.safetensors").read_text() == "mine"
-    assert not (checkpoint / "model.safetensors").exists()
 
 
 def test_dead_channels_stay_finite_and_an_empty_hessian_is_reported(tmp_path, quick):

@@ -1,8 +1,8 @@
 import pytest
 
 import ptq
-from ptq.commands.generate import generate
-from tests.calibrate.data.test_draw import write_lines
+from ptq.commands.whole_model import generate
+from tests.data.test_draw import write_lines
 from tests.tiny import save_tiny, tiny_tokenizer
 
 

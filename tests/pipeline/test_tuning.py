@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import ptq
-from ptq.calibrate.data.draw import draw_sequences
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.dataset import open_dataset
+from ptq.data.drawing import draw_sequences
+from ptq.data.encoding import Encoder
 from ptq.pipeline import tuning
 from tests.tiny import contents, save_tiny, stock, tensors_in, tiny_tokenizer
 
@@ -36,7 +37,7 @@ def test_only_scales_and_norms_change_and_unseen_text_gains(family, settings, tm
     }
     changed = {(key.rpartition(".")[2], x.dim()) for key, x in plain.items() if not x.equal(tuned[key])}
     assert changed == {("weight_scale", 2), ("weight", 1)}
-    rows = draw_sequences(quick["dataset"], Encoder(tiny_tokenizer()), 48, 16, 32, seed=0)[1]
+    rows = draw_sequences(open_dataset(quick["dataset"]), Encoder(tiny_tokenizer()), 48, 16, 32, seed=0)[1]
     rows = [row.tokens for row in rows if len(row.tokens) == 32]
     before, after = (divergence(source, ptq.load(tmp_path / name, device="cpu"), rows) for name in ("plain", "tuned"))
     assert after < before
@@ -49,7 +50,10 @@ def test_the_gradient_is_that_of_the_whole_model(llama, tmp_path, quick, monkeyp
     )
     monkeypatch.setattr(torch.optim.lr_scheduler.LambdaLR, "step", lambda _: None)
     ptq.quantize(llama, tmp_path, tune=1, group_size=32, **quick | COARSE)
-    model, rows = stock(tmp_path), draw_sequences(quick["dataset"], Encoder(tiny_tokenizer()), 8, 0, 32, seed=0)[0]
+    model, rows = (
+        stock(tmp_path),
+        draw_sequences(open_dataset(quick["dataset"]), Encoder(tiny_tokenizer()), 8, 0, 32, seed=0)[0],
+    )
     model(input_ids=rows[0][None])  # which dequantizes its weights
     weights = [module.weight.requires_grad_() for name, module in model.named_modules() if name.endswith("_proj")]
     with torch.enable_grad():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ptq
-from ptq.planning.text_size import calibration_samples
+from ptq.planning.method import calibration_samples
 
 
 def plan_of(llama, tmp_path, **settings):
@@ -26,10 +26,9 @@ def test_max_says_why_it_does_not_tune(llama, tmp_path):
     assert "--effort max leaves tuning out, since its gradient cannot pass rounded activations." in plan["notes"]
 
 
-@pytest.mark.parametrize(("version", "tokens"), [(None, 2**18), (1, 20 * 1536)])
-def test_a_gpu_gives_a_small_model_more_text_but_not_under_an_old_record(version, tokens):
-    recipe = ptq.Recipe(defaults_version=version)
-    assert 512 * calibration_samples(recipe, {"down": (576, 1536)}, 512, torch.device("cuda")) == tokens
+@pytest.mark.parametrize(("device", "tokens"), [("cuda", 2**18), ("cpu", 18 * 1536)])
+def test_a_gpu_gives_a_small_model_more_text(device, tokens):
+    assert 512 * calibration_samples(ptq.Recipe(), {"down": (576, 1536)}, 512, torch.device(device)) == tokens
 
 
 @pytest.mark.parametrize("settings", [{"effort": "low"}, {"effort": "max", "tune": 2}], ids=str)

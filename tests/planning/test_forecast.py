@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 import ptq
 from ptq.cli import main
-from ptq.planning import duration
-from ptq.planning.advice import advice_for_gpu
+from ptq.planning import forecast
+from ptq.planning.forecast import advice_for_gpu
 from ptq.sources import hub
 from ptq.sources.folder import FolderSource
 from tests.tiny import save_tiny, tensors_in
@@ -72,11 +72,11 @@ def test_the_printed_plan(moe, tmp_path):
 
 
 def test_the_planned_time_follows_the_work(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(duration, "_measure_rates", lambda *_: (1e-9, 1e-9))
+    monkeypatch.setattr(forecast, "_measure_rates", lambda *_: (1e-9, 1e-9))
 
     def work(**settings):
         plan = ptq.quantize(llama, tmp_path, dry_run=True, validate=False, seq_len=256, **settings)
-        return plan["seconds"] - duration.STARTUP_SECONDS
+        return plan["seconds"] - forecast.STARTUP_SECONDS
 
     assert work(samples=8000) == pytest.approx(2 * work(samples=4000), rel=0.01)
     assert work(samples=4000) > work(samples=4000, method="gptq") > work(samples=4000, method="gptq", track=False)

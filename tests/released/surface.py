@@ -32,6 +32,7 @@ def python_names():
         "ptq.quantize": ptq.quantize,
         "ptq.load": ptq.load,
         "ptq.perplexity": ptq.perplexity,
+        "ptq.compare": ptq.compare,
         "ptq.calibrate.collect": ptq.calibrate.collect,
         "ptq.Recipe": ptq.Recipe,
         "ptq.Recipe.from_yaml": ptq.Recipe.from_yaml,
@@ -69,6 +70,8 @@ def json_keys(model, text, scratch):
         "calibrate": ["calibrate", model, "-o", scratch / "ranges.safetensors", "--samples", 4, *data],
         "inspect": ["inspect", output],
         "eval perplexity": ["eval", "perplexity", output, "--reference", model, "--windows", 2, *data],
+        "compare": ["compare", output, model, "--reference", model, "--windows", 2, *data],
+        "export": ["export", output, "--format", "gptq", "-o", scratch / "exported"],
         "generate": ["generate", output, "--prompt", "w1", "--tokens", 2, "--device", "cpu"],
         "bench": ["bench", output, "--prompt-tokens", 4, "--tokens", 2, "--device", "cpu"],
     }

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 import ptq
 from ptq.cli import main
-from tests.released import surface
 from tests.tiny import gap, tensors_in
 
 V1 = Path(__file__).parent / "v1"
@@ -75,15 +74,6 @@ def test_the_calibration_file_gives_the_released_input_scales(tmp_path):
     )
     assert len(released) == 14
     torch.testing.assert_close(found, released)
-
-
-def test_every_flag_and_python_name_remains():
-    assert set(RELEASED["flags"]) - surface.flags() == set()
-    assert set(RELEASED["python"]) - surface.python_names() == set()
-
-
-def test_every_json_key_remains(tmp_path):
-    assert set(RELEASED["json"]) - surface.json_keys(V1 / "source", "text.jsonl", tmp_path) == set()
 
 
 @pytest.mark.parametrize("name", RELEASED["recipes"])

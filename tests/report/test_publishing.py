@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import ptq
 from ptq.cli import main
-from ptq.recipe import CHOICES
+from ptq.formats import registry
 from tests.export.gguf.models import save_model
 from tests.sources.test_adapters import train_adapter
 from tests.tiny import contents, save_tiny
@@ -19,7 +19,7 @@ TOKEN = "hf_" + "Qz7" * 12
 # Neither ptq's pages nor the vocabulary have these, and each is a token of its own, so any passage shows several.
 MARKS = "ΞΨΩ"
 SLOW_FORMATS = ("onnx", "onnx-qdq")
-FORMATS = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_FORMATS)) for name in CHOICES["format"]]
+FORMATS = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_FORMATS)) for name in registry.FORMATS]
 
 
 def edit_json(path, **changes):
@@ -106,6 +106,9 @@ def test_nor_does_an_export_of_a_checkpoint_that_held_them(format, fine_tune, no
 
 def test_nor_do_records_chat_options_or_an_adapter(fine_tune, notes, home):
     train_adapter(fine_tune, home / "marked-project" / "adapter")
+    (fine_tune / "chat_template.jinja").write_text(
+        "{{ system }} {% for turn in messages %}{{ turn.content }}{% endfor %}"
+    )
     words = notes.read_text("utf-8").split()
     chats = [[{"role": "user", "content": " ".join(words[start : start + 9])}] for start in range(0, 500, 9)]
     settings = {"dataset": chats, "samples": 4, "seq_len": 64, "chat_options": {"system": words[0]}}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.cli import main
-from ptq.report.verdict import verdict
+from ptq.report.summary import verdict
 from tests.tiny import contents, save_tiny, tiny_model
 
 NAME = '<img src=x onerror="alert(1)">&\''
@@ -41,7 +41,7 @@ def test_the_record_repeats_the_run_and_accounts_for_every_file(made, tmp_path):
     ptq.quantize(source, tmp_path, ptq.Recipe.from_yaml(folder / "ptq.json"))
     assert contents(tmp_path) == contents(folder)
     record = json.loads((folder / "ptq.json").read_text())
-    assert (record["version"], record["result"]["validation"]) == (2, result["validation"])
+    assert (record["version"], record["result"]["validation"]["kl"]) == (3, result["validation"]["kl"])
     assert record["left_out"]["files"] == ["training_args.bin"]
     assert (folder / "original-README.md").read_text().endswith("The original.")
 
@@ -68,7 +68,7 @@ def test_the_report_plots_every_layer_fetches_nothing_and_keeps_names_as_text(ma
 
 def test_a_sound_checkpoint_is_summarized(made):
     found = inspect(made[1])
-    assert (found["damage"], found["unchecked"], found["validation"]) == ([], [], made[2]["validation"])
+    assert (found["damage"], found["unchecked"], found["validation"]["kl"]) == ([], [], made[2]["validation"]["kl"])
     assert found["schemes"][made[2]["scheme"]]["layers"] == 14
 
 

@@ -1,3 +1,4 @@
+import json
 import shlex
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import yaml
 
 import ptq
 from ptq.recipe import bundled_recipes
-from ptq.report.verdict import caveats
+from ptq.report.summary import caveats
 from tests.test_cli import run
 from tests.tiny import save_tiny, tiny_model
 
@@ -50,7 +51,8 @@ def test_the_advice_is_a_command_that_mends_its_cause(flags, cause, tmp_path):
     second = run(*command[1:])
     assert second.exit_code == 0
     assert "Wrote " + str(tmp_path / "my out-better") in second.stdout
-    assert cause == "too few bits" or f"cause is {cause}" not in second.stdout
+    before, after = (json.loads((tmp_path / name / "ptq.json").read_text()) for name in ("my out", "my out-better"))
+    assert after["result"]["validation"]["kl"] < 0.95 * before["result"]["validation"]["kl"]
 
 
 def test_the_cards_commands_and_recipe_work(llama, tmp_path, quick):

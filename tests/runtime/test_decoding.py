@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import ptq
-from ptq.commands.bench import bench
-from ptq.commands.generate import generate
+from ptq.commands.whole_model import bench, generate
 from ptq.runtime import decoding
 from tests.kernels import plain_block_ops
 from tests.tiny import FAMILIES, gap, save_tiny, some_tokens, stock, tiny_model

@@ -8,7 +8,7 @@ from transformers import StaticCache
 
 import ptq
 from ptq.kernels.linear import KernelLinear, ReferenceLinear
-from ptq.model.norms import fuse_norms
+from ptq.model.linears import fuse_norms
 from ptq.runtime import fusion
 from tests.runtime.without_gpu import load_unfused, use_pretend_kernels
 from tests.tiny import gap, logits, save_tiny, some_tokens, tiny_model

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 import ptq
-from ptq.runtime import fusion, packed_linear
+from ptq.runtime import fusion
 from tests.runtime.without_gpu import load_unfused, use_pretend_kernels
 from tests.tiny import gap, logits, save_tiny, some_tokens, stock, tiny_model
 
@@ -75,10 +75,15 @@ def test_gradients_pass_through_packed_experts(moe, tmp_path, quick, monkeypatch
     assert gap(*gradients) < 1e-4
 
 
-def test_merging_into_packed_weights_is_refused(checkpoint):
-    model = get_peft_model(ptq.load(checkpoint, device="cpu"), LoraConfig(r=4, target_modules=["v_proj"]))
-    with pytest.raises(RuntimeError, match="size"):
+def test_merging_into_packed_weights_fails_and_keeps_the_adapter(checkpoint):
+    model = get_peft_model(
+        ptq.load(checkpoint, device="cpu"), LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+    )
+    with_adapter = logits(model)
+    with pytest.raises(RuntimeError):
         model.merge_and_unload()
+    assert torch.equal(logits(model), with_adapter)
+    assert gap(with_adapter, logits(ptq.load(checkpoint, device="cpu"))) > 0.01
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
@@ -94,7 +99,7 @@ def test_without_room_to_dequantize_once_it_says_so(llama, tmp_path, quick, monk
     ptq.quantize(llama, tmp_path, method="fp8", **quick)
     roomy = ptq.load(tmp_path, device="cpu")
     assert "at every call" not in capsys.readouterr().err
-    monkeypatch.setattr(packed_linear, "free_memory", lambda _: 1000)
+    monkeypatch.setattr(fusion, "free_memory", lambda _: 1000)
     assert gap(logits(ptq.load(tmp_path, device="cpu")), logits(roomy)) < 1e-6
     assert "Dequantizing 14 layers at every call" in capsys.readouterr().err
 

@@ -4,18 +4,17 @@ import pytest
 import torch
 
 import ptq
-from ptq.calibrate.data.encoding import Encoder
-from ptq.calibrate.data.variety import vary_starts, with_long_sequences
+from ptq.data.encoding import Encoder
 from ptq.kernels.linear import QuantizedLinear
-from ptq.model.kv_cache import cache_bytes_per_sequence
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.runtime import sampling
-from ptq.runtime.decoding import graph_decoder
+from ptq.runtime.decoding import cache_bytes_per_sequence, graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
-from ptq.util.graphs import capture_graph
+from ptq.runtime.sampling import vary_starts, with_long_sequences
+from ptq.sources.model_ref import ModelRef
+from ptq.util.torch_modes import capture_graph
 from tests.tiny import WORDS, gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
 
 CPU = torch.device("cpu")

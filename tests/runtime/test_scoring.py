@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ptq
-from ptq.runtime import scoring
+from ptq.scoring import figures
 from tests.tiny import WORDS, save_tiny, stock, tiny_model
 
 
@@ -23,9 +23,9 @@ def test_a_model_that_knows_nothing_scores_its_vocabulary(hundred, tmp_path):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_the_figures_are_those_of_stock_transformers(in_pieces, hundred, llama, tmp_path, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr("ptq.commands.perplexity.tokens_per_batch", lambda _: 1)
-        monkeypatch.setattr(scoring, "HIDDEN_STATE_BYTES", 1)
-        monkeypatch.setitem(scoring.LOGITS_AT_ONCE, "cpu", 256 * 5)
+        monkeypatch.setattr("ptq.commands.evaluate.tokens_per_batch", lambda _: 1)
+        monkeypatch.setattr(figures, "HIDDEN_STATE_BYTES", 1)
+        monkeypatch.setitem(figures.LOGITS_AT_ONCE, "cpu", 256 * 5)
     other = save_tiny(tmp_path / "other", "gemma2")
     result = ptq.perplexity(other, reference=llama, **hundred)
     windows = torch.tensor([1, *range(5, 100)]).view(3, 32)
@@ -42,7 +42,7 @@ def test_the_figures_are_those_of_stock_transformers(in_pieces, hundred, llama, 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"seq_len": 200}, "short of one window"), ({"seq_len": 999}, "limit of 256"), ({"windows": 0}, "at least 1")],
+    [({"seq_len": 200}, "short of one window"), ({"seq_len": 999}, "limit of 256"), ({"windows": 0}, "from 1 to")],
 )
 def test_impossible_protocols_are_refused(settings, message, hundred, llama):
     with pytest.raises(ptq.PtqError, match=message):

@@ -9,7 +9,7 @@ from ptq.model.loader import load_whole_model
 from ptq.model.opening import open_runnable
 from ptq.model.skeleton import build_skeleton
 from ptq.runtime import fusion
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 
 
 class WithoutGpu(KernelLinear):

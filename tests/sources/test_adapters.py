@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 import ptq
 from ptq.model.opening import open_unquantized
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import gap, logits, save_tiny, stock, tensors_in, tiny_tokenizer
 
 

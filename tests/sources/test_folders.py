@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 import ptq
-from ptq.sources import folder as folder_module
 from tests.test_cli import run
 from tests.tiny import BASE, gap, logits, save_tiny, some_tokens, stock, tensors_in, tiny_model, tiny_tokenizer
 
@@ -110,8 +109,7 @@ def test_a_source_without_a_tokenizer_is_announced(tmp_path):
     assert any("no tokenizer" in note for note in ptq.quantize(tmp_path / "in", tmp_path / "out", **EXACT)["notes"])
 
 
-def test_weights_in_other_formats_are_not_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "MAX_ASSET_BYTES", 10**5)
+def test_weights_in_other_formats_are_not_copied(tmp_path):
     source = save_tiny(tmp_path / "in")
     others = {"a.nemo": 9, "a.mlmodel": 9, "a.npz": 9, "a.onnx.data": 9, "a.unheard-of": 10**6}
     for name, size in (others | {"NOTICE": 9}).items():

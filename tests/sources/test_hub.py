@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from huggingface_hub import SafetensorsFileMetadata, TensorInfo, constants
+from huggingface_hub import constants
+from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
 
 import ptq
+from ptq.model.opening import open_source
 from ptq.sources import hub
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import save_tiny
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 if find_spec("gguf") is None:
     raise PtqError("GGUF files need the gguf package. Run `pip install gguf`.")

@@ -1,20 +1,25 @@
-"""The layout of a model whose architecture is listed."""
+"""The layout and the metadata of a model whose architecture is listed, as llama.cpp's converter would have them."""
 
+import math
 import re
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
+import yaml
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ptq.export.gguf.architectures import ARCHITECTURES, Architecture
-from ptq.export.gguf.layout import (
+from ptq.export.gguf.placement import (
     EMBEDDING,
     HEAD,
     LONG_FACTORS,
     Layout,
+    Metadata,
     Placement,
     is_in_language_model,
     stored_shapes,
@@ -22,13 +27,17 @@ from ptq.export.gguf.layout import (
 )
 from ptq.model.architecture import head_size, rope_settings, sliding_window
 from ptq.model.skeleton import Skeleton
-from ptq.util.errors import PtqError
+from ptq.sources.source import Source
+from ptq.sources.terms import card_metadata
+from ptq.util.files import write_json
+from ptq.util.messages import PtqError
 
 EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
 ALWAYS_FLOAT32 = ("ffn_gate_inp.weight", "position_embd.weight")
 TEMPLATE_REMEDY = "Convert the model with llama.cpp, and pass that file as --gguf-template."
 # llama.cpp computes YaRN with these values alone.
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+HUB = "https://huggingface.co"
 
 
 def _architecture_of(skeleton: Skeleton) -> Architecture:
@@ -159,3 +168,32 @@ def listed_layout(skeleton: Skeleton) -> Layout:
         conditions.append("At its full context llama.cpp takes the long rope factors for any text, as validation does.")
     metadata = to_metadata({f"{architecture.name}.{key}": value for key, value in settings.items()})
     return Layout(architecture.name, _placements(skeleton, architecture), tables, metadata, conditions)
+
+
+def _size_label(layout: Layout) -> tuple[int, str]:
+    """Also the number of weights."""
+    total = sum(math.prod(each.shape) for each in layout.placements) + sum(map(len, layout.constants.values()))
+    stacks = [each.shape for each in layout.placements if "_exps." in each.name]
+    shared = total - sum(map(math.prod, stacks))
+    of_one_expert = sum(math.prod(shape[1:]) for shape in stacks)
+    return total, gguf.size_label(total, shared, of_one_expert, stacks[0][0] if stacks else 0)
+
+
+def general_metadata(source: Source, layout: Layout) -> Metadata:
+    """The gguf package reads a folder, so it gets one with only what may be published."""
+    total, size_label = _size_label(layout)
+    generation_config = source.load_generation_config()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, source.origin.title.rpartition("/")[2] or "model")
+        folder.mkdir()
+        (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card_metadata(source)[0])}---\n", "utf-8")
+        write_json(folder / "generation_config.json", generation_config.to_diff_dict() if generation_config else {})
+        found = gguf.Metadata.load(model_path=folder, total_params=total)
+        found.name = found.name or folder.name
+    found.size_label = found.size_label or size_label
+    if source.origin.revision:
+        found.source_repo_url = f"{HUB}/{source.name}"
+    writer = gguf.GGUFWriter(None, layout.architecture)
+    writer.add_type(gguf.GGUFType.MODEL)
+    found.set_gguf_meta_model(writer)
+    return {key: value for key, value in writer.kv_data[0].items() if key != "general.architecture"}

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.encoding import Encoder
 from ptq.export.gguf.tokenizer import stop_tokens
 from ptq.sources.source import Source
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 MODELFILE = "Modelfile"
 START = ""

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from gguf import GGUFValue, GGUFValueType, TokenType
 from tokenizers import Tokenizer
 
-from ptq.calibrate.data.encoding import Encoder
+from ptq.data.encoding import Encoder
 from ptq.export.gguf.conversion import TEMPLATE_REMEDY
-from ptq.export.gguf.layout import Metadata, to_metadata
+from ptq.export.gguf.placement import Metadata, to_metadata
 from ptq.sources.source import Source
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 SPACE = "▁"
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

@@ -12,12 +12,12 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 from torch import Tensor
 
-from ptq.export.gguf.file import FLOAT_TYPES
-from ptq.export.gguf.layout import Layout, Metadata, Placement
-from ptq.export.shards import Schemes
-from ptq.util.arithmetic import padding_to
+from ptq.export.gguf.placement import Layout, Metadata, Placement
+from ptq.export.gguf.reader import FLOAT_TYPES
+from ptq.formats.scheme import Schemes
 from ptq.util.files import atomic_write
-from ptq.util.progress import progress
+from ptq.util.messages import progress
+from ptq.util.numbers import padding_to
 
 GGML_TYPES = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
 LENGTH_BYTES = 8  # ahead of a string or an array

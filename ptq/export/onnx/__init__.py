@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from ptq.util.errors import PtqError
+from ptq.util.messages import PtqError
 
 PACKAGES = ("onnx", "onnx_ir", "onnxruntime", "onnxruntime_genai", "onnxscript")
 

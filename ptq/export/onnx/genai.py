@@ -14,26 +14,24 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ptq.export.exporter import copy_assets
-from ptq.export.fused_layers import ALWAYS_FUSED, fused_sets
-from ptq.export.gptq import gptq_config, gptq_scale_codec, gptq_tensors
-from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, check_logits, checked_weights, save_graph
-from ptq.export.repacking import MisfitError, Repacker, with_scales_in, write_checkpoint
-from ptq.export.shards import Schemes, SolvedModel
-from ptq.formats.foreign_layers import Unsigned, to_unsigned
-from ptq.formats.grid import QuantSpec
+from ptq.export.exporter import MisfitError, Runtime, copy_assets
+from ptq.export.gptq_awq import gptq_config, gptq_tensors
+from ptq.export.onnx.graph_file import GRAPH, WEIGHTS, CheckedWeights, check_logits, save_graph
+from ptq.export.redaction import redact_files
+from ptq.export.repacking import Repacker, read_unsigned, write_checkpoint
+from ptq.export.shards import SolvedModel
 from ptq.formats.packing import pack_bytes
-from ptq.formats.scheme import Scheme
-from ptq.formats.shapes import Shapes
+from ptq.formats.scales import Float16Scales, ScaleCodec
+from ptq.formats.scheme import Element, Scheme
+from ptq.layers.layer_plan import ALWAYS_FUSED, LayerPlan, Readers, fused_sets
 from ptq.model.architecture import head_size, rope_settings, sliding_window
 from ptq.model.linears import block_linears
 from ptq.model.skeleton import Skeleton
+from ptq.recipe import Recipe
 from ptq.sources.source import Source
-from ptq.util.arithmetic import ceil_div
-from ptq.util.errors import PtqError
 from ptq.util.files import read_json, visible_files, write_json
-from ptq.util.progress import note
-from ptq.util.text import examples
+from ptq.util.messages import PtqError, note
+from ptq.util.numbers import ceil_div, examples
 
 # The builder has code of its own for each architecture. With these, it gives ptq's logits in the tests.
 ARCHITECTURES = ("gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -76,6 +74,7 @@ def _write_for_builder(solved: SolvedModel, folder: Path) -> None:
     if skeleton.embedding_matrix in solved.schemes:
         config["tie_word_embeddings"] = False
     write_checkpoint(solved, folder, encode, config, more_layers=layers.keys() - solved.schemes.keys())
+    redact_files(folder)  # the builder saves the tokenizer anew, in a form that could hide what must go
 
 
 def _run_builder(source: Path, output: Path, trust_remote_code: bool) -> None:
@@ -108,15 +107,11 @@ def _row_checksums(codes: Tensor, scales: Tensor, zeros: Tensor) -> list[int]:
     return [zlib.crc32(row) for row in torch.cat(parts, 1).numpy()]
 
 
-def _solved_weight(solved: SolvedModel, name: str) -> Unsigned:
-    return to_unsigned(with_scales_in(torch.float16, name, solved.read_layer(name)).weight)
-
-
 def _check_codes(solved: SolvedModel, nodes: Iterable[ir.Node]) -> None:
     """The builder dequantizes each layer and rounds it again."""
     expected = []
     for name in _with_own_head(solved).values():
-        codes, zeros, scales, bits = _solved_weight(solved, name)
+        codes, zeros, scales, bits = read_unsigned(solved, name, torch.float16)
         expected += _row_checksums(pack_bytes(codes, bits), scales, pack_bytes(zeros, bits))
     found = []
     for node in nodes:
@@ -138,7 +133,7 @@ def _pack_embeddings(graph: ir.Graph, solved: SolvedModel) -> None:
     """A tied head reads the same bytes."""
     skeleton = solved.skeleton
     name = str(skeleton.embedding_matrix)
-    codes, _, scales, bits = _solved_weight(solved, name)
+    codes, _, scales, bits = read_unsigned(solved, name, torch.float16)
     rows, groups = scales.shape
 
     def constant(label: str, values: Tensor) -> ir.Value:
@@ -182,16 +177,15 @@ def _limit_context(path: Path, tokens: int) -> None:
 
 
 class OnnxGenai(Repacker):
-    name = "onnx"
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
     scratch_copies = 2
     is_rehearsed = True
     checks_its_files = True
-    fused_layers = ()
+    holds_embeddings = True
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        super().__init__(skeleton)
+    def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
+        super().__init__(skeleton, recipe)
         model_type = skeleton.model.config.model_type
         if model_type not in ARCHITECTURES:
             raise PtqError(
@@ -205,45 +199,41 @@ class OnnxGenai(Repacker):
             flags = f"--bits {scheme.weights.element.bits} --group-size 32"
             raise MisfitError(f"{self.title} takes groups of 16 to 256 that are a power of two, not {scheme}", flags)
 
-    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
-        super().check_model(schemes, shapes, has_kv_scales)
-        if left := sorted(block_linears(self.skeleton).keys() - schemes.keys()):
-            raise MisfitError(
-                f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}", ""
-            )
-        for names in fused_sets(self.skeleton, schemes, ALWAYS_FUSED):
-            if len({schemes[name] for name in names}) > 1:
+    def check(self, layers: LayerPlan) -> None:
+        super().check(layers)
+        if left := sorted(block_linears(self.skeleton).keys() - layers.schemes.keys()):
+            raise MisfitError(f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}")
+        for names in self.scheme_sets(layers.schemes):
+            if len({layers.schemes[name] for name in names}) > 1:
                 raise MisfitError(f"The builder fuses {examples(names)}, so they must share a scheme", "--bits 4")
 
-    def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
-        return replace(super().quant_spec(scheme, dtype), codec=gptq_scale_codec(dtype))
+    def scheme_sets(self, names: Iterable[str], readers: Readers = ()) -> list[list[str]]:
+        return fused_sets(self.skeleton, names, ALWAYS_FUSED)
 
-    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+    def scale_codec(self, element: Element) -> ScaleCodec:
+        return Float16Scales(self.skeleton.stored_dtype, keeps_a_level_below_zero=True)
+
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int]) -> int:
         grid = scheme.weights
         rows, groups = grid.scale_shape(*shape)
         zero_bytes = 0 if grid.symmetric else ceil_div(groups * grid.element.bits, 8)
         return math.prod(shape) * grid.element.bits + rows * (32 * groups + 8 * zero_bytes)
 
-    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
-        return {key: 4 * skeleton.source.headers[key].numel() for key in super().unquantized_bytes(skeleton)}
+    def unquantized_bytes(self) -> dict[str, int]:
+        return {key: 4 * self.skeleton.source.headers[key].numel() for key in super().unquantized_bytes()}
 
-    def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
+    def header_bytes(self, layers: LayerPlan) -> int:
         """With the tables of sines and cosines, of which a model may have two kinds."""
-        config = skeleton.text_config
+        config = self.skeleton.text_config
         kinds = len(set(getattr(config, "layer_types", None) or [None]))
         rotary_bytes = kinds * 4 * config.max_position_embeddings * head_size(config)
-        return 4 * super().header_bytes(skeleton, shapes) + rotary_bytes
+        return 4 * super().header_bytes(layers) + rotary_bytes
 
-    def obstacles(
-        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
-    ) -> dict[str, str | None]:
-        return {"onnxruntime-genai": None}
-
-    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
+    def runtimes(self, layers: LayerPlan) -> list[Runtime]:
         conditions = [ACTIVATIONS]
-        if window := _ignored_window(skeleton):
+        if window := _ignored_window(self.skeleton):
             conditions.append(f"The context is held to {window:,} tokens, as the graph ignores this sliding window.")
-        return {"onnxruntime-genai": conditions}
+        return [Runtime("onnxruntime-genai", "onnxruntime-genai", "runs it on a CPU", conditions=conditions)]
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source
@@ -277,4 +267,4 @@ class OnnxGenai(Repacker):
         copy_assets(source, solved.folder, only_terms=True)
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
-        return checked_weights(solved)
+        return CheckedWeights(solved)

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ptq.export.shards import SolvedModel
 from ptq.runtime.runnable import make_runnable
-from ptq.runtime.scoring import streamed_logits
-from ptq.sources.source import Source, WrappedSource
-from ptq.util.arithmetic import padding_to
+from ptq.scoring.figures import streamed_logits
+from ptq.sources.source import WrappedSource
 from ptq.util.devices import CPU
-from ptq.util.errors import PtqError, first_line
-from ptq.util.progress import note
+from ptq.util.messages import PtqError, first_line, note
+from ptq.util.numbers import padding_to
 
 GRAPH = "model.onnx"
 WEIGHTS = "model.onnx.data"
@@ -102,7 +101,9 @@ def check_logits(solved: SolvedModel, head_size: int, context: int | None = None
     note(f"In ONNX Runtime the logits are within {gap:.2%} of ptq's.")
 
 
-class _SizedAsGraph(WrappedSource):
+class CheckedWeights(WrappedSource):
+    """The solved tensors, for a graph that has passed its checks. A GPU scores those far faster than ONNX Runtime."""
+
     def __init__(self, solved: SolvedModel) -> None:
         super().__init__(solved.tensors)
         self.graph_files = [solved.folder / GRAPH, solved.folder / WEIGHTS]
@@ -114,8 +115,3 @@ class _SizedAsGraph(WrappedSource):
     @property
     def file_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.graph_files)
-
-
-def checked_weights(solved: SolvedModel) -> Source:
-    """The solved tensors, for a graph that has passed its checks. A GPU scores those far faster than ONNX Runtime."""
-    return _SizedAsGraph(solved)

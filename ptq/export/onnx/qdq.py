@@ -12,23 +12,23 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from onnxscript import optimizer
 from torch import Tensor
 
-from ptq.export.compressed_tensors import config_to_write
-from ptq.export.exporter import copy_assets
-from ptq.export.onnx.graph_file import check_logits, checked_weights, save_graph
-from ptq.export.onnx.tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
-from ptq.export.repacking import MisfitError, Repacker, with_scales_in
-from ptq.export.shards import Schemes, SolvedModel
+from ptq.export.exporter import MisfitError, Runtime, config_to_write, copy_assets
+from ptq.export.onnx.graph_file import CheckedWeights, check_logits, save_graph
+from ptq.export.onnx.graph_tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
+from ptq.export.repacking import Repacker, with_scales_in
+from ptq.export.shards import SolvedModel
 from ptq.formats.grid import QuantizedLayer, QuantSpec, code_dtype
 from ptq.formats.scales import Float16Scales, ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Scheme
-from ptq.formats.shapes import Shapes
+from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import head_size
 from ptq.model.linears import expert_owners
 from ptq.model.skeleton import Skeleton
+from ptq.recipe import Recipe
 from ptq.sources.source import Source
-from ptq.util.errors import PtqError
+from ptq.util.devices import requested_dtype
 from ptq.util.files import write_json
-from ptq.util.progress import note
+from ptq.util.messages import PtqError, note
 
 INT4_BLOCKS = (64, 128)
 INT8 = ELEMENTS["int8"]
@@ -155,15 +155,16 @@ def _is_for_tensorrt(scheme: Scheme) -> bool:
 
 
 class OnnxQdq(Repacker):
-    name = "onnx-qdq"
     title = "TensorRT's form of ONNX"
-    fused_layers = ()
+    bit_widths = (4,)
     checks_its_files = True
+    takes_dtype = True
 
-    def __init__(self, skeleton: Skeleton, dtype: torch.dtype | None) -> None:
-        """`dtype` was asked for. ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values."""
-        super().__init__(skeleton)
-        self.dtype = torch.float16 if (dtype or skeleton.stored_dtype) == torch.float16 else torch.float32
+    def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
+        super().__init__(skeleton, recipe)
+        # ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values.
+        wanted_dtype = requested_dtype(recipe.dtype) or skeleton.stored_dtype
+        self.dtype = torch.float16 if wanted_dtype == torch.float16 else torch.float32
         config = skeleton.text_config
         obstacles = {
             "experts": expert_owners(skeleton),
@@ -183,13 +184,12 @@ class OnnxQdq(Repacker):
             takes = "symmetric int4 weights in groups of 64 or 128, or static symmetric INT8 or FP8"
             raise MisfitError(f"TensorRT takes {takes}, not {scheme}", _fitting_flags(scheme))
 
-    def check_model(self, schemes: Schemes, shapes: Shapes, has_kv_scales: bool) -> None:
-        super().check_model(schemes, shapes, has_kv_scales)
-        if self.skeleton.embedding_matrix in schemes:
-            raise MisfitError(f"{self.title} has no place for what --embeddings quantizes", "")
+    def check(self, layers: LayerPlan) -> None:
+        super().check(layers)
         trace(self.skeleton.source, self.dtype, min(TRIAL_BLOCKS, self.skeleton.depth))
 
-    def quant_spec(self, scheme: Scheme, dtype: torch.dtype) -> QuantSpec:
+    def quant_spec(self, scheme: Scheme) -> QuantSpec:
+        dtype = self.skeleton.stored_dtype
         grid = scheme.weights
         if grid.element == INT8:
             grid = replace(grid, element=replace(INT8, lowest=-LARGEST_INT8_CODE, highest=LARGEST_INT8_CODE))
@@ -198,27 +198,25 @@ class OnnxQdq(Repacker):
     def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
         raise PtqError("TensorRT takes integer weights of one bit width, and a target mixes them. Give --bits 4.")
 
-    def layer_bits(self, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+    def layer_bits(self, scheme: Scheme, shape: tuple[int, int]) -> int:
         scales = math.prod(scheme.weights.scale_shape(*shape))
         return math.prod(shape) * scheme.weights.element.bits + scales * 8 * self.dtype.itemsize
 
-    def unquantized_bytes(self, skeleton: Skeleton) -> dict[str, int]:
-        headers = skeleton.source.headers
-        return {key: self.dtype.itemsize * headers[key].numel() for key in super().unquantized_bytes(skeleton)}
+    def unquantized_bytes(self) -> dict[str, int]:
+        headers = self.skeleton.source.headers
+        return {key: self.dtype.itemsize * headers[key].numel() for key in super().unquantized_bytes()}
 
-    def header_bytes(self, skeleton: Skeleton, shapes: Shapes) -> int:
-        return GRAPH_BYTES_PER_BLOCK * (skeleton.depth + 1)
+    def header_bytes(self, layers: LayerPlan) -> int:
+        return GRAPH_BYTES_PER_BLOCK * (self.skeleton.depth + 1)
 
-    def obstacles(
-        self, skeleton: Skeleton, schemes: Schemes, shapes: Shapes, has_kv_scales: bool
-    ) -> dict[str, str | None]:
-        return {"onnxruntime": None, "tensorrt": None}
-
-    def conditions(self, skeleton: Skeleton, schemes: Schemes) -> dict[str, list[str]]:
-        found = {}
+    def runtimes(self, layers: LayerPlan) -> list[Runtime]:
+        conditions = []
         if self.dtype == torch.float32:
-            found["tensorrt"] = ["The graph computes in float32. --dtype float16 gives one that suits a GPU better."]
-        return found
+            conditions.append("The graph computes in float32. --dtype float16 gives one that suits a GPU better.")
+        return [
+            Runtime("onnxruntime", "ONNX Runtime", "runs it, with the KV cache as inputs and outputs"),
+            Runtime("tensorrt", "TensorRT", "documents this form of graph, but has not run ptq's", None, conditions),
+        ]
 
     def write(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
@@ -240,4 +238,4 @@ class OnnxQdq(Repacker):
         write_json(solved.folder / "config.json", config_to_write(skeleton))
 
     def read_back(self, solved: SolvedModel, device: torch.device) -> Source:
-        return checked_weights(solved)
+        return CheckedWeights(solved)

@@ -10,12 +10,13 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
-from ptq.export.gguf.exporter import Gguf
+from ptq.export.gguf.gguf_exporter import Gguf
 from ptq.export.gguf.writing import write_gguf
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.recipe import Recipe
+from ptq.sources.model_ref import ModelRef
 from tests.tiny import tiny_model
 
 TEXT = """The café's owner didn't open until 10:45, and we'd walked 12345 steps.  Twice!
@@ -138,7 +139,7 @@ def write_unquantized(source, path):
         (values,) = skeleton.source.read([skeleton.keys[parameter]]).values()
         return skeleton.oriented(parameter, values)
 
-    write_gguf(path, Gguf(skeleton, "q8_0", None).layout, {}, {}, read)
+    write_gguf(path, Gguf(skeleton, Recipe(weights="q8_0")).layout, {}, {}, read)
     return path
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import ptq
 from ptq.commands.inspect import inspect
-from ptq.export.gguf.header import read_header
+from ptq.export.gguf.reader import read_header
+from ptq.sources.model_ref import ModelRef
 from tests.export.gguf.models import save_model, write_unquantized
 
 
@@ -57,4 +58,4 @@ def test_inspect_names_the_damage(after, skip, written, message, path, tmp_path)
     content[start : start + len(written)] = written
     (tmp_path / "a.gguf").write_bytes(content)
     with pytest.raises(ptq.PtqError, match=message):
-        inspect(str(tmp_path / "a.gguf"), False, None)
+        inspect(ModelRef(tmp_path / "a.gguf"))

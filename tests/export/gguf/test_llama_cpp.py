@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 
 import ptq
 from ptq.export.gguf import architectures
-from ptq.export.gguf.source import open_gguf
+from ptq.export.gguf.gguf_source import open_gguf
 from ptq.formats.gguf_types import GGUF_MIXES
 from ptq.model.loader import load_whole_model
+from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
-from ptq.sources.opening import open_source
-from ptq.sources.source import ModelRef
+from ptq.sources.model_ref import ModelRef
 from tests.export.gguf.models import (
     CHAT,
     MODELS,

@@ -22,7 +22,7 @@ TEMPLATES = {
     "default-system": "{% if messages[0].role != 'system' %}<|turn|>system\nBe brief.</s>\n{% endif %}"
     + EACH_TURN
     + ANSWER,
-    "signs-of-go": '{{ bos_token }}{% for turn in messages %}{{ \'{{ """ \\\\ é \' }}[{{ turn.role }}] {{ turn.content }}'
+    "go-signs": '{{ bos_token }}{% for turn in messages %}{{ \'{{ """ \\\\ é \' }}[{{ turn.role }}] {{ turn.content }}'
     "{% endfor %}`A`:",
     "no-system": "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + EACH_TURN + ANSWER,
 }

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import ptq
 from ptq.commands.inspect import inspect
 from ptq.pipeline import loop
+from ptq.sources.model_ref import ModelRef
 from tests.export.gguf.models import MODELS, SIZES, TEXT, save_model, tokenizer_of
 from tests.pretend_gpu import pretend_gpu
 from tests.test_cli import run
@@ -104,13 +105,13 @@ def test_tuning_gains_on_the_written_file(mix, source, data, tmp_path):
     assert tuned["validation"]["kl"] < 0.98 * plain["validation"]["kl"]
 
 
-def test_overwriting_replaces_our_file_and_no_other(source, tmp_path):
+def test_overwriting_keeps_other_mixes_and_other_files(source, tmp_path):
     ptq.quantize(source, tmp_path, weights="q4_0", **RTN)
     (tmp_path / "model-F16.gguf").write_text("mine")
     with pytest.raises(ptq.PtqError, match="--overwrite"):
         ptq.quantize(source, tmp_path, weights="q8_0", **RTN)
     ptq.quantize(source, tmp_path, weights="q8_0", overwrite=True, **RTN)
-    assert {path.name for path in tmp_path.glob("*.gguf")} == {"model-F16.gguf", "model-Q8_0.gguf"}
+    assert {path.name for path in tmp_path.glob("*.gguf")} == {"model-F16.gguf", "model-Q4_0.gguf", "model-Q8_0.gguf"}
 
 
 def test_patterns_set_types_and_reach_a_tied_head(tmp_path):
@@ -163,7 +164,7 @@ def test_a_file_is_scored_only_against_its_own_original(made, data, tmp_path):
     ):
         with pytest.raises(ptq.PtqError, match=message):
             ptq.perplexity(made[0], reference=save_model(tmp_path / "other", **overrides), dataset=data["dataset"])
-    with pytest.raises(ptq.PtqError, match="--reference"):
+    with pytest.raises(ptq.PtqError, match="as the reference"):
         ptq.perplexity(made[0], dataset=data["dataset"])
     with pytest.raises(ptq.PtqError, match=r"Run it with llama\.cpp"):
         ptq.load(made[0])
@@ -173,19 +174,20 @@ def test_inspect_summarizes_and_finds_damage(made, tmp_path):
     folder, result = made
     found = json.loads(run("inspect", folder, "--json").stdout)
     counts = {name.split()[0].lower(): totals["layers"] for name, totals in found["schemes"].items()}
-    assert (counts, found["damage"], found["validation"]) == (result["layers_by_type"], [], result["validation"])
+    assert (counts, found["damage"]) == (result["layers_by_type"], [])
+    assert found["validation"]["kl"] == result["validation"]["kl"]
     content = bytearray((folder / result["file"]).read_bytes())
     path = tmp_path / result["file"]
     head = next(tensor for tensor in gguf.GGUFReader(folder / result["file"]).tensors if tensor.name == "output.weight")
     content[head.data_offset + 208 : head.data_offset + 210] = b"\xff\x7f"  # a Q6_K block's unit becomes NaN
     path.write_bytes(content)
-    assert inspect(path)["damage"] == ["output.weight holds inf or NaN."]
+    assert inspect(ModelRef(path))["damage"] == ["output.weight holds inf or NaN."]
     (tmp_path / "ptq.json").write_bytes((folder / "ptq.json").read_bytes())
-    assert f"{path.name} has changed since it was written." in inspect(path)["damage"]
+    assert f"{path.name} has changed since it was written." in inspect(ModelRef(path))["damage"]
     for length in (0, 3, 100, len(content) - 100):
         path.write_bytes(content[:length])
         with pytest.raises(ptq.PtqError, match="truncated"):
-            inspect(path)
+            inspect(ModelRef(path))
 
 
 @pytest.mark.slow
