@@ -53,6 +53,8 @@ TYPES: dict[str, click.ParamType[Any]] = {
     **dict.fromkeys(("static", "symmetric", "rotate", "track", "act_order", "validate"), click.BOOL),
 }
 LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "activations")
+PATH_SETTINGS = ("base", "calibration", "gguf_template")
+DATASET_SETTINGS = ("dataset", "datasets", "eval_dataset")
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
@@ -195,7 +197,8 @@ def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     if any(changes[name] != getattr(recipe, name) for name in changes.keys() & DECIDING_SETTINGS):
         recipe = as_requested(recipe)
     requested = {name: value for name, value in recipe.requested.items() if name not in changes}
-    return replace(recipe, **{"requested": requested} | changes)
+    changes.setdefault("requested", requested)
+    return replace(recipe, **changes)
 
 
 def recipe_for_layers(recipe: Recipe, own_settings: Mapping[str, Any]) -> Recipe:

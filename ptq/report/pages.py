@@ -14,8 +14,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ptq.export.exporter import asset_name
 from ptq.formats.file_names import MODEL_CARD, RECORD, REPORT
 from ptq.planning.forecast import without_numbers
+from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS
 from ptq.report import phrases
-from ptq.report.record import DATASET_SETTINGS, PATH_SETTINGS
 from ptq.scoring.evidence import Evidence
 from ptq.sources.source import Source
 from ptq.sources.terms import card_metadata

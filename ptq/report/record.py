@@ -20,7 +20,7 @@ from ptq.migrations import RECORD_VERSION, current_record
 from ptq.model.architecture import language_model_class, other_head_class
 from ptq.pipeline.validation import Validation
 from ptq.planning.plan import Plan
-from ptq.recipe import Recipe, as_requested, settings_of
+from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS, Recipe, as_requested, settings_of
 from ptq.report.pages import render_export_card, render_model_card, render_report
 from ptq.report.phrases import runtime_warnings
 from ptq.sources.source import Source
@@ -29,8 +29,6 @@ from ptq.util.files import cached_checksum, checksums, escapes_folder, object_at
 from ptq.util.privacy import WITHHELD, map_texts, public_path, redact, remember
 from ptq.version import __version__
 
-PATH_SETTINGS = ("base", "calibration", "gguf_template")
-DATASET_SETTINGS = ("dataset", "datasets", "eval_dataset")
 RECIPES = ("recipe", "requested")
 SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
