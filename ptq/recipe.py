@@ -16,7 +16,7 @@ import click
 import yaml
 
 from ptq.formats.registry import DEFAULT_FORMAT, FORMATS
-from ptq.formats.scheme import ELEMENTS
+from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS
 from ptq.migrations import current_record, current_settings
 from ptq.util.files import load_settings, without_repeats
 from ptq.util.messages import PtqError, first_line
@@ -211,6 +211,8 @@ def expand_bits(settings: Mapping[str, Any]) -> dict[str, Any]:
     expanded = dict(settings)
     if "bits" in expanded:
         bits = expanded.pop("bits")
+        if f"int{bits}" not in ELEMENTS:
+            raise PtqError(f"bits must be one of {', '.join(map(str, INTEGER_BIT_WIDTHS))}, not {reprlib.repr(bits)}.")
         if expanded.setdefault("weights", f"int{bits}") != f"int{bits}":
             raise PtqError(f"--bits {bits} contradicts --weights {expanded['weights']}. Give one of them.")
     return expanded

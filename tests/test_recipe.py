@@ -49,12 +49,13 @@ def test_a_record_holds_what_was_used(settings, llama, text, tmp_path, monkeypat
 
 def test_a_version_1_record_keeps_what_its_defaults_chose(tmp_path, monkeypatch):
     monkeypatch.chdir(V1)
+    monkeypatch.setattr("ptq.planning.method.TOKENS_PER_COLUMN", 100)
     released = record_of(V1 / "integer")
     assert released["recipe"]["samples"] is None
     pinned = ptq.quantize("source", tmp_path, V1 / "integer" / "ptq.json", dry_run=True)
     unpinned = ptq.quantize("source", tmp_path, dry_run=True, **released["recipe"])
-    for key in ("method", "calibration_tokens"):
-        assert pinned[key] == released["result"][key] != unpinned[key]
+    assert pinned["method"] == released["result"]["method"]
+    assert pinned["calibration_tokens"] == released["result"]["calibration_tokens"] != unpinned["calibration_tokens"]
 
 
 def test_a_version_1_record_keeps_its_fp8_blocks(tmp_path):

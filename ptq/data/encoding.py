@@ -46,7 +46,9 @@ class Encoder:
     def __init__(self, tokenizer: Any, chat_options: Mapping[str, Any] | None = None) -> None:
         """`chat_options` are variables of the template, such as enable_thinking."""
         self.tokenizer = tokenizer
-        self.template = str(tokenizer.chat_template or "")
+        templates = tokenizer.chat_template or ""
+        lacks_default = isinstance(templates, dict) and "default" not in templates
+        self.template = "" if lacks_default else str(templates)
         self.chat_options = dict(chat_options or {})
         self.noted: set[str] = set()
         for name in self.chat_options:

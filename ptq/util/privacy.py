@@ -27,10 +27,12 @@ def public_path(typed: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Home folders become ~, be they this machine's or those of the one that a model was trained on."""
+    """Paths in a home folder keep only their last name, be it this machine's or that of the model's trainer."""
     own_homes = {re.escape(str(home)) for home in (Path.home(), Path.home().resolve()) if home.name}
     homes = "|".join([*own_homes, ANY_HOME])
-    return ACCESS_TOKEN.sub(WITHHELD, re.sub(rf"(?<![\w.~-])(?:{homes})(?![\w-])", "~", text))
+    path = rf"(?<![\w.~-])(?:{homes})(?![\w-])(?:[\\/]+(?P<last>[\w.+@=-]+))*"
+    text = re.sub(path, lambda match: f"{WITHHELD}/{match['last']}" if match["last"] else "~", text)
+    return ACCESS_TOKEN.sub(WITHHELD, text)
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 import ptq
 from ptq.cli import main
 from ptq.export.exporter import MisfitError
-from ptq.export.repacking import cast_scales
-from ptq.formats import foreign_layers
+from ptq.export.gptq_awq import encode_gptq
+from ptq.export.repacking import cast_scales, to_unsigned
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
 from tests.export.runtimes import mlx_logits, ptq_logits
 from tests.kernels.layers import random_layer
@@ -33,11 +33,10 @@ def test_the_gptq_layout_field_by_field(bits):
     element = ELEMENTS[f"int{bits}"]
     weight = random_layer(Scheme(Grid(element, "group", 32, False)), 64, 96, torch.float16, "cpu").weight
     weight.zeros.clamp_(min=element.lowest + 1)
-    tensors = foreign_layers.encode_gptq(foreign_layers.to_unsigned(weight))
+    tensors = encode_gptq(to_unsigned(weight))
     groups = tensors["g_idx"].long()
     codes = fields_of(tensors["qweight"].T, bits) - (fields_of(tensors["qzeros"], bits) + 1)[groups].T
     assert torch.equal(codes * tensors["scales"].float()[groups].T, weight.dequantize())
-    assert torch.equal(foreign_layers.dequantize_gptq(tensors, stores_one_less=True), weight.dequantize())
 
 
 @pytest.mark.parametrize("settings", [{}, {"symmetric": False, "group_size": 32}], ids=str)

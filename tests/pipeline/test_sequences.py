@@ -2,6 +2,7 @@ import pytest
 
 import ptq
 from ptq.commands.whole_model import generate
+from ptq.sources.model_ref import ModelRef
 from tests.data.test_draw import write_lines
 from tests.tiny import save_tiny, tiny_tokenizer
 
@@ -29,4 +30,4 @@ def test_a_template_token_that_the_model_lacks_is_named(tmp_path, quick):
         with pytest.raises(ptq.PtqError, match="outside the model's embeddings"):
             ptq.quantize(source, tmp_path / "out", **quick | {"dataset": dataset})
     with pytest.raises(ptq.PtqError, match="outside the model's embeddings"):
-        generate(source, "w1", print)
+        generate(ModelRef(source), "w1", print)

@@ -50,6 +50,7 @@ def python_names():
 def _keys(value, path):
     found = {path}
     if isinstance(value, list):
+        found.add(f"{path}[]")
         for item in value:
             found |= _keys(item, f"{path}[]")
     elif isinstance(value, dict):

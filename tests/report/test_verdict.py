@@ -78,7 +78,7 @@ def test_each_recipe_is_listed_with_its_purpose():
     ("arguments", "message"),
     [
         ("quantize ./none", "no file or folder"),
-        ("quantize a/b --bits 7", "weights must be one of"),
+        ("quantize a/b --bits 7", "bits must be one of"),
         ("quantize a/b --static", "Add --activations"),
         ("quantize a/b --dataset none.jsonl", "no file or folder"),
         ("quantize a/b -o tests", "is not empty"),

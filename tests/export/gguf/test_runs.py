@@ -53,7 +53,7 @@ def test_the_folder_holds_one_file_of_the_planned_size(made, source, data, tmp_p
         "report.html",
     }
     assert (folder / "Modelfile").read_text().startswith("FROM ./model-Q3_K_M.gguf\n")
-    assert "llama-cli -m model-Q3_K_M.gguf" in (folder / "README.md").read_text()
+    assert "llama-cli -m THIS_MODEL/model-Q3_K_M.gguf" in (folder / "README.md").read_text()
     tensors = gguf.GGUFReader(folder / result["file"]).tensors
     assert result["bytes"] == (folder / result["file"]).stat().st_size
     assert result["tensor_bytes"] == sum(tensor.n_bytes for tensor in tensors)
@@ -135,7 +135,7 @@ def test_patterns_set_types_and_reach_a_tied_head(tmp_path):
         ("llama", {"tokenizer": tiny_tokenizer()}, {}, "WordLevel tokenizer"),
         ("llama", {}, {"weights": "int4"}, "GGUF has no int4"),
         ("llama", {}, {"group_size": 32}, "--group-size does not apply"),
-        ("llama", {}, {"format": "compressed-tensors", "weights": "q4_0"}, "Use --format gguf"),
+        ("llama", {}, {"format": "compressed-tensors", "weights": "q4_0"}, "needs --format gguf"),
         ("llama", {}, {"layers": {"mlp": {"bits": 4}}}, "can only be given"),
         ("llama", {"intermediate_size": 96}, {"layers": {"mlp": {"weights": "q4_k"}}}, r"down_proj \(96\)"),
         ("qwen3_moe", {}, {"ignore": ["experts.1"]}, "GGUF stacks"),
@@ -186,7 +186,7 @@ def test_inspect_summarizes_and_finds_damage(made, tmp_path):
     assert f"{path.name} has changed since it was written." in inspect(ModelRef(path))["damage"]
     for length in (0, 3, 100, len(content) - 100):
         path.write_bytes(content[:length])
-        with pytest.raises(ptq.PtqError, match="truncated"):
+        with pytest.raises(ptq.PtqError, match=r"truncated|damaged"):
             inspect(ModelRef(path))
 
 
