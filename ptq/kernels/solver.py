@@ -89,7 +89,7 @@ def sweep(
     element = spec.grid.element
     pivots, ratios = search or (None, None)
     candidates = 0 if ratios is None else ratios.shape[1]
-    constants = _spec_constants(spec) | {"CANDIDATES": candidates}
+    constants = _spec_constants(spec) | {"CANDIDATES": candidates, "HOPPER": False}  # plain copies suffice
     rows_per_block = SWEEP_THREADS // max(4, candidates)
     blocks = (ceil_div(rows, rows_per_block), batch)
     inputs = _contiguous(weight, feedback, upper, pivots, ratios, groups, *qparams)

@@ -3,8 +3,12 @@
 import multiprocessing
 
 import pytest
+import torch
 
-from ptq.kernels import compiler
+from ptq.formats.grid import QParams, QuantSpec
+from ptq.formats.scales import ScaleCodec
+from ptq.formats.scheme import ELEMENTS, Grid
+from ptq.kernels import compiler, solver
 from ptq.util.messages import PtqError
 
 pytest.importorskip("cuda.bindings", reason="needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc")
@@ -21,6 +25,7 @@ GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_
 GRID |= {"OFFSETS": 0, "HIGHEST_MULTIPLE": 0}
 Q4_K = GRID | {"ZEROS": 1, "SIGNED": 0, "OFFSETS": 1, "HIGHEST_MULTIPLE": 63}
 IQ4_XS = GRID | {"HIGHEST_MULTIPLE": 31, "LEVEL_BYTES_LOW": -(2**60), "LEVEL_BYTES_HIGH": 2**60}
+BY_GPU = ("cast", "gemm", "large_gemm")  # whose launchers say what the GPU can do
 VARIANTS = {
     "cast": [CAST | {"ZEROS": 1}, CAST | {"FLOAT": 1, "GROUP": 128, "BF16": 0}, CAST | {"FLOAT": 1, "STATIC": 1}],
     "gemm": [
@@ -47,7 +52,7 @@ VARIANTS = {
     "large_gemm": [kind | {"PANELS": 2, "STAGES": 4, "X_IN_REGISTERS": 1} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
-    "sweep": [grid | {"CANDIDATES": 20} for grid in (GRID, Q4_K, IQ4_XS)],
+    "sweep": [grid | {"CANDIDATES": 20, "HOPPER": 0} for grid in (GRID, Q4_K, IQ4_XS)],
 }
 
 
@@ -57,7 +62,7 @@ def test_every_source_compiles(arch):
     for name in (path.stem for path in compiler.SOURCES.glob("*.cu")):
         for constants in VARIANTS[name] if arch == "sm_90a" or name != "large_gemm" else ():
             gpu = {"EMULATE_FP8": arch == "sm_80", "HOPPER": arch == "sm_90a", "WARPGROUPS": arch == "sm_90a"}
-            image = compiler.compile_kernel(name, constants | gpu, arch)
+            image = compiler.compile_kernel(name, constants | gpu if name in BY_GPU else constants, arch)
             assert image.startswith(b"\x7fELF")
             assert f".text.{name}".encode() in image
 
@@ -66,6 +71,15 @@ def test_every_source_compiles(arch):
 def test_clusters_compile_for_hopper(name, constants):
     hopper = {"SPLIT": 1, "EMULATE_FP8": 0, "HOPPER": 1, "WARPGROUPS": 1}
     assert compiler.compile_kernel(name, constants | hopper, "sm_90a").startswith(b"\x7fELF")
+
+
+def test_the_sweep_compiles_with_the_constants_that_it_is_launched_with(monkeypatch):
+    images = []
+    monkeypatch.setattr(solver, "launch", lambda *args: images.append(compiler.compile_kernel(*args[:2], "sm_80")))
+    spec = QuantSpec(Grid(ELEMENTS["int4"], "group", 32), ScaleCodec(torch.bfloat16))
+    square = torch.zeros(1, 32, 32)
+    solver.sweep(square, square, square, QParams(torch.ones(1, 32, 1), None), spec, 32)
+    assert [image[:4] for image in images] == [b"\x7fELF"]
 
 
 def test_a_failure_quotes_the_compiler():

@@ -6,6 +6,7 @@ import torch
 import ptq
 from ptq.commands.whole_model import bench, generate
 from ptq.runtime import decoding
+from ptq.sources.model_ref import ModelRef
 from tests.kernels import plain_block_ops
 from tests.tiny import FAMILIES, gap, save_tiny, some_tokens, stock, tiny_model
 
@@ -97,7 +98,7 @@ def test_a_graph_gives_the_models_own_logits(family):
 def test_commands_decode_in_a_fused_graph(family, method, quick, tmp_path):
     source, output = save_tiny(tmp_path / "in", family), tmp_path / "out"
     ptq.quantize(source, output, method=method, **quick)
-    assert bench(output, prompt_tokens=8, tokens=4)["models"][0]["decoding"] == "fused graph"
+    assert bench(ModelRef(output), prompt_tokens=8, tokens=4)["models"][0]["decoding"] == "fused graph"
     model = ptq.load(output)
     check(decoding.graph_decoder(model, 2, LENGTH), model, 0.1 if method == "fp8" else 0.02)
-    assert generate(output, "w1 w2", lambda _: None, tokens=5)["tokens"] == 5
+    assert generate(ModelRef(output), "w1 w2", lambda _: None, tokens=5)["tokens"] == 5
