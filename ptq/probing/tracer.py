@@ -21,7 +21,7 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream
 from ptq.probing.folds import Fold, find_folds
 from ptq.probing.structure import BlockStructure, SharedInput, Stage, find_residuals
-from ptq.util.torch_modes import float32_matmul_precision
+from ptq.util.torch_modes import exact_matmuls
 
 PROBE_SEQUENCES = 2
 PROBE_LENGTH = 16
@@ -156,7 +156,7 @@ class BlockTracer:
     def trace_next(self, block: nn.Module, layers: Collection[str]) -> BlockStructure:
         kind = (block_signature(block), *layers)
         if kind not in self.structures:
-            with float32_matmul_precision("ieee"):
+            with exact_matmuls():
                 self.structures[kind] = trace_block(block, next(self.stream.calls()), set(layers), self.with_folds)
         self.stream.advance(block)
         return self.structures[kind]

@@ -1,5 +1,6 @@
 """Ways to run PyTorch: under its global switches, each set for the length of a `with`, and in a CUDA graph."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ NO_GRADIENT_SIGNS = (
 )
 # PyTorch has no error type for code that needs the host in mid-graph. These are its words.
 NEEDS_HOST_SIGNS = ("synchronizing CUDA operation", "during CUDA graph capture")
+# One switch sets the precision for all threads. A thread that multiplies in the background holds this meanwhile.
+USUAL_PRECISION = threading.RLock()
 
 
 class NotDifferentiableError(RuntimeError):
@@ -29,6 +32,12 @@ def float32_matmul_precision(precision: str) -> Iterator[None]:
         yield
     finally:
         matmul.fp32_precision = previous
+
+
+@contextmanager
+def exact_matmuls() -> Iterator[None]:
+    with USUAL_PRECISION, float32_matmul_precision("ieee"):
+        yield
 
 
 @contextmanager

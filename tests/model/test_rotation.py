@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,7 +18,8 @@ from ptq.pipeline.work import Work
 from ptq.planning.plan import make_plan
 from ptq.probing.rotation_search import NotRotatableError, find_rotation
 from ptq.sources.model_ref import ModelRef
-from ptq.sources.rotated import STREAM, Rotate, RotatedSource, rotate
+from ptq.sources.rotated import COLUMNS, STREAM, Rotate, RotatedSource, apply_steps, rotate
+from ptq.util.torch_modes import exact_matmuls, float32_matmul_precision
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 CPU = torch.device("cpu")
@@ -225,3 +228,21 @@ def test_a_resumed_run_never_mixes_two_rotations(is_lost, llama, tmp_path, quick
     monkeypatch.setattr("ptq.methods.learned_rotation.ANGLE", 0.5)  # as another processor would end elsewhere
     assert "a learned rotation" in ptq.quantize(llama, tmp_path, **settings)["method"]
     assert gap(logits(stock(tmp_path)), logits(stock(llama))) < 0.1
+
+
+def test_a_block_that_is_read_ahead_is_rotated_at_the_runs_precision(monkeypatch):
+    """Or else its bytes would depend on whether the main thread happens to be tracing."""
+    seen, einsum = [], torch.einsum
+
+    def watched(*arguments):
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+        return einsum(*arguments)
+
+    monkeypatch.setattr(torch, "einsum", watched)
+    arguments = (torch.randn(8, 8), [Rotate(COLUMNS, 8)], None, torch.device("cpu"), {STREAM: torch.eye(8)[None]})
+    with float32_matmul_precision("tf32"), ThreadPoolExecutor(1) as reader:
+        with exact_matmuls():
+            rotated = reader.submit(apply_steps, *arguments)
+            wait([rotated], timeout=0.2)
+        rotated.result()
+    assert seen == ["tf32"]
