@@ -4,22 +4,20 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from safetensors import SafetensorError
 
 from ptq.util.messages import PtqError
 
 if TYPE_CHECKING:  # the command line checks folders before it imports torch
     from torch import Tensor
-from collections.abc import Iterable
-
-import yaml
 
 WORK_FOLDER = ".partial"  # inside an output folder, until its run is finished
 
@@ -94,9 +92,9 @@ def write_json(path: Path, content: Any) -> None:
 
 def save_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None) -> None:
     """safetensors' `save_file`, with a full disk raised as the OSError that it is."""
-    contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
     from safetensors.torch import save_file
 
+    contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
     try:
         save_file(contiguous, path, metadata or {"format": "pt"})
     except SafetensorError as error:

@@ -45,14 +45,15 @@ def marks_by_lm_eval(model, task):
 
 
 def test_scores_are_lm_evals_own(task, llama, text, tmp_path):
-    ptq.quantize(llama, tmp_path, method="rtn", bits=3, validate=False)
-    ours, original = (marks_by_lm_eval(model, task) for model in (tmp_path, llama))
+    output = tmp_path / "out"
+    ptq.quantize(llama, output, method="rtn", bits=3, validate=False)
+    ours, original = (marks_by_lm_eval(model, task) for model in (output, llama))
     common = ["--reference", llama, "--tasks", task, "--device", "cpu"]
-    (row,) = json.loads(run("eval", "tasks", tmp_path, *common, "--json").stdout)["tasks"]
+    (row,) = json.loads(run("eval", "tasks", output, *common, "--json").stdout)["tasks"]
     assert (row["score"], row["reference_score"]) == pytest.approx((sum(ours) / 60, sum(original) / 60))
     assert row["recovery"] == pytest.approx(sum(ours) / sum(original))
     assert row["flipped"] == sum(one != other for one, other in zip(ours, original, strict=True)) / 60 > 0
-    printed = run("compare", tmp_path, *common, "--dataset", text, "--report", tmp_path / "a.html").stdout
+    printed = run("compare", output, *common, "--dataset", text, "--report", tmp_path / "a.html").stdout
     assert f"{row['flipped']:.1%}" in printed
     assert "Flipped" in (tmp_path / "a.html").read_text()
 

@@ -185,20 +185,19 @@ def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, solved
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unrounded_activations")
-@pytest.mark.parametrize(
-    ("overrides", "settings"),
-    [
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}, {}),
-        ({"vocab_size": 267}, {"embeddings": "int8"}),
-    ],
-    ids=["yarn", "odd-vocabulary"],
-)
-def test_what_the_plan_accepts_the_builder_finishes(overrides, settings, tmp_path, monkeypatch):
-    source = save_tiny(tmp_path / "in", "qwen3", **overrides)
+def test_yarn_has_transformers_frequencies_and_no_file_of_the_users_is_run(solved_logits, tmp_path, monkeypatch):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    source = save_tiny(tmp_path / "in", "qwen3", rope_parameters=rope)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "onnx.py").write_text("raise SystemExit('A file of the user was run.')")
-    ptq.quantize(source, "out", format="onnx", method="rtn", bits=8, validate=False, **settings)
-    assert gap(genai_logits(tmp_path / "out"), ptq_logits(stock(source))) < 0.05
+    ptq.quantize(source, "out", format="onnx", method="rtn", bits=8, validate=False)
+    assert gap(genai_logits(tmp_path / "out"), solved_logits[-1]) < 1e-4
+
+
+def test_a_head_that_the_builder_would_fail_on_is_refused_in_the_plan(tmp_path):
+    source = save_tiny(tmp_path / "in", "qwen3", vocab_size=267)
+    with pytest.raises(ptq.PtqError, match="4 divides the vocabulary"):
+        ptq.quantize(source, tmp_path / "out", format="onnx", embeddings="int8", dry_run=True)
 
 
 @pytest.mark.slow

@@ -85,6 +85,7 @@ def _layout_with_tokenizer(skeleton: Skeleton) -> Layout:
     embedding = next(placement for placement in layout.placements if placement.name == EMBEDDING)
     general = general_metadata(skeleton.source, layout)
     metadata, conditions = describe_tokenizer(skeleton.source, embedding.shape[0], general["general.name"].value)
+    metadata |= to_metadata({f"{layout.architecture}.vocab_size": embedding.shape[0]})
     return replace(layout, metadata=general | layout.metadata | metadata, conditions=layout.conditions + conditions)
 
 

@@ -90,8 +90,11 @@ def _byte_level(description: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
     name = PRE_TOKENIZERS.get((rules, model["ignore_merges"]))
     if name is None:
         raise _unknown("pre-tokenizer")
-    conditions = ["llama.cpp does not compose accents (NFC) before it tokenizes."] if normalizers else []
-    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}, conditions
+    merges = [" ".join(pair) for pair in model["merges"]]
+    values: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
+    if not normalizers:
+        return values, []
+    return values | {"normalizer.nfc": True}, ["Older builds of llama.cpp do not compose accents (NFC)."]
 
 
 def _space_prefix(description: dict[str, Any]) -> str:
@@ -221,7 +224,8 @@ def describe_tokenizer(source: Source, size: int, name: str) -> GgufTokenizer:
         values, conditions = _sentencepiece(description, tokens, is_for_chat=bool(tokenizer.chat_template))
     else:
         values, conditions = _byte_level(_as_trained(source, description))
-    values |= {"tokens": tokens} | _special_tokens(source, tokenizer, size)
+    values |= {"tokens": tokens, "clean_spaces": bool(tokenizer.clean_up_tokenization_spaces)}
+    values |= _special_tokens(source, tokenizer, size)
     values = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
     metadata = to_metadata({"general.name": _name(name, description)} | values) | chat_metadata(source, size)
     metadata["tokenizer.ggml.token_type"] = GGUFValue(types, GGUFValueType.ARRAY, GGUFValueType.INT32)

@@ -39,7 +39,7 @@ GROUP_SIZES = (16, 32, 64, 128, 256)
 HEAD_NODE = "/lm_head/MatMul"
 EMBEDDING_NODE = "/model/embed_tokens/Gather"
 BUILDER = "onnxruntime_genai.models.builder"  # run with -P, so that it imports nothing from the working folder
-YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
+SMALLEST_YARN_START = 1e-6  # the builder takes no ramp that starts at 0
 CONTRIB = "com.microsoft"
 EXACT_LEVEL = 1
 ACCURACY_LEVEL = 4  # rounds the activations to 8 bits, which is much faster and loses little on real text
@@ -55,6 +55,19 @@ def _with_own_head(solved: SolvedModel) -> dict[str, str]:
     return layers
 
 
+def _yarn_for_builder(rope: dict[str, Any], config: Any) -> dict[str, Any]:
+    """transformers rounds the ends of YaRN's ramp to whole channels. The builder does not, so it gets betas that do."""
+    rope = {name: value for name, value in rope.items() if value is not None}
+    most_turns = rope.get("original_max_position_embeddings", config.max_position_embeddings) / (2 * math.pi)
+    slowing = rope["rope_theta"] ** (2 / head_size(config))  # from one pair of channels to the next
+    start = math.log(most_turns / rope.get("beta_fast", 32), slowing)
+    end = math.log(most_turns / rope.get("beta_slow", 1), slowing)
+    if rope.get("truncate", True):
+        start, end = math.floor(start), math.ceil(end)
+    start = max(start, SMALLEST_YARN_START)
+    return rope | {"beta_fast": most_turns / slowing**start, "beta_slow": most_turns / slowing**end}
+
+
 def _write_for_builder(solved: SolvedModel, folder: Path) -> None:
     """It reads no quantized embeddings, so it gets them dequantized, and a tied head as a layer of its own."""
     skeleton = solved.skeleton
@@ -68,9 +81,8 @@ def _write_for_builder(solved: SolvedModel, folder: Path) -> None:
 
     config: dict[str, Any] = {"quantization_config": gptq_config(replace(solved, schemes=schemes))}
     rope = rope_settings(skeleton.text_config)
-    if rope.get("rope_type") == "yarn":  # the builder's own defaults are 0
-        given = {name: value for name, value in rope.items() if value is not None}
-        config |= dict.fromkeys(("rope_parameters", "rope_scaling"), YARN_DEFAULTS | given)
+    if rope.get("rope_type") == "yarn":
+        config |= dict.fromkeys(("rope_parameters", "rope_scaling"), _yarn_for_builder(rope, skeleton.text_config))
     if skeleton.embedding_matrix in solved.schemes:
         config["tie_word_embeddings"] = False
     write_checkpoint(solved, folder, encode, config, more_layers=layers.keys() - solved.schemes.keys())
@@ -203,6 +215,10 @@ class OnnxGenai(Repacker):
         super().check(layers)
         if left := sorted(block_linears(self.skeleton).keys() - layers.schemes.keys()):
             raise MisfitError(f"The builder needs every layer of the blocks quantized, and --ignore leaves {left[0]}")
+        if head := layers.schemes.get(str(self.skeleton.head_matrix)):
+            rows_per_word = 32 // head.weights.element.bits
+            if self.skeleton.text_config.vocab_size % rows_per_word:
+                raise MisfitError(f"The builder takes a quantized head only if {rows_per_word} divides the vocabulary")
         for names in self.scheme_sets(layers.schemes):
             if len({layers.schemes[name] for name in names}) > 1:
                 raise MisfitError(f"The builder fuses {examples(names)}, so they must share a scheme", "--bits 4")

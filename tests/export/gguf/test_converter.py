@@ -41,19 +41,13 @@ runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
 OF_THE_QUANTIZATION = ("general.file_type", "general.quantization_version")
 
 
-def convert(source, path, pre=""):
-    command = [
-        sys.executable,
-        "-c",
-        DRIVER,
-        os.environ["LLAMA_CPP"],
-        pre,
-        source,
-        "--outtype",
-        "f32",
-        "--outfile",
-        path,
-    ]
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def convert(source, path, pre="", flags=()):
+    command = [sys.executable, "-c", DRIVER, os.environ["LLAMA_CPP"], pre, source]
+    command += ["--outtype", "f32", "--outfile", path, *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return path
@@ -81,12 +75,16 @@ def tensors_of(path):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_each_architecture_has_the_converters_metadata_and_tensors(family, tmp_path):
-    source = save_model(tmp_path / "Tiny-Chat-v1", family, tokenizer_of("qwen2"))
+    tokenizer = tokenizer_of("qwen2")
+    unpadded = {"vocab_size": len(tokenizer)} if family == "gemma3_text" else {}  # it trims only SentencePiece's
+    source = save_model(tmp_path / "Tiny-Chat-v1", family, tokenizer, **unpadded)
     (source / "README.md").write_text(CARD)
     (source / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6, "top_k": 20}')
+    edit(source / "tokenizer_config.json", pad_token="<unk>")  # or transformers makes one up for Qwen2
     if family == "phi3":  # for which the converter otherwise wants SentencePiece's own file
-        path = source / "tokenizer_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+        edit(source / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    if family == "gpt2":  # as in the released model, for the converter reads no other
+        edit(source / "config.json", n_ctx=json.loads((source / "config.json").read_text())["n_positions"])
     ours, theirs = write_unquantized(source, tmp_path / "ours.gguf"), convert(source, tmp_path / "theirs.gguf", "qwen2")
     assert differences(ours, theirs) == {}
     torch.testing.assert_close(tensors_of(ours), tensors_of(theirs))
@@ -107,7 +105,7 @@ def test_a_real_tokenizer_is_named_as_the_converter_does_and_splits_as_it_was_tr
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
 def test_a_template_with_transposed_or_converted_tensors_is_taken_only_for_its_own_model(family, tmp_path):
     source = save_model(tmp_path / "in", family, head_dim=16 if family == "deepseek_v3" else 64)
-    template = convert(source, tmp_path / "template.gguf", "gpt-2")
+    template = convert(source, tmp_path / "template.gguf", "gpt-2", ["--no-mtp"] * (family == "qwen3_next"))
     assert ptq.quantize(source, tmp_path / "out", gguf_template=template, dry_run=True)["layers"] > 10
     model = tiny_model(
         family, vocab_size=512, hidden_size=256, intermediate_size=512, head_dim=16 if family == "deepseek_v3" else 64
