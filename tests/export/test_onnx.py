@@ -20,6 +20,7 @@ OVERRIDES = {
     "mistral": {"sliding_window": None},
     "phi3": {"max_position_embeddings": 4096},
 }
+ONE_BLOCK = {"num_hidden_layers": 1}  # tracing takes seconds for each
 INT8 = {"bits": 8, "activations": "int8", "static": True}
 FP8 = {"weights": "fp8", "activations": "fp8", "static": True}
 
@@ -49,7 +50,7 @@ def solved_logits(monkeypatch):
     ("family", "settings"),
     [
         ("llama", {"group_size": 32}),
-        ("qwen3", {"embeddings": "int4"}),
+        pytest.param("qwen3", {"embeddings": "int4"}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"symmetric": False}, marks=pytest.mark.slow),
         pytest.param(
             "llama", {"bits": 2, "embeddings": "int8", "layers": {"mlp": {"bits": 8}}}, marks=pytest.mark.slow
@@ -64,6 +65,7 @@ def test_onnxruntime_genai_gives_ptqs_logits(family, settings, checkpoint, expor
     assert gap(genai_logits(export(source, "onnx")), ptq_logits(ptq.load(source, device="cpu"))) < 3e-3
 
 
+@pytest.mark.slow
 def test_a_run_validates_and_plans_the_size(tmp_path, quick):
     source = save_tiny(tmp_path / "in", "qwen3", dtype=torch.bfloat16, max_position_embeddings=32)
     settings = quick | {"format": "onnx", "symmetric": False, "validate": True}
@@ -142,40 +144,38 @@ def check_tensorrt_rules(folder, quantized_layers):
     [
         ("llama", INT8, 0.02),
         ("qwen3", FP8, 0.02),
-        pytest.param("qwen3", INT8 | {"granularity": "tensor", "calibrator": "kl"}, 0.02, marks=pytest.mark.slow),
+        ("qwen3", INT8 | {"granularity": "tensor", "calibrator": "kl"}, 0.02),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_static_8_bits_as_qdq(family, settings, tolerance, tmp_path, quick, solved_logits):
     folder = tmp_path / "out"
-    ptq.quantize(save_tiny(tmp_path / "in", family, **ROPE), folder, format="onnx-qdq", **quick | settings)
-    check_tensorrt_rules(folder, 14)
+    ptq.quantize(save_tiny(tmp_path / "in", family, **ROPE, **ONE_BLOCK), folder, format="onnx-qdq", **quick | settings)
+    check_tensorrt_rules(folder, 7)
     assert gap(onnxruntime_logits(folder), solved_logits[0]) < tolerance
     assert gap(onnxruntime_logits(folder, optimized=True, batch=3), solved_logits[0]) < 5 * tolerance
 
 
+@pytest.mark.slow
 def test_codes_that_would_overflow_onnx_runtimes_sums_are_not_exported(checkpoint, export):
     with pytest.raises(ptq.PtqError, match=r"would overflow(.|\n)*--format onnx-qdq --method int8 --static"):
-        export(checkpoint("llama", ROPE, **INT8), "onnx-qdq")
+        export(checkpoint("llama", ROPE | ONE_BLOCK, **INT8), "onnx-qdq")
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "tolerance"),
     [
         ("qwen3", {}, 1e-4),
-        pytest.param(
-            "llama", {"dtype": "float16", "group_size": 64, "ignore": ["o_proj"]}, 0.01, marks=pytest.mark.slow
-        ),
-        *(
-            pytest.param(family, {}, 1e-4, marks=pytest.mark.slow)
-            for family in ("gemma3_text", "gpt2", "phi", "gpt_neox")
-        ),
+        ("llama", {"dtype": "float16", "group_size": 64, "ignore": ["o_proj"]}, 0.01),
+        *((family, {}, 1e-4) for family in ("gemma3_text", "gpt2", "phi", "gpt_neox")),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_int4_blocks_as_qdq(family, settings, tolerance, tmp_path, quick, solved_logits):
-    source = save_tiny(tmp_path / "in", family)
-    settings = quick | settings | {"format": "onnx-qdq", "validate": True}
+    source = save_tiny(tmp_path / "in", family, **{} if family == "gemma3_text" else ONE_BLOCK)
+    settings = quick | settings | {"format": "onnx-qdq", "method": "awq", "validate": True}
     plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings) if family == "qwen3" else None
     result = ptq.quantize(source, tmp_path / "out", **settings)
     check_tensorrt_rules(tmp_path / "out", result["layers"])

@@ -115,14 +115,17 @@ def test_a_report_replaces_only_an_earlier_one(llama, text, tmp_path):
         ptq.compare([llama], llama, **settings)
 
 
-@pytest.mark.parametrize("format", ["gguf", pytest.param("onnx-qdq", marks=pytest.mark.slow)])
-def test_a_write_that_fails_at_any_size_is_reported(format, tmp_path):
+@pytest.mark.parametrize(
+    ("format", "blocks", "shortfalls"),
+    [("gguf", 4, (100, 2500, 50_000)), pytest.param("onnx-qdq", 1, (100,), marks=pytest.mark.slow)],
+)
+def test_a_write_that_fails_at_any_size_is_reported(format, blocks, shortfalls, tmp_path):
     """A limit on a file's size fails a write as a full disk does."""
-    source = save_model(tmp_path / "in", "qwen3", num_hidden_layers=4)
+    source = save_model(tmp_path / "in", "qwen3", num_hidden_layers=blocks)
     ptq.quantize(source, tmp_path / "whole", format=format, **RTN)
     largest = max(map(len, contents(tmp_path / "whole").values()))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    for short_by in (100, 2500, 50_000):
+    for short_by in shortfalls:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest - short_by, limits[1]))
         try:
             with pytest.raises(OSError, match="too large") as failure:

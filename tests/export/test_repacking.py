@@ -96,16 +96,16 @@ def test_a_cast_of_scales_is_refused_only_where_it_harms():
         ({"embeddings": "int4"}, "awq", "--embeddings"),
         ({"group_size": 16}, "mlx", "groups of 32, 64 or 128"),
         ({"kv_cache": "fp8"}, "mlx", "--kv-cache"),
-        ({"bits": 3}, "onnx", "2, 4 or 8 bits"),
-        ({"granularity": "channel"}, "onnx", "groups of 16 to 256"),
-        ({"ignore": ["o_proj"]}, "onnx", "every layer"),
+        pytest.param({"bits": 3}, "onnx", "2, 4 or 8 bits", marks=pytest.mark.slow),
+        pytest.param({"granularity": "channel"}, "onnx", "groups of 16 to 256", marks=pytest.mark.slow),
+        pytest.param({"ignore": ["o_proj"]}, "onnx", "every layer", marks=pytest.mark.slow),
         pytest.param({"method": "int8"}, "onnx-qdq", "static symmetric", marks=pytest.mark.slow),
         pytest.param({}, "onnx-qdq", "only positive scales", marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_a_refusal_gives_a_command_that_fits(settings, format, reason, checkpoint, export, tmp_path):
-    source = checkpoint(**settings)
+    source = checkpoint("llama", {"num_hidden_layers": 1}, **settings)
     with pytest.raises(ptq.PtqError, match=reason) as refusal:
         export(source, format)
     assert not (tmp_path / format).exists()
@@ -162,6 +162,7 @@ def test_a_missing_package_is_named_before_any_work(llama, tmp_path, monkeypatch
         ptq.quantize(llama, tmp_path / "out", format="onnx-qdq")
 
 
+@pytest.mark.slow
 def test_other_formats_are_exported_without_the_gguf_package(llama, tmp_path):
     ptq.quantize(llama, tmp_path / "out", method="rtn", validate=False)
     without_gguf = "import sys; sys.modules['gguf'] = None; from ptq.cli import main; main()"

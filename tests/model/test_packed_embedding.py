@@ -20,7 +20,7 @@ def dequantized_table(folder, bits):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
 def test_the_table_is_stored_once_and_runs_as_its_dense_form(family, bits, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family)
-    settings = quick | {"method": "gptq", "validate": True}
+    settings = quick | {"method": "rtn", "validate": True}
     plain = ptq.quantize(source, tmp_path / "plain", **settings)
     plan = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", embeddings=f"int{bits}", **settings)

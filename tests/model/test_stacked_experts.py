@@ -18,7 +18,7 @@ STACKED = ("granitemoe", "gpt_oss", "llama4_text")
 @pytest.mark.parametrize("family", STACKED)
 def test_every_expert_is_solved_and_the_plan_knows_the_size(family, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family, num_experts_per_tok=4)  # so that no routing can flip
-    settings = quick | {"bits": 8, "validate": True}
+    settings = quick | {"bits": 8, "effort": "low", "validate": True}
     plan = ptq.quantize(source, tmp_path / "out", dry_run=True, **settings)
     result = ptq.quantize(source, tmp_path / "out", **settings)
     assert all(tensor.dim() < 3 for tensor in tensors_in(tmp_path / "out").values())

@@ -39,6 +39,7 @@ def edit_config(folder, **changes):
 
 
 @pytest.mark.parametrize("family", UNUSUAL)
+@pytest.mark.slow
 def test_an_unusual_architecture_is_solved_and_tuned(family, tmp_path, quick):
     if family not in CONFIG_MAPPING:
         pytest.skip("this transformers lacks the architecture")

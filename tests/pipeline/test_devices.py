@@ -42,6 +42,7 @@ def test_no_tensor_is_left_on_the_host(family, settings, tmp_path, quick):
     torch.testing.assert_close(found, logits(ptq.load(tmp_path / "out", device="cpu")))
 
 
+@pytest.mark.slow
 def test_a_slow_disk_changes_nothing(tmp_path, quick, monkeypatch):
     """Any device but the plain CPU has the next block read while it works."""
     source, settings = save_tiny(tmp_path / "in", num_hidden_layers=4), quick | {"device": "cpu:1"}

@@ -60,6 +60,7 @@ def test_two_ranks_are_as_accurate_as_one(start, llama, moe, tmp_path, quick):
         )
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_with_a_message(start, llama, text, tmp_path):
     flags = ["quantize", llama, "-o", tmp_path / "out", "--dataset", text, "--seq-len", 32, "--device", "cpu"]
     first, _ = start("-m", "ptq", *flags), start("-c", DYING, *flags)

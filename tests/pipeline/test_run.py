@@ -15,6 +15,7 @@ from ptq.pipeline import loop
 from tests.tiny import contents, gap, logits, save_tiny, some_tokens, stock, tensors_in, tiny_model
 
 
+@pytest.mark.slow
 def test_better_methods_lose_less(llama, tmp_path, quick):
     settings = quick | {"samples": 128, "validate": True, "bits": 3}
     runs = {

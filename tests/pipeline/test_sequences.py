@@ -8,6 +8,7 @@ from tests.tiny import save_tiny, tiny_tokenizer
 
 
 @pytest.mark.parametrize("dataset", ["a file", "self"])
+@pytest.mark.slow
 def test_held_out_text_depends_only_on_the_source_and_the_seed(dataset, llama, text, tmp_path):
     def original_perplexity(**settings):
         common = {"dataset": "self" if dataset == "self" else text, "seq_len": 128, "device": "cpu"}

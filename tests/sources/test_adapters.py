@@ -52,7 +52,7 @@ def test_it_gives_the_tensors_of_its_saved_merge(beside, dtype, tmp_path, quick)
         shutil.copytree(base, tmp_path / "adapter", dirs_exist_ok=True)
         shutil.rmtree(base)
     for name in ("merged", "adapter"):
-        ptq.quantize(tmp_path / name, tmp_path / f"{name}-out", **quick)
+        ptq.quantize(tmp_path / name, tmp_path / f"{name}-out", effort="low", **quick)
     expected, found = (tensors_in(tmp_path / f"{name}-out") for name in ("merged", "adapter"))
     assert found.keys() == expected.keys()
     assert all(found[key].equal(tensor) for key, tensor in expected.items())

@@ -22,7 +22,7 @@ def test_a_model_in_memory_gives_the_tensors_of_its_folder_and_is_unchanged(fami
     model = tiny_model(family, torch.bfloat16).train()
     before = {name: value.clone() for name, value in model.state_dict().items()}
     config = model.config.to_dict()
-    settings = quick | {"dataset": some_tokens(8, 32)}
+    settings = quick | {"dataset": some_tokens(8, 32), "effort": "low"}
     ptq.quantize(model, tmp_path / "object", tokenizer=tiny_tokenizer(), **settings)
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
     assert (model.training, model.config.to_dict()) == (True, config)

@@ -64,6 +64,7 @@ def test_a_wrong_permutation_would_be_seen(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "mix"), list(zip(MODELS, (*GGUF_MIXES[::-2], "q4_0", "q4_k_m"), strict=True)))
+@pytest.mark.slow
 def test_a_quantized_file_gives_ptqs_log_probabilities_and_the_same_tokens(family, mix, tmp_path):
     source = save_without_routing(tmp_path / "in", family)
     (tmp_path / "text.txt").write_text(TEXT * 4)

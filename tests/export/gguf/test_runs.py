@@ -75,6 +75,7 @@ def test_the_full_solver_beats_rounding_on_the_written_file(made, source, data, 
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.slow
 def test_a_target_is_met_and_chooses_types(family, data, tmp_path):
     source = save_model(tmp_path / "in", family)
     size = ptq.quantize(source, tmp_path / "out", weights="q4_k_s", dry_run=True)["bytes"]
@@ -97,6 +98,7 @@ def test_an_interrupted_run_ends_with_the_same_bytes(made, source, tmp_path, mon
 
 
 @pytest.mark.parametrize("mix", ["q2_k", "q4_1"])
+@pytest.mark.slow
 def test_tuning_gains_on_the_written_file(mix, source, data, tmp_path):
     settings = data | {"weights": mix, "method": "rtn", "calibrator": "minmax"}
     plain = ptq.quantize(source, tmp_path / "plain", **settings)
