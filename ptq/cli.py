@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import json
 import os
 import pkgutil
@@ -62,6 +63,8 @@ class Main(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a file's encoding may lack a model's characters
+            sys.stdout.reconfigure(errors="backslashreplace")
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         try:

@@ -215,3 +215,9 @@ def test_python_names_its_api_and_a_wrong_setting(llama):
         for settings, message in (({"asym": True}, "symmetric"), ({"methd": "awq"}, "Did you mean 'method'")):
             with pytest.raises(ptq.PtqError, match=message):
                 make(**settings)
+
+
+def test_a_result_is_printed_even_where_the_encoding_lacks_its_characters(llama, tmp_path):
+    arguments = ["quantize", str(llama), "--method", "rtn", "--no-validate", "-o", str(tmp_path / "模型")]
+    result = CliRunner(charset="cp1252").invoke(main, arguments, catch_exceptions=False)
+    assert r"\u6a21\u578b" in result.stdout
