@@ -109,9 +109,14 @@ def check(case: str | Path, arguments: argparse.Namespace) -> tuple[list[str], b
         ours = own_losses(checkpoint, rows)
         correlation = torch.stack([losses, ours]).corrcoef()[0, 1].item()
         # Rounded activations amplify any difference in the last bit, so a gap may be chance. More windows tell.
-        error = (losses - ours).view(len(rows), -1).mean(1).std().item() / len(rows) ** 0.5
+        spread = (losses - ours).view(len(rows), -1).mean(1).std().item() / len(rows) ** 0.5
         agrees = gap <= TOLERANCE and (may_be_better or gap >= -TOLERANCE) and correlation >= MIN_CORRELATION
-        outcome = [", ".join(served["kernels"]), f"{perplexity:.3f}", f"{gap:+.2%} ± {error:.2%}", f"{correlation:.4f}"]
+        outcome = [
+            ", ".join(served["kernels"]),
+            f"{perplexity:.3f}",
+            f"{gap:+.2%} ± {spread:.2%}",
+            f"{correlation:.4f}",
+        ]
     needs_flags = arguments.no_flags and serve_flags(checkpoint)
     may_refuse = obstacle or needs_flags
     was_true = bool(may_refuse) if "error" in served else agrees and not obstacle
