@@ -120,7 +120,7 @@ def test_a_bundled_recipe_plans_what_its_name_says(name, llama, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--bits 7", "is not one of 'int2'"),
+        ("--bits 7", "must be one of 2, 3"),
         ("--bits 4 --weights fp8", "contradicts"),
         ("--group-size 48", "do not divide"),
         ("--group-size 0", "group_size: 0 is not in the range"),

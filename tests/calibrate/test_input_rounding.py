@@ -1,8 +1,11 @@
+import pytest
+
 import ptq
 from ptq.pipeline import block
 from tests.tiny import save_tiny, tiny_model
 
 
+@pytest.mark.slow
 def test_tracking_gains_from_seeing_the_activations_rounded(tmp_path, quick, monkeypatch):
     model = tiny_model()
     embeddings = model.model.embed_tokens.weight

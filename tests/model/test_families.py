@@ -78,6 +78,7 @@ def test_a_bfloat16_model_is_probed_as_a_float32_one_is(family, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "text_family"), [("gemma3", "gemma3_text"), ("llava", "llama")])
+@pytest.mark.slow
 def test_the_language_part_of_a_vision_model(family, text_family, tmp_path, quick):
     pytest.importorskip("compressed_tensors")
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -36,6 +36,7 @@ def test_a_layer_whose_weight_is_used_elsewhere_stays_by_name(llama, tmp_path, q
     assert gap(logits(ptq.load(tmp_path, device="cpu")), logits(stock(llama))) < 0.03
 
 
+@pytest.mark.slow
 def test_a_few_small_layers_that_fit_no_group_stop_only_a_request(tmp_path, quick):
     sizes = {"q_lora_rank": 8, "first_k_dense_replace": 2}
     source = save_tiny(tmp_path / "in", "deepseek_v3", **sizes)

@@ -77,6 +77,7 @@ def test_a_target_spends_on_the_sensitive_layers_and_keeps_fused_ones_alike(meth
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_text", "gpt2"])
 @pytest.mark.parametrize("method", ["rtn", "gptq"])
+@pytest.mark.slow
 def test_the_files_stay_within_a_target_size(method, family, tmp_path, quick):
     source = save_tiny(tmp_path / "in", family, dtype=torch.bfloat16)
     target = ptq.quantize(source, tmp_path / "out", bits=5, dry_run=True)["tensor_bytes"]

@@ -32,6 +32,7 @@ def test_a_gpu_gives_a_small_model_more_text(device, tokens):
 
 
 @pytest.mark.parametrize("settings", [{"effort": "low"}, {"effort": "max", "tune": 2}], ids=str)
+@pytest.mark.slow
 def test_the_record_repeats_the_run(settings, llama, tmp_path, quick):
     ptq.quantize(llama, tmp_path / "a", **quick | settings | {"dataset": "self"})
     ptq.quantize(llama, tmp_path / "b", tmp_path / "a" / "ptq.json")

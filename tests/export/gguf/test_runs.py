@@ -61,6 +61,7 @@ def test_the_folder_holds_one_file_of_the_planned_size(made, source, data, tmp_p
     assert planned == sum(tensor.n_bytes for tensor in tensors if tensor.name != "rope_freqs.weight")
 
 
+@pytest.mark.slow
 def test_the_record_repeats_the_run(made, source, tmp_path):
     ptq.quantize(source, tmp_path, made[0] / "ptq.json")
     assert contents(tmp_path) == contents(made[0])
@@ -84,6 +85,7 @@ def test_a_target_is_met_and_chooses_types(family, data, tmp_path):
     assert len(set(types_in(tmp_path / "out").values()) - {"F32"}) > 2
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_with_the_same_bytes(made, source, tmp_path, monkeypatch):
     solve = loop.solve_block
     with monkeypatch.context() as patch:

@@ -48,7 +48,8 @@ def rewrite(path, name, change):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3_moe", pytest.param("gemma3_text", marks=pytest.mark.slow), "phi3", "gpt2"]
+    "family",
+    ["llama", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3_moe", "gemma3_text", "phi3", "gpt2"))],
 )
 def test_a_template_gives_the_file_that_the_declaration_does(family, awq, tmp_path):
     source = save_model(tmp_path / "in", family, dtype=torch.bfloat16)
