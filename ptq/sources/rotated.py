@@ -10,7 +10,7 @@ from torch import Tensor
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import check_finite_weights
 from ptq.util.devices import CPU, copy_to
-from ptq.util.torch_modes import USUAL_PRECISION
+from ptq.util.torch_modes import PRECISION_LOCK
 
 ROWS, COLUMNS = 0, 1
 VALUES_AT_ONCE = 2**23
@@ -77,7 +77,7 @@ def _rotate_part_(matrix: Tensor, step: Rotate, gain: Tensor | None, learned: Te
             values = values * gain
         values = rotate(step.in_runs(values))
         if learned is not None:
-            with USUAL_PRECISION:
+            with PRECISION_LOCK:
                 values = torch.einsum("lmri,mij->lmrj", values, learned)
         part.copy_(values.flatten(1))
 

@@ -15,7 +15,7 @@ NO_GRADIENT_SIGNS = (
 # PyTorch has no error type for code that needs the host in mid-graph. These are its words.
 NEEDS_HOST_SIGNS = ("synchronizing CUDA operation", "during CUDA graph capture")
 # One switch sets the precision for all threads. A thread that multiplies in the background holds this meanwhile.
-USUAL_PRECISION = threading.RLock()
+PRECISION_LOCK = threading.RLock()
 
 
 class NotDifferentiableError(RuntimeError):
@@ -36,7 +36,7 @@ def float32_matmul_precision(precision: str) -> Iterator[None]:
 
 @contextmanager
 def exact_matmuls() -> Iterator[None]:
-    with USUAL_PRECISION, float32_matmul_precision("ieee"):
+    with PRECISION_LOCK, float32_matmul_precision("ieee"):
         yield
 
 
