@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and stock transformers as the independent reader."""
 
+import json
+
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -136,3 +138,7 @@ def tensors_in(folder):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def update_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -8,13 +8,15 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
+from safetensors.torch import save_file
 
 import ptq
 from ptq.cli import main
 from ptq.export.exporter import MisfitError
-from ptq.export.gptq_awq import encode_gptq
+from ptq.export.gptq_awq import Gptq, encode_gptq
 from ptq.export.repacking import cast_scales, to_unsigned
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.sources.folder import FolderSource
 from tests.export.runtimes import mlx_logits, ptq_logits
 from tests.kernels.layers import random_layer
 from tests.tiny import contents, gap, save_tiny, tensors_in, tiny_model
@@ -29,7 +31,7 @@ def fields_of(words, bits):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_the_gptq_layout_field_by_field(bits):
+def test_the_gptq_layout_field_by_field(bits, tmp_path):
     element = ELEMENTS[f"int{bits}"]
     weight = random_layer(Scheme(Grid(element, "group", 32, False)), 64, 96, torch.float16, "cpu").weight
     weight.zeros.clamp_(min=element.lowest + 1)
@@ -37,6 +39,11 @@ def test_the_gptq_layout_field_by_field(bits):
     groups = tensors["g_idx"].long()
     codes = fields_of(tensors["qweight"].T, bits) - (fields_of(tensors["qzeros"], bits) + 1)[groups].T
     assert torch.equal(codes * tensors["scales"].float()[groups].T, weight.dequantize())
+    stored = {f"layer.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "gptq"}}))
+    read_back = Gptq.open(FolderSource("stored", tmp_path)).read(["layer.weight"])
+    assert torch.equal(read_back["layer.weight"], weight.dequantize())
 
 
 @pytest.mark.parametrize("settings", [{}, {"symmetric": False, "group_size": 32}], ids=str)

@@ -13,17 +13,13 @@ from ptq.cli import main
 from ptq.formats import registry
 from tests.export.gguf.models import save_model
 from tests.sources.test_adapters import train_adapter
-from tests.tiny import contents, save_tiny
+from tests.tiny import contents, save_tiny, update_json
 
 TOKEN = "hf_" + "Qz7" * 12
 # Neither ptq's pages nor the vocabulary have these, and each is a token of its own, so any passage shows several.
 MARKS = "ΞΨΩ"
 SLOW_FORMATS = ("onnx", "onnx-qdq")
 FORMATS = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_FORMATS)) for name in registry.FORMATS]
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture
@@ -55,8 +51,8 @@ def fine_tune(home, notes):
     (folder / "wandb").mkdir()
     (folder / "wandb" / "config.json").write_text(json.dumps({"root": str(home)}))
     (folder / "README.md").write_text(f"---\nlicense: mit\nbase_model: {home}/base\n---\nA fine-tune of {home}/base.")
-    edit_json(folder / "config.json", _name_or_path=str(folder), cache_dir=str(folder.parent), token=TOKEN)
-    edit_json(folder / "tokenizer_config.json", vocab_file=str(folder / "vocab.json"), use_auth_token=TOKEN)
+    update_json(folder / "config.json", _name_or_path=str(folder), cache_dir=str(folder.parent), token=TOKEN)
+    update_json(folder / "tokenizer_config.json", vocab_file=str(folder / "vocab.json"), use_auth_token=TOKEN)
     return folder
 
 
@@ -97,7 +93,7 @@ def test_nor_does_an_export_of_a_checkpoint_that_held_them(format, fine_tune, no
     record = json.loads((home / "old" / "ptq.json").read_text())
     record["result"]["validation"]["dataset"] = str(notes)
     record["result"]["answers"] = [{"prompt": notes.read_text("utf-8")}]
-    edit_json(home / "old" / "ptq.json", **record | {"model": str(fine_tune)})
+    update_json(home / "old" / "ptq.json", **record | {"model": str(fine_tune)})
     shutil.copy(notes, home / "old" / "report.html")
     shutil.copy(fine_tune / "train.sh", home / "old")
     run("export", home / "old", "--format", format, "-o", "out")

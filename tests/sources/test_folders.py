@@ -10,13 +10,20 @@ from transformers import AutoConfig
 
 import ptq
 from tests.test_cli import run
-from tests.tiny import BASE, gap, logits, save_tiny, some_tokens, stock, tensors_in, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    BASE,
+    gap,
+    logits,
+    save_tiny,
+    some_tokens,
+    stock,
+    tensors_in,
+    tiny_model,
+    tiny_tokenizer,
+    update_json,
+)
 
 EXACT = {"method": "rtn", "bits": 8, "validate": False, "device": "cpu"}
-
-
-def update_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def save_with_head(folder, auto_class, family="qwen3", **settings):

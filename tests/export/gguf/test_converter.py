@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 import ptq
 from tests.export.gguf.models import MODELS, llama_cpp_tokens, save_model, tokenizer_of, write_unquantized
-from tests.tiny import tiny_model
+from tests.tiny import tiny_model, update_json
 
 pytestmark = [pytest.mark.converter, pytest.mark.slow]
 CARD = """---
@@ -39,10 +39,6 @@ sys.argv = sys.argv[2:]
 runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
 """
 OF_THE_QUANTIZATION = ("general.file_type", "general.quantization_version")
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def convert(source, path, pre="", flags=()):
@@ -80,11 +76,11 @@ def test_each_architecture_has_the_converters_metadata_and_tensors(family, tmp_p
     source = save_model(tmp_path / "Tiny-Chat-v1", family, tokenizer, **unpadded)
     (source / "README.md").write_text(CARD)
     (source / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6, "top_k": 20}')
-    edit(source / "tokenizer_config.json", pad_token="<unk>")  # or transformers makes one up for Qwen2
+    update_json(source / "tokenizer_config.json", pad_token="<unk>")  # or transformers makes one up for Qwen2
     if family == "phi3":  # for which the converter otherwise wants SentencePiece's own file
-        edit(source / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+        update_json(source / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     if family == "gpt2":  # as in the released model, for the converter reads no other
-        edit(source / "config.json", n_ctx=json.loads((source / "config.json").read_text())["n_positions"])
+        update_json(source / "config.json", n_ctx=json.loads((source / "config.json").read_text())["n_positions"])
     ours, theirs = write_unquantized(source, tmp_path / "ours.gguf"), convert(source, tmp_path / "theirs.gguf", "qwen2")
     assert differences(ours, theirs) == {}
     torch.testing.assert_close(tensors_of(ours), tensors_of(theirs))

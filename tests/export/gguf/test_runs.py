@@ -188,9 +188,10 @@ def test_inspect_summarizes_and_finds_damage(made, tmp_path):
     assert inspect(ModelRef(path))["damage"] == ["output.weight holds inf or NaN."]
     (tmp_path / "ptq.json").write_bytes((folder / "ptq.json").read_bytes())
     assert f"{path.name} has changed since it was written." in inspect(ModelRef(path))["damage"]
-    for length in (0, 3, 100, len(content) - 100):
+    causes = {0: "empty file", 3: "ends within its header", 100: "ends within its header|states a length"}
+    for length, cause in (causes | {len(content) - 100: r"ends within \S+\.weight"}).items():
         path.write_bytes(content[:length])
-        with pytest.raises(ptq.PtqError, match=r"truncated|damaged"):
+        with pytest.raises(ptq.PtqError, match=cause):
             inspect(ModelRef(path))
 
 
