@@ -9,6 +9,7 @@ memory on a CPU; on a GPU, all that PyTorch reserved plus the CUDA context.
 import argparse
 import multiprocessing
 import re
+import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 import yaml
 from shapes import SHAPES, SMALL_VOCABULARY, saved_ids, saved_model
+from transformers import AutoTokenizer
 
 import ptq
 
@@ -37,6 +39,8 @@ def measure(model: Path, settings: dict[str, Any]) -> str:
         ptq.quantize(model, output, **settings)
         seconds = time.monotonic() - started
     memory = f"{peak_bytes() / 2**30:.2f} GiB (planned {plan['memory_bytes'] / 2**30:.2f})"
+    if children := resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss:
+        memory += f", and {children / 2**20:.2f} in a program that it ran"
     return f"{memory} | {seconds:.1f} s (planned {plan['seconds']})"
 
 
@@ -44,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="small")
     parser.add_argument("--vocabulary", type=int, default=SMALL_VOCABULARY)
+    parser.add_argument("--tokenizer", help="of a real model, as llama.cpp's converter takes no other")
     parser.add_argument("--runs", nargs="+", default=["blocks=4", "blocks=40", "samples=160"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -53,7 +58,10 @@ def main() -> None:
             settings["dataset"] = saved_ids(Path(scratch), settings["samples"] + 8, settings["seq_len"])
             shape = Path(scratch), arguments.shape, settings.pop("blocks"), arguments.vocabulary
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-                figures = pool.submit(measure, pool.submit(saved_model, *shape).result(), settings).result()
+                model = pool.submit(saved_model, *shape).result()
+                if arguments.tokenizer:
+                    AutoTokenizer.from_pretrained(arguments.tokenizer).save_pretrained(model)
+                figures = pool.submit(measure, model, settings).result()
             print(f"| {arguments.shape} | {run} | {figures} |", flush=True)
 
 

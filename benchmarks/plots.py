@@ -37,21 +37,18 @@ def plot_accuracy() -> None:
 
 def plot_gguf() -> None:
     header, *rows = first_table("gguf.md", "Accuracy")
-    models = list(dict.fromkeys(row[0] for row in rows))
+    sizes = [float(row[1]) for row in rows]
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    for axes, model in zip(figure.subplots(1, len(models)), models, strict=True):
-        mixes = [row for row in rows if row[0] == model]
-        sizes = [float(row[2]) for row in mixes]
-        for column, (marker, colour) in zip((3, 4), STYLES[::2], strict=True):
-            axes.scatter(
-                sizes, [float(row[column]) for row in mixes], marker=marker, color=colour, label=header[column]
-            )
-        for _, mix, size, ours, theirs, _ in mixes:
-            axes.vlines(float(size), float(ours), float(theirs), color="lightgrey", zorder=0)
-            axes.annotate(mix, (float(size), float(theirs)), (6, -3), textcoords="offset points", size=8)
-        axes.set(title=model, xlabel="File size, MB", yscale="log")
-        axes.margins(x=0.2)
-        axes.legend(loc="lower left")
+    for text, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        for column, (marker, colour) in zip((2, 3), STYLES[::2], strict=True):
+            losses = [float(row[column].split("/")[text]) for row in rows]
+            axes.plot(sizes, losses, marker=marker, color=colour, label=header[column])
+        for row, size, loss in zip(rows, sizes, losses, strict=True):
+            axes.annotate(row[0].split()[0], (size, loss), (4, 3), textcoords="offset points", size=7)
+        axes.set(title=f"SmolLM2-1.7B on {('WikiText', 'code')[text]}", xlabel="File size, MB", yscale="log")
+        axes.margins(x=0.1)
+        axes.grid(alpha=0.25)
+        axes.legend()
     figure.supylabel("KL, nats per token; lower is better", size=10)
     figure.savefig(DOCS / "gguf.png", dpi=110)
 

@@ -9,8 +9,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SMALL = LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {
-    "small": LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8},
+    "small": SMALL,
+    "small-olmo2": SMALL | {"model_type": "olmo2"},  # which takes llama.cpp's converter to write as GGUF
     "medium": LLAMA | {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16},
     "llama-3-8b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
     "llama-3-70b": LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},

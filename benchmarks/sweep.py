@@ -15,6 +15,7 @@ import multiprocessing
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -155,22 +156,21 @@ def sweep_one(model_type: str, with_traceback: bool = False) -> Outcome:
             return Outcome("wrong", traceback.format_exc(-8) if with_traceback else f"{error!r}"[:300])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def run_sweep(sweep: Callable[[str, bool], Outcome], usual_types: list[str], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--traceback", action="store_true")
     arguments = parser.parse_args()
-    types = arguments.types or all_types()
+    types = arguments.types or usual_types
     counts: Counter[str] = Counter()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for model_type, outcome in zip(
-            types, pool.map(sweep_one, types, [arguments.traceback] * len(types)), strict=True
-        ):
+        outcomes = pool.map(sweep, types, [arguments.traceback] * len(types))
+        for model_type, outcome in zip(types, outcomes, strict=True):
             counts[outcome.kind] += 1
             print(f"{model_type}\t{outcome.kind}\t{outcome.detail}", flush=True)
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
 
 
 if __name__ == "__main__":
-    main()
+    run_sweep(sweep_one, all_types(), __doc__)

@@ -19,7 +19,7 @@ from ptq.cli_options import GroupedCommand, StrictCommand, flag, integer, number
 from ptq.commands.early_checks import check_datasets, check_models, check_run
 from ptq.formats.registry import FORMATS
 from ptq.recipe import CALIBRATORS, Recipe, bundled_recipes, with_overrides
-from ptq.report import terminal
+from ptq.report import phrases, terminal
 from ptq.sources.model_ref import ModelRef
 from ptq.util.messages import PtqError, first_line, is_main_process
 from ptq.util.numbers import counted
@@ -37,7 +37,9 @@ Examples:
   ptq quantize MODEL --method fp8            FP8, for throughput
   ptq quantize MODEL --weights q4_k_m        a GGUF file, for llama.cpp or Ollama
   ptq quantize MODEL --format mlx --asym     for mlx-lm; --format onnx for onnxruntime-genai
-  ptq quantize MODEL --target-size 5GB       as accurate as that size allows"""
+  ptq quantize MODEL --target-size 5GB       as accurate as that size allows
+  ptq quantize MODEL --target-kl 0.05        as small as that loss allows
+  ptq quantize MODEL --weights q8_0,q4_k_m   several files under one card"""
 
 
 def _short_message(error: Exception) -> str | None:
@@ -131,10 +133,12 @@ def quantize(model: str, output: str | None, config: str | None, as_json: bool, 
     result = command("quantize:quantize")(model, output, recipe, **given)
     if not is_main_process():
         return
-    show(result, as_json, terminal.dry_run_text if options["dry_run"] else partial(terminal.quantize_text, model))
+    if "variants" in result:
+        show(result, as_json, terminal.ladder_text)
+    else:
+        show(result, as_json, terminal.dry_run_text if options["dry_run"] else partial(terminal.quantize_text, model))
     if not result.get("passed", True):
-        kl = result["validation"]["kl"]
-        raise PtqError(f"The KL of {kl:.4f} is over --max-kl. The files are kept; try more bits.")
+        raise PtqError(phrases.failure_line(result))
 
 
 @main.command()

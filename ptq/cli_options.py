@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from ptq.formats.gguf_types import GGUF_MIXES
 from ptq.formats.registry import FORMATS
 from ptq.formats.scheme import ELEMENTS
-from ptq.recipe import TYPES, bundled_recipes
+from ptq.recipe import TYPES, WEIGHTS, bundled_recipes
 from ptq.util.files import without_repeats
 
 Command = Callable[..., None]
@@ -51,6 +51,11 @@ class GroupedCommand(StrictCommand):
         for heading in rows if ctx.meta.get("shows_all") else [MAIN]:
             with formatter.section(heading):
                 formatter.write_dl(rows[heading])
+
+
+class CommaChoice(click.Choice[str]):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return ",".join([click.Choice.convert(self, each.strip(), param, ctx) for each in value.split(",")])
 
 
 def _show_all_help(context: click.Context, _parameter: click.Parameter, is_given: bool) -> None:
@@ -150,15 +155,21 @@ scored_text = together(
     flag("--bos", "Open every window with the BOS token, as Gemma needs. The papers do not."),
 )
 
+_LADDER: dict[str, Any] = {"multiple": True, "callback": lambda _context, _parameter, values: ",".join(values)}
 _main = together(
     option("-o --output", "The folder to write.", "./MODEL-W4A16", metavar="DIR"),
-    integer("--bits", "Bit width of integer weights.", "4"),
-    choice(
+    option("--bits", "Bit width of integer weights, or of a trellis.", "4", metavar="N", **_LADDER),
+    option(
         "--weights",
-        f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF type for llama.cpp: {', '.join(GGUF_MIXES)}.",
+        f"The weights' type: {', '.join(ELEMENTS)}. Or a GGUF type for llama.cpp: {', '.join(GGUF_MIXES)}. "
+        "Several, here or in --bits, make a ladder.",
         metavar="TYPE",
+        type=CommaChoice(WEIGHTS, case_sensitive=False),
+        **_LADDER,
     ),
     option("--target-size", "Choose each layer's bit width, to fit weight files of, say, 5GB.", metavar="SIZE"),
+    number("--target-kl", "Make the smallest result whose KL divergence is under X."),
+    option("--fit", "Make the most accurate result that serves --context tokens in, say, 8GiB.", metavar="SIZE"),
     option(
         "--format",
         f"The files to write: {', '.join(FORMATS)}.",
@@ -190,6 +201,10 @@ _scheme = together(
     option("--static/--dynamic", "Store calibrated activation scales, or compute them at run time.", "dynamic"),
     choice("--kv-cache", "Store calibrated scales for a KV cache of this type."),
     several("--ignore", "PATTERN", "Leave layers unquantized, such as mlp, layers.0, *_proj or re:REGEX."),
+    integer("--context", "The tokens that it is to serve at once.", "8192, or the model's limit"),
+    option("--name", "The result's name, as in NAME-Q4_K_M.gguf and on its card.", metavar="NAME"),
+    option("--max-shard-size", "Write the weights in files of at most this size, such as 5GB.", metavar="SIZE"),
+    option("--llama-cpp", "A checkout, whose converter serves towers and unknown models.", "$LLAMA_CPP", metavar="DIR"),
     template,
     heading="What is stored",
 )
@@ -201,7 +216,7 @@ _solver = together(
     option("--calibration", "Take ranges from a file of `ptq calibrate`, in place of text.", metavar="FILE"),
     option("--track/--no-track", "GPTQ also corrects earlier layers' errors. --no-track is classic GPTQ.", "track"),
     option("--act-order/--no-act-order", "GPTQ rounds the columns with the largest inputs first.", "act-order"),
-    number("--damp", "GPTQ's damping, as a share of the Hessian's mean diagonal.", "0.08"),
+    number("--damp", "GPTQ's damping, as a share of the Hessian's mean diagonal.", "chosen for each layer"),
     integer("--tune", "Finish with N steps of gradient descent on scales and norms, as --effort max does."),
     heading="The solver",
 )

@@ -16,7 +16,7 @@ import click
 import yaml
 
 from ptq.formats.registry import DEFAULT_FORMAT, FORMATS
-from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS
+from ptq.formats.scheme import ELEMENTS
 from ptq.migrations import current_record, current_settings
 from ptq.util.files import load_settings, without_repeats
 from ptq.util.messages import PtqError, first_line
@@ -48,22 +48,28 @@ TYPES: dict[str, click.ParamType[Any]] = {
     "tensor_parallel": click.IntRange(1, 2**20),
     "percentile": click.FloatRange(50, 100),
     "damp": click.FloatRange(0, 1),
+    "context": click.IntRange(1, 2**30),
     "max_kl": click.FloatRange(0),
+    "target_kl": click.FloatRange(0, min_open=True),
     "target_bits": click.FloatRange(1, 16),
     **dict.fromkeys(("static", "symmetric", "rotate", "track", "act_order", "validate"), click.BOOL),
 }
 LAYER_SETTINGS = ("weights", "bits", "granularity", "group_size", "symmetric", "activations")
-PATH_SETTINGS = ("base", "calibration", "gguf_template")
+PATH_SETTINGS = ("base", "calibration", "gguf_template", "llama_cpp")
+GOALS = ("target_kl", "fit")  # which come down to a target_size
+SIZE_SETTINGS = ("weights", "target_bits", "target_size", *GOALS)
 DATASET_SETTINGS = ("dataset", "datasets", "eval_dataset")
 # What ptq chooses for the open settings depends on these.
 DECIDING_SETTINGS = {
     *LAYER_SETTINGS,
+    *SIZE_SETTINGS,
     *("tune", "format", "gguf_template", "rotate", "effort", "embeddings"),
-    *("method", "static", "kv_cache", "ignore", "layers", "target_bits", "target_size", "calibrator", "calibration"),
+    *("method", "static", "kv_cache", "ignore", "layers", "calibrator", "calibration"),
 }
 # Flags that are not named as their settings are.
 FLAG_SETTINGS = {"asym": "symmetric", "sym": "symmetric", "dynamic": "static", "bits": "weights"}
 MAX_JSON_PIECES = 10**6
+PLAIN_NAME = re.compile(r"(?!.*mmproj)[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 
 
 def _naming_unknown_settings(init: Callable[..., None]) -> Callable[..., None]:
@@ -82,9 +88,12 @@ class Recipe:
     base: str | None = None
     method: str = "auto"
     effort: str = "default"
+    name: str | None = None
     format: str | None = None
     gguf_template: str | None = None
-    weights: str | None = None
+    llama_cpp: str | None = None
+    max_shard_size: str | int | None = None
+    weights: str | None = None  # several, with commas between, make a ladder
     embeddings: str | None = None
     activations: str | None = None
     static: bool = False
@@ -97,6 +106,9 @@ class Recipe:
     layers: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
     target_bits: float | None = None
     target_size: str | int | None = None
+    target_kl: float | None = None
+    fit: str | int | None = None
+    context: int | None = None
     calibrator: str | None = None
     kv_calibrator: str | None = None
     percentile: float | None = None
@@ -130,8 +142,11 @@ class Recipe:
         for pattern, settings in self.layers.items():
             self.layers[pattern] = _layer_settings(pattern, settings)
             recipe_for_layers(self, self.layers[pattern])  # which validates them
-        if self.has_target and (self.weights or (self.target_bits and self.target_size)):
-            raise PtqError("--target-bits, --target-size and --bits each set the bit widths. Give one of them.")
+        if len(given := [name for name in SIZE_SETTINGS if getattr(self, name)]) > 1:
+            flags = " and ".join("--bits" if name == "weights" else f"--{name.replace('_', '-')}" for name in given)
+            raise PtqError(f"{flags} each set the bit widths. Give one of them.")
+        if self.target_kl and (self.max_kl is not None or not self.validate):
+            raise PtqError("--target-kl validates against its own limit. Leave --max-kl and --no-validate out.")
         if self.datasets and self.dataset != "self":
             raise PtqError("Give one source as dataset, or several as datasets, but not both.")
         if self.rotate and (self.calibration or self.gguf_template):
@@ -143,6 +158,11 @@ class Recipe:
     @property
     def has_target(self) -> bool:
         return self.target_bits is not None or self.target_size is not None
+
+    @property
+    def rungs(self) -> list[str]:
+        """The weights that it names."""
+        return self.weights.split(",") if self.weights else []
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> "Recipe":
@@ -174,8 +194,7 @@ def format_of(recipe: Recipe) -> str:
     """A weight type or a setting that only one format has implies that format."""
     for name, format in FORMATS.items():
         own = [f"--{setting.replace('_', '-')}" for setting in format.settings if getattr(recipe, setting)]
-        if recipe.weights in format.weights:
-            own.append(f"--weights {recipe.weights}")
+        own += [f"--weights {weights}" for weights in recipe.rungs if weights in format.weights]
         if own and recipe.format not in (None, name):
             raise PtqError(f"{own[0]} needs --format {name}.")
         if own:
@@ -188,12 +207,28 @@ def as_requested(recipe: Recipe) -> Recipe:
     return replace(recipe, requested={}, **recipe.requested)
 
 
+def with_goal_met_by(recipe: Recipe, size: int) -> Recipe:
+    """What the pipeline runs for a recipe with a goal. `with_goal` leads back."""
+    settings: dict[str, Any] = {"target_size": size, "max_kl": recipe.target_kl or recipe.max_kl} | dict.fromkeys(GOALS)
+    return replace(recipe, **settings, requested=recipe.requested | {name: getattr(recipe, name) for name in settings})
+
+
+def with_goal(recipe: Recipe) -> Recipe:
+    if not recipe.requested.keys() >= set(GOALS):
+        return recipe
+    return replace(recipe, **{name: recipe.requested[name] for name in (*GOALS, "target_size", "max_kl")})
+
+
 def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """Flags on top of a recipe. If they change a record's method or scheme, what ptq chose is chosen anew."""
-    changes = expand_bits(settings)
+    changes = expand_bits(settings, recipe)
     _check_names(changes)
     if "dataset" in changes or "datasets" in changes:
         changes = {"dataset": "self", "datasets": ()} | changes
+    if any(changes.get(name) for name in SIZE_SETTINGS):
+        changes = dict.fromkeys(SIZE_SETTINGS) | changes
+    if changes.get("target_kl"):
+        changes = {"max_kl": None} | changes
     if any(changes[name] != getattr(recipe, name) for name in changes.keys() & DECIDING_SETTINGS):
         recipe = as_requested(recipe)
     requested = {name: value for name, value in recipe.requested.items() if name not in changes}
@@ -203,19 +238,47 @@ def with_overrides(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
 
 def recipe_for_layers(recipe: Recipe, own_settings: Mapping[str, Any]) -> Recipe:
     """The recipe of layers that have settings of their own. They inherit the rest, and no target applies to them."""
-    return replace(recipe, layers={}, target_bits=None, target_size=None, **expand_bits(own_settings))
+    no_targets: dict[str, Any] = dict.fromkeys(("target_bits", "target_size", *GOALS))
+    return replace(recipe, layers={}, **no_targets, **expand_bits(own_settings, recipe))
 
 
-def expand_bits(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`bits: N` is short for `weights: intN`."""
+def _items(value: Any) -> list[str]:
+    """Of a list, or of text with commas between."""
+    return [item.strip() for each in (value if isinstance(value, list) else [value]) for item in str(each).split(",")]
+
+
+def expand_bits(settings: Mapping[str, Any], recipe: Recipe | None = None) -> dict[str, Any]:
+    """`bits: N` is short for `weights: intN`, or for what the format has in its place. `recipe` is what they change."""
     expanded = dict(settings)
     if "bits" in expanded:
         bits = expanded.pop("bits")
-        if f"int{bits}" not in ELEMENTS:
-            raise PtqError(f"bits must be one of {', '.join(map(str, INTEGER_BIT_WIDTHS))}, not {reprlib.repr(bits)}.")
-        if expanded.setdefault("weights", f"int{bits}") != f"int{bits}":
+        format = str(settings.get("format") or (recipe and format_of(recipe)))
+        prefix = FORMATS.get(format, FORMATS[DEFAULT_FORMAT]).bits_prefix
+        rungs = [f"{prefix}{each}" for each in _items(_as_json("bits", bits))]
+        if not rungs or not set(rungs) <= set(WEIGHTS):
+            known = ", ".join(name.removeprefix(prefix) for name in WEIGHTS if name.startswith(prefix))
+            raise PtqError(f"bits must be one of {known}, not {reprlib.repr(bits)}.")
+        if _items(expanded.setdefault("weights", ",".join(rungs))) != rungs:
             raise PtqError(f"--bits {bits} contradicts --weights {expanded['weights']}. Give one of them.")
     return expanded
+
+
+def check_no_grid_settings(recipe: Recipe, kind: str) -> None:
+    """For a `kind` of weights that fixes its own scales, beside activations that stay as they are."""
+    flags = {
+        "--activations": recipe.activations not in (None, "none"),
+        "--embeddings": recipe.embeddings,
+        "--static": recipe.static,
+        "--kv-cache": recipe.kv_cache,
+        "--granularity": recipe.granularity,
+        "--group-size": recipe.group_size,
+        "--asym": not recipe.symmetric,
+        "--tensor-parallel": recipe.tensor_parallel,
+        f"--method {recipe.method}": recipe.method in ("fp8", "int8"),
+    }
+    for flag, is_given in flags.items():
+        if is_given:
+            raise PtqError(f"{flag} does not apply to {kind}. Leave it out.")
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -279,6 +342,8 @@ def _layer_settings(pattern: str, value: Any) -> dict[str, Any]:
     for key in settings:
         if key not in LAYER_SETTINGS:
             raise PtqError(f"Layers cannot have their own {key}, only {', '.join(LAYER_SETTINGS)}.")
+        if len(_items(settings[key])) > 1:
+            raise PtqError(f"{pattern} can have only one value of {key}.")
     return settings
 
 
@@ -314,9 +379,17 @@ def _validated(name: str, value: Any) -> Any:
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
             raise PtqError(f"{name} must be a list of names, not {reprlib.repr(value)}.")
         return tuple(dict.fromkeys(items))
-    if name in ("target_size", "max_memory"):
+    if name in ("target_size", "fit", "max_memory", "max_shard_size"):
         parse_size(name, value)
         return value
+    if name == "weights" and value:
+        return ",".join(dict.fromkeys(_converted(name, item) for item in _items(value)))
+    if name == "name" and not (isinstance(value, str) and PLAIN_NAME.fullmatch(value)):
+        raise PtqError(f"name must be letters, digits and ._+- without `mmproj`, not {reprlib.repr(value)}.")
+    return _converted(name, value)
+
+
+def _converted(name: str, value: Any) -> Any:
     kind = click.Choice(FORMATS) if name == "format" else TYPES.get(name)
     if str(value).lower() == "nan" or not (kind or isinstance(value, str)):
         raise PtqError(f"{name} cannot be {reprlib.repr(value)}.")

@@ -38,7 +38,7 @@ def test_help_does_not_import_torch(request):
 
 def test_help_shows_the_main_options_and_leads_to_the_rest():
     short, whole = (re.findall(r"^  (-\S+)", run("quantize", flag).stdout, re.M) for flag in ("--help", "--help-all"))
-    assert len(short) <= 13
+    assert len(short) <= 15
     assert "--help-all" in short
     assert len(whole) == len(main.commands["quantize"].params)  # with --help, and without MODEL
 
@@ -182,8 +182,8 @@ def test_one_of_a_thing_is_not_plural(tmp_path, text):
 
 
 def test_a_repeated_flag_is_not_dropped(llama):
-    result = run("quantize", llama, "--weights", "q4_k_m", "--weights", "q8_0")
-    assert (result.exit_code, "--weights" in result.stderr.splitlines()[-1]) == (2, True)
+    result = run("quantize", llama, "--method", "gptq", "--method", "awq")
+    assert (result.exit_code, "--method" in result.stderr.splitlines()[-1]) == (2, True)
 
 
 def test_a_result_that_failed_is_not_offered_for_serving(llama, data):

@@ -18,7 +18,6 @@ OTHER_DEFAULTS = {
     "planning.method.CALIBRATOR": "kl",
     "planning.method.KV_CALIBRATOR": "mse",
     "planning.method.PERCENTILE": 90.0,
-    "planning.method.DAMP": 0.5,
     "planning.plan.SEQ_LEN": 16,
     "planning.method.TOKENS_PER_COLUMN": 1,
 }
@@ -84,7 +83,7 @@ def test_a_value_of_the_wrong_kind_is_named(settings):
 def test_flags_that_change_a_records_method_reopen_what_ptq_chose(llama, quick, tmp_path):
     ptq.quantize(llama, tmp_path / "first", method="gptq", **quick)
     recipe = Recipe.from_yaml(tmp_path / "first" / "ptq.json")
-    assert (recipe.weights, recipe.group_size, recipe.damp) == ("int4", 128, 0.08)
+    assert (recipe.weights, recipe.group_size, recipe.calibrator) == ("int4", 128, "mse")
     for flags in ({"method": "fp8"}, {"method": "awq"}, {"weights": "nvfp4"}):
         overridden = ptq.quantize(llama, tmp_path / "out", recipe, dry_run=True, **flags)
         fresh = ptq.quantize(llama, tmp_path / "out", dry_run=True, **{"method": "gptq"} | quick | flags)

@@ -25,6 +25,14 @@ HEAD = {"head_dim": 32}
 EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 SLIDING = HEAD | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+RECURRENT = HEAD | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "llama": {"attention_bias": True},
     "mistral": {"sliding_window": 8},
@@ -57,7 +65,7 @@ FAMILIES = {
     "bloom": {},
     "falcon": {},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    "qwen2_moe": SHARED,
     "qwen3_moe": HEAD | EXPERTS | {"num_experts": 8},
     "glm4_moe": HEAD | ROUTED | {"num_hidden_layers": 3},
     "deepseek_v3": ROUTED
@@ -69,21 +77,13 @@ FAMILIES = {
         "qk_nope_head_dim": 32,
         "v_head_dim": 32,
     },
-    "qwen3_next": HEAD
-    | EXPERTS
-    | {
-        "num_experts": 4,
-        "shared_expert_intermediate_size": 64,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    },
+    "qwen3_next": RECURRENT | SHARED,
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": HEAD | {"num_local_experts": 4, "intermediate_size_mlp": 256, "use_qk_norm": False},
     "gpt_oss": SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
+# Those above are tried with every feature, and these where their format differs.
+RELATIVES = {"ministral3": HEAD, "qwen3_5_text": RECURRENT, "qwen3_5_moe_text": RECURRENT | SHARED}
 
 
 def tiny_tokenizer():
@@ -97,7 +97,8 @@ def tiny_tokenizer():
 def tiny_model(family="llama", dtype=torch.float32, **overrides):
     """Norms and biases are random too, and channels uneven: ones and zeros would hide scaling faults."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **BASE | FAMILIES[family] | overrides))
+    config = AutoConfig.for_model(family, **BASE | (FAMILIES | RELATIVES)[family] | overrides)
+    model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(0, 0.1)

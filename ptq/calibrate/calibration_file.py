@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ptq.formats.file_names import refuse_importance_matrix
 from ptq.formats.histogram import BINS, Histogram
 from ptq.sources.source import Source
 from ptq.util.files import json_digest, write_tensors
@@ -104,6 +105,7 @@ def is_calibration_file(path: Path) -> bool:
 
 
 def read_calibration(path: str) -> Calibration:
+    refuse_importance_matrix(path)
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[METADATA_KEY])

@@ -14,6 +14,7 @@ from ptq.util.numbers import ceil_div, odd_stride
 MAX_PANEL_ROWS = 2048
 MIN_PANEL_ROWS = 256
 SAMPLE_TOKENS = 512
+HALVES_COLUMNS = 256
 
 
 def inverse_rms(x: Tensor) -> Tensor:
@@ -26,6 +27,11 @@ def token_norms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
 
 
+def some_columns(x: Tensor) -> Tensor:
+    """Evenly spaced, and at most HALVES_COLUMNS."""
+    return x[..., :: max(1, x.shape[-1] // HALVES_COLUMNS)][..., :HALVES_COLUMNS]
+
+
 @dataclass
 class InputStats:
     """What was measured of one input."""
@@ -36,10 +42,12 @@ class InputStats:
     peaks: Tensor  # each channel's largest unweighted magnitude
     # XᵀM over each half of the tokens, [2, in, out], where M is how far the outputs are from the original model's
     drift: Tensor | None
+    halves: Tensor  # [2, n, n]: H over each half of the tokens, for the `some_columns`
 
     def rescale(self, scales: Tensor) -> None:
         """Become the statistics of X / scales."""
         self.hessian = self.hessian / scales / scales[:, None]
+        self.halves = self.halves / some_columns(scales) / some_columns(scales)[:, None]
         self.sample = self.sample / scales
         self.peaks = self.peaks / scales
 
@@ -78,6 +86,8 @@ class HessianAccumulator:
             start: torch.zeros(min(self.panel_rows, columns - start), columns - start, device=device)
             for start in range(0, columns, self.panel_rows)
         }
+        side = min(columns, HALVES_COLUMNS)
+        self.halves = torch.zeros(2, side, side, device=device)
         self.samples_per_batch = ceil_div(SAMPLE_TOKENS, batches)
         self.samples = [torch.zeros(0, columns, device=device)]
         self.peaks = torch.zeros(columns, device=device)
@@ -90,6 +100,8 @@ class HessianAccumulator:
         weighted = weigh_tokens(x, token_weights, self.dtype)
         for start, panel in self.panels.items():
             _add_gemm(panel, weighted[:, start : start + self.panel_rows], weighted[:, start:])
+        for total, half in zip(self.halves, some_columns(weighted).contiguous().chunk(2), strict=False):
+            _add_gemm(total, half, half)
         self.tokens += len(x)
         if with_peaks:
             stride = odd_stride(len(x), self.samples_per_batch)
@@ -137,4 +149,6 @@ class HessianAccumulator:
         drift = self._finish_drift() if self.with_drift else None
         by_rank = all_gather((self.tokens, torch.cat(self.samples), self.peaks), self.weight.device)
         tokens, samples, peaks = zip(*by_rank, strict=True)
-        return InputStats(hessian, sum(tokens), torch.cat(samples), torch.stack(peaks).amax(0), drift)
+        return InputStats(
+            hessian, sum(tokens), torch.cat(samples), torch.stack(peaks).amax(0), drift, all_reduce(self.halves)
+        )

@@ -247,9 +247,12 @@ def backfill_expert_hessians(experts: Sequence[InputStats]) -> list[InputStats]:
     if len(experts) == 1 or total_tokens == 0 or all(stats.tokens >= wanted for stats in experts):
         return list(experts)
     average = sum(stats.hessian for stats in experts) / total_tokens
+    average_halves = sum(stats.halves for stats in experts) / total_tokens
     filled = []
     for stats in experts:
         if stats.tokens < wanted:
-            stats = replace(stats, hessian=stats.hessian + (wanted - stats.tokens) * average)
+            missing = wanted - stats.tokens
+            halves = stats.halves + missing * average_halves
+            stats = replace(stats, hessian=stats.hessian + missing * average, halves=halves)
         filled.append(stats)
     return filled

@@ -124,10 +124,15 @@ def _for_all_batches(measured: Mapping[int, Tensor], batches: Sequence[Batch]) -
     ]
 
 
-def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput]) -> Sensitivity:
-    """Raises NotDifferentiableError if the block has no deterministic, finite backward pass."""
+def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput], with_diagonals: bool = False) -> Sensitivity:
+    """Raises NotDifferentiableError if the block has no deterministic, finite backward pass.
+
+    `with_diagonals`, a layer that gets no G gets its diagonal. That tells something only where rows are mixed.
+    """
     stream = run.stream
     accumulators = output_hessian_accumulators(run, inputs)
+    others = [name for shared in inputs for name in shared.layers if with_diagonals and name not in accumulators]
+    diagonals = {name: torch.zeros_like(weight_of(run.block, name)[:, 0], dtype=torch.float32) for name in others}
     by_token: dict[SharedInput, dict[int, Tensor]] = {shared: {} for shared in inputs}
     generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(get_rank())
 
@@ -138,17 +143,21 @@ def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput]) -> Sensiti
             input_norms = token_norms(received.pop(shared.name))
             gradient_norms = {name: token_norms(gradients[name]) for name in shared.layers}
             by_token[shared][index] = torch.cat(list(gradient_norms.values()), 1).norm(dim=1, keepdim=True)
-            for name in accumulators.keys() & shared.layers:
+            for name in {*accumulators, *diagonals}.intersection(shared.layers):
                 # Rounding errs in proportion to the input. A token far above the mean is damped.
                 effect = gradient_norms[name] * input_norms
                 damping = (effect / effect.mean().clamp(min=1e-30)).clamp(min=1).rsqrt()
-                accumulators[name].add(gradients[name], input_norms * damping)
+                if name in diagonals:
+                    diagonals[name] += (input_norms * damping).square()[:, 0] @ gradients[name].float().square()
+                else:
+                    accumulators[name].add(gradients[name], input_norms * damping)
 
     for index in _batches_to_measure(stream):
         add_batch(index, stream.batches[index])
     tokens = {shared: _for_all_batches(measured, stream.batches) for shared, measured in by_token.items()}
     output_hessians = {name: accumulator.finish().hessian for name, accumulator in accumulators.items()}
     totals = [hessian.trace() for hessian in output_hessians.values()]
+    output_hessians |= {name: all_reduce(diagonal) for name, diagonal in diagonals.items()}
     totals += [torch.cat(batches).sum() for batches in tokens.values()]
     if not all_reduce(torch.stack(totals)).isfinite().all():
         raise NotDifferentiableError("its gradients are not finite")

@@ -1,6 +1,7 @@
 """Mistakes that show without torch, whose import takes seconds. The commands make these checks again."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ptq.data.dataset import open_dataset
@@ -31,6 +32,8 @@ def check_run(recipe: Recipe, output: str | None, overwrite: bool) -> None:
             raise PtqError(f"There is no file {file}.")
     has_own_weights = FORMATS[format_of(recipe)].weights
     if not has_own_weights and not recipe.layers:
-        choose_scheme(recipe, {}, Notes())
+        for rung in [replace(recipe, weights=weights) for weights in recipe.rungs] or [recipe]:
+            choose_scheme(rung, {}, Notes())
     if output:
-        check_output_folder(Path(output).expanduser(), overwrite)
+        may_go_on = len(recipe.rungs) > 1 or bool(recipe.target_kl)
+        check_output_folder(Path(output).expanduser(), overwrite or may_go_on)

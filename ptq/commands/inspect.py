@@ -1,15 +1,20 @@
-"""`ptq inspect`: what a compressed-tensors checkpoint holds, whoever wrote it, and whether it is damaged."""
+"""`ptq inspect`: what a quantized checkpoint holds, whoever wrote it, and whether it is damaged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ptq.formats.compressed_config import READABLE_METHODS, check_config, check_well_formed, find_scheme
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, layer_keys
+from ptq.formats.exl3_layer import EXL3_SUFFIXES, RINGS, decode_exl3, exl3_keys
+from ptq.formats.exl3_layer import METHOD as EXL3
 from ptq.formats.file_names import RECORD
 from ptq.formats.registry import stored_format
 from ptq.formats.scheme import Scheme
+from ptq.formats.trellis import TILE
 from ptq.model.linears import weight_of
 from ptq.model.opening import find_gguf, open_source
 from ptq.model.skeleton import Skeleton, build_skeleton
@@ -30,6 +35,13 @@ class Inspection:
     unchecked: list[str] = field(default_factory=list)
     schemes: dict[str, dict[str, int]] = field(default_factory=dict)
 
+    def count(self, scheme: Scheme | None, headers: Iterable[Tensor]) -> dict[str, int]:
+        """Adds a layer to its scheme's totals, and returns those."""
+        totals = self.schemes.setdefault(str(scheme or "another scheme"), {"layers": 0, "weights": 0, "bytes": 0})
+        totals["layers"] += 1
+        totals["bytes"] += sum(header.nbytes for header in headers)
+        return totals
+
 
 def inspect(ref: ModelRef) -> dict[str, Any]:
     if gguf_file := find_gguf(ref.model):
@@ -37,11 +49,13 @@ def inspect(ref: ModelRef) -> dict[str, Any]:
     source = open_source(ref)
     source.fetch()
     config = source.config.get("quantization_config") or {}
-    if config.get("quant_method") not in READABLE_METHODS:
+    is_exl3 = config.get("quant_method") == EXL3
+    if config.get("quant_method") not in READABLE_METHODS and not is_exl3:
         layout = stored_format(source.config) or config.get("quant_method")
         state = f"in the {layout!r} format" if layout else "not quantized"
-        raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors checkpoints and GGUF files.")
-    check_well_formed(config)
+        raise PtqError(f"{source.name} is {state}. ptq inspects compressed-tensors, EXL3 and GGUF.")
+    if not is_exl3:
+        check_well_formed(config)
     record = read_record(source.folder)
 
     damage = list(_file_damage(source, record))
@@ -50,10 +64,11 @@ def inspect(ref: ModelRef) -> dict[str, Any]:
     try:
         skeleton = build_skeleton(source)
         damage += _missing_tensors(skeleton)
-        check_config(config)
+        if not is_exl3:
+            check_config(config)
     except PtqError as error:
         unchecked.append(str(error))
-    layers = _inspect_layers(source, config, skeleton)
+    layers = _inspect_trellises(source, skeleton) if is_exl3 else _inspect_layers(source, config, skeleton)
     if record and not isinstance(record.get("files"), dict):
         damage.append(f"{RECORD} has lost its checksums.")
     return {
@@ -143,9 +158,37 @@ def _decoding_damage(source: Source, name: str, scheme: Scheme, rows: int, colum
     return []
 
 
+def _model_names(skeleton: Skeleton | None) -> dict[str, str]:
+    """Of the layers, by their weights' keys."""
+    return {key: name.removesuffix(".weight") for name, key in skeleton.keys.items()} if skeleton else {}
+
+
+def _inspect_trellises(source: Source, skeleton: Skeleton | None) -> Inspection:
+    found = Inspection()
+    model_names = _model_names(skeleton)
+    names = {name for name, _, suffix in (key.rpartition(".") for key in source.headers) if suffix in EXL3_SUFFIXES}
+    for name in progress(sorted(names), "Checking layers"):
+        keys = exl3_keys(name, source.headers)
+        stored = source.read(keys.values())
+        rings = stored.get(f"{name}.{RINGS}")
+        if skeleton and (model_name := model_names.get(f"{name}.weight")):
+            rows, columns = weight_of(skeleton.model, model_name).shape
+        else:
+            columns, rows = (
+                (TILE * size for size in rings.shape[:2]) if rings is not None and rings.dim() == 3 else (0, 0)
+            )
+        try:
+            layer = decode_exl3(name, {suffix: stored[key] for suffix, key in keys.items()}, rows, columns)
+        except PtqError as error:
+            found.damage.append(str(error))
+        else:
+            found.count(layer.scheme, stored.values())["weights"] += rows * columns
+    return found
+
+
 def _inspect_layers(source: Source, config: dict[str, Any], skeleton: Skeleton | None) -> Inspection:
     found = Inspection()
-    model_names = {key: name.removesuffix(".weight") for name, key in skeleton.keys.items()} if skeleton else {}
+    model_names = _model_names(skeleton)
     for name in progress(_quantized_layers(source), "Checking layers"):
         model_name = model_names.get(f"{name}.weight")
         keys = layer_keys(name, source.headers)
@@ -156,9 +199,7 @@ def _inspect_layers(source: Source, config: dict[str, Any], skeleton: Skeleton |
                 found.damage.append(f"{name} is stored quantized, but the config has no scheme for it.")
         except PtqError as error:
             found.unchecked.append(str(error))
-        totals = found.schemes.setdefault(str(scheme or "another scheme"), {"layers": 0, "weights": 0, "bytes": 0})
-        totals["layers"] += 1
-        totals["bytes"] += sum(source.headers[key].nbytes for key in keys.values())
+        totals = found.count(scheme, (source.headers[key] for key in keys.values()))
         if scheme is None:
             continue
         if "weight_g_idx" in keys:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ptq.formats.file_names import refuse_importance_matrix
 from ptq.util.messages import PtqError
 
 RECORDS_PREFIX = "records-sha256-"  # records from Python go by their digest
@@ -147,6 +148,7 @@ def open_dataset(given: Any) -> Dataset:
     if not label:
         raise PtqError("dataset must name a file, a folder or a Hub dataset, and is empty.")
     if Path(label).expanduser().exists():  # its name may have a comma
+        refuse_importance_matrix(label)
         return Dataset(label, label)
     if label.startswith(RECORDS_PREFIX):
         raise PtqError(f"{label} stands for records that were passed from Python. Pass them again, as dataset=.")

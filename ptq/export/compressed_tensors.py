@@ -132,7 +132,7 @@ class CompressedTensors(Exporter):
     def runtimes(self, layers: LayerPlan) -> list[Runtime]:
         elements = {scheme.weights.element.name for scheme in layers.schemes.values()}
         unknown = next((f"it has no {name} format" for name in PTQ_ONLY_ELEMENTS if name in elements), None)
-        vllm = vllm_runtime(self.skeleton, layers, unknown)
+        vllm = vllm_runtime(self.skeleton, layers, unknown, self.recipe.context)
         stock = transformers_runtime(self.skeleton, layers, unknown)
         own = Runtime("ptq", "ptq.load", "runs it packed")
         if self.skeleton.is_language_model:

@@ -10,26 +10,30 @@ from typing import Any, NamedTuple
 import torch
 
 from ptq.export.redaction import redact_files
+from ptq.export.regrouping import HEADER_ENTRY_BYTES, regroup_shards
+from ptq.export.serving import Overhead, server_overhead
 from ptq.export.shards import SolvedModel
 from ptq.formats.compressed_config import is_refusal
 from ptq.formats.file_names import MODEL_CARD, is_terms
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Element, Scheme, Schemes
-from ptq.layers.layer_plan import LayerPlan, Readers, fused_sets, plan_layers, with_embeddings
+from ptq.layers.layer_plan import LayerPlan, Readers, fused_sets, names_head, plan_layers, with_embeddings
 from ptq.layers.scheme_choice import GROUP_SIZES
+from ptq.model.architecture import position_limit
 from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.recipe import Recipe, format_of
 from ptq.sources.folder import FolderSource
 from ptq.sources.source import Source
 from ptq.util.devices import dtype_name
 from ptq.util.messages import Notes, PtqError
+from ptq.util.numbers import parse_size
 
 FOLDER = "FOLDER"  # in a command, it stands for the result's folder
 TRY_IT = "Try it"
 SERVE_IT = "Serve it"
 SAMPLE_PROMPT = "Once upon a time"
-HEADER_ENTRY_BYTES = 120  # at most, for a tensor's entry in its shard, besides its name
+USUAL_CONTEXT = 8192
 EXTRA_TENSORS = 3  # at most, that quantizing adds to a layer, and to a block
 OUTDATED_CONFIG_KEYS = ("torch_dtype", "transformers_weights", "quantization_config")
 
@@ -69,12 +73,23 @@ class Exporter(ABC):
     is_rehearsed = False  # whether the plan first exports a small stand-in, as another program has the last word
     checks_its_files = False  # whether `write` runs them in their runtime
     takes_dtype = False  # whether --dtype is that of its files too
+    takes_shard_size = True
+    reads_kept_matrices_itself = False  # from the source, so that the work shards need no copy of them
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
     def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
         self.skeleton = skeleton
         self.recipe = recipe
+        limit = position_limit(skeleton.model)
+        if recipe.context and limit and recipe.context > limit:
+            raise PtqError(f"This model reads at most {limit:,} tokens. Lower --context.")
+        self.context = recipe.context or min(USUAL_CONTEXT, limit or USUAL_CONTEXT)
         self.name = format_of(recipe)
+        self.shard_limit = parse_size("max_shard_size", recipe.max_shard_size) if recipe.max_shard_size else None
+        if self.shard_limit and not self.takes_shard_size:
+            raise PtqError(f"--max-shard-size does not apply to --format {self.name}. Leave it out.")
+        if self.shard_limit:
+            self.publishes_shards = False
 
     @classmethod
     def for_checkpoint(cls, skeleton: Skeleton, recipe: Recipe, schemes: Schemes) -> "Exporter":
@@ -87,6 +102,11 @@ class Exporter(ABC):
         return stored
 
     # Asked by the plan, before any weight is read.
+
+    @staticmethod
+    def unties_head(skeleton: Skeleton, recipe: Recipe) -> bool:
+        """Whether a head that is tied to the embeddings is stored apart from them."""
+        return bool(recipe.embeddings) and names_head(skeleton, recipe)
 
     def plan_layers(self, notes: Notes) -> LayerPlan:
         layers = plan_layers(self.skeleton, self.recipe, self.fused_layers, notes)
@@ -138,9 +158,13 @@ class Exporter(ABC):
         return fused_sets(self.skeleton, names, self.fused_layers)
 
     def target_options(self, default: Scheme, columns: int) -> list[Scheme]:
-        """What a target chooses among for a layer of this input size, smallest first."""
+        """What a target or an open mix chooses among for a layer of this input size, smallest first."""
         grids = [replace(default.weights, element=ELEMENTS[f"int{bits}"]) for bits in self.bit_widths]
         return [replace(default, weights=grid) for grid in grids]
+
+    def reserved_bytes(self) -> int:
+        """Of an open mix's size, what the format would spend on tensors that the solver does not round."""
+        return 0
 
     @abstractmethod
     def layer_bits(self, scheme: Scheme, shape: tuple[int, int]) -> int:
@@ -164,6 +188,9 @@ class Exporter(ABC):
     @abstractmethod
     def runtimes(self, layers: LayerPlan) -> list[Runtime]: ...
 
+    def serving_overhead(self, context: int) -> Overhead:
+        return server_overhead(self.skeleton, context, has_fp8_cache=bool(self.recipe.kv_cache))
+
     def split_obstacles(self, layers: LayerPlan) -> dict[int, str | None]:
         """For some numbers of GPUs, why they cannot share the result. Empty if no runtime of the format splits one."""
         return {}
@@ -173,7 +200,12 @@ class Exporter(ABC):
     def export(self, solved: SolvedModel) -> None:
         """Make the format's files in `solved.folder`, fit to publish. An interrupted run calls this again."""
         self.write(solved)
+        if self.shard_limit and not self.model_file:
+            regroup_shards(solved.folder, self.shard_limit)
         redact_files(solved.folder)
+
+    def point_to(self, folder: Path, model_file: str) -> None:  # noqa: B027
+        """Of several model files side by side, make this the one that the folder's other files name."""
 
     @abstractmethod
     def write(self, solved: SolvedModel) -> None:

@@ -126,7 +126,7 @@ class Gptq(Repacker):
         obstacle = self._obstacle(grid)
         if grid.group_size not in MARLIN_GROUP_SIZES:
             obstacle = "it takes this layout in groups of 32, 64 or 128, or whole channels"
-        return [vllm_runtime(self.skeleton, layers, obstacle)]
+        return [vllm_runtime(self.skeleton, layers, obstacle, self.recipe.context)]
 
     def split_obstacles(self, layers: LayerPlan) -> dict[int, str | None]:
         return split_obstacles(self.skeleton, layers, self.recipe.tensor_parallel)

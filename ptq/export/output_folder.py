@@ -18,7 +18,7 @@ from ptq.export.replacing import (
     check_spares_source,
     own_files,
 )
-from ptq.formats.file_names import REPORT_FILES
+from ptq.formats.file_names import RECORD, REPORT_FILES, unsplit_name
 from ptq.formats.registry import is_entry_file, is_whole_model
 from ptq.util.files import WORK_FOLDER, escapes_folder, read_json, visible_files, write_json
 from ptq.util.messages import PtqError, note
@@ -81,6 +81,10 @@ def check_output(folder: Path, source: "Source", model_file: str | None, overwri
     if not _unfinished_move(folder / WORK_FOLDER):
         check_keeps_mixes(folder, source, model_file)
         check_names_are_free(folder, filter(None, [model_file, *REPORT_FILES, *source.assets().copied]))
+    check_room(folder, bytes_to_write)
+
+
+def check_room(folder: Path, bytes_to_write: int) -> None:
     already_written = sum(path.stat().st_size for path in (folder / WORK_FOLDER).glob(SHARD_PATTERN))
     needed = bytes_to_write - already_written
     free = shutil.disk_usage(_nearest_existing(folder)).free
@@ -112,7 +116,8 @@ def _publish(work: Path, folder: Path, with_shards: bool, overwrite: bool) -> No
     check_output_folder(folder, overwrite)  # again, as hours may have passed
     check_names_are_free(folder, new)
     own = own_files(folder)
-    old = [name for name in own if name in new or not is_whole_model(name)]
+    replaced = set(map(unsplit_name, new))
+    old = [name for name in own if unsplit_name(name) in replaced or not is_whole_model(name)]
     old.sort(key=lambda name: not is_entry_file(name))
     write_json(work / PUBLISHING, Move(new, old)._asdict())
     _remove(folder, old)
@@ -120,7 +125,8 @@ def _publish(work: Path, folder: Path, with_shards: bool, overwrite: bool) -> No
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (work / name).replace(folder / name)
     clear_work(work, keep=())
-    if others := [name for name in visible_files(folder) if name not in (*new, *own)]:
+    results = tuple(f"{path.parent.name}/" for path in folder.glob(f"*/{RECORD}"))
+    if others := [name for name in visible_files(folder) if name not in (*new, *own) and not name.startswith(results)]:
         note(f"{folder} also holds files that ptq did not write, which an upload would publish: {examples(others)}.")
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ptq.export.exporter import Exporter, MisfitError, config_to_write, copy_assets
-from ptq.export.shards import SolvedModel
+from ptq.export.regrouping import INDEX, shard_name
+from ptq.export.shards import Part, SolvedModel
 from ptq.formats.grid import QuantizedLayer, QuantizedTensor, expand_to_groups
 from ptq.formats.packing import to_fields
 from ptq.formats.registry import stored_format
@@ -72,6 +73,23 @@ def alternatives(values: Iterable[int]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def write_shards(
+    folder: Path, parts: Sequence[Any], tensors_of: Callable[[Any], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """A file for each part, and their index. Returns the tensors' headers."""
+    weight_map: dict[str, str] = {}
+    headers: dict[str, Tensor] = {}
+    for number, part in enumerate(progress(parts, "Repacking"), 1):
+        tensors = tensors_of(part)
+        file = shard_name(number, len(parts))
+        write_tensors(folder / file, tensors)
+        weight_map |= dict.fromkeys(tensors, file)
+        headers |= {key: tensor.to("meta") for key, tensor in tensors.items()}
+    metadata = {"total_size": sum(header.nbytes for header in headers.values())}
+    write_json(folder / INDEX, {"metadata": metadata, "weight_map": weight_map})
+    return headers
+
+
 def write_checkpoint(
     solved: SolvedModel,
     folder: Path,
@@ -85,22 +103,16 @@ def write_checkpoint(
     `more_layers` are encoded too, and `rearrange` may change each file's tensors.
     """
     skeleton = solved.skeleton
-    weight_map: dict[str, str] = {}
-    total_size = 0
+
+    def tensors_of(part: Part) -> dict[str, Tensor]:
+        tensors = solved.tensors.read(part.other_keys)
+        for name in part.layers:
+            tensors |= {f"{skeleton.stored_name(name)}.{suffix}": value for suffix, value in encode(name).items()}
+        return rearrange(tensors)
+
     parts = solved.parts()
     parts[-1].layers.extend(more_layers)
-    for number, (layers, other_keys) in enumerate(progress(parts, "Repacking"), 1):
-        tensors = solved.tensors.read(other_keys)
-        for name in layers:
-            tensors |= {f"{skeleton.stored_name(name)}.{suffix}": value for suffix, value in encode(name).items()}
-        tensors = rearrange(tensors)
-        file = f"model.{number:05}-of-{len(parts):05}.safetensors"  # the dot sets it apart from a work shard
-        write_tensors(folder / file, tensors)
-        weight_map |= dict.fromkeys(tensors, file)
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
-    write_json(
-        folder / "model.safetensors.index.json", {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    )
+    write_shards(folder, parts, tensors_of)
     copy_assets(skeleton.source, folder)
     write_json(folder / "config.json", config_to_write(skeleton) | config)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptq.formats.file_names import CHECKPOINT_FILE, RECORD, REPORT_FILES, is_read_by_runtimes
+from ptq.formats.file_names import CHECKPOINT_FILE, RECORD, REPORT_FILES, is_read_by_runtimes, unsplit_name
 from ptq.formats.registry import is_entry_file, is_whole_model
 from ptq.util.files import checksum, escapes_folder, object_at, read_json, visible_files
 from ptq.util.messages import PtqError
@@ -43,7 +43,11 @@ def _is_in(folder: Path, name: str) -> bool:
 
 def other_mixes(folder: Path, model_file: str | None) -> list[str]:
     """Each GGUF file is a result of its own, which only a new one of the same name replaces."""
-    return [name for name in own_files(folder) if is_whole_model(name) and name != model_file]
+    return [
+        name
+        for name in own_files(folder)
+        if is_whole_model(name) and unsplit_name(name) != unsplit_name(model_file or "")
+    ]
 
 
 def _is_weights(name: str) -> bool:
@@ -84,8 +88,12 @@ def check_names_are_free(folder: Path, names: Iterable[str]) -> None:
     _refuse_foreign(folder, (name for name in taken if name not in own))
 
 
+def is_record_of(record: dict[str, Any], source: "Source") -> bool:
+    return public_path(str(record.get("model"))) == public_path(source.name)
+
+
 def check_keeps_mixes(folder: Path, source: "Source", model_file: str | None) -> None:
-    is_same_model = public_path(str(_record_in(folder).get("model"))) == public_path(source.name)
+    is_same_model = is_record_of(_record_in(folder), source)
     if (others := other_mixes(folder, model_file)) and not (model_file and is_same_model):
         raise PtqError(f"{folder} holds {examples(others)}, which is no mix of this result's. {OTHER_FOLDER}")
 

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from ptq.formats.compressed_config import EMBEDDING_CLASS, encode_config
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, encode_layer, gpt_oss_codes_key, layer_keys
+from ptq.formats.exl3_layer import RINGS, decode_exl3, encode_exl3, exl3_keys
 from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
-from ptq.formats.grid import QuantizedLayer
+from ptq.formats.grid import QuantizedLayer, in_own_order
 from ptq.formats.scheme import Scheme, Schemes
+from ptq.formats.trellis import TrellisTensor
 from ptq.formats.w4a8 import served_weight
 from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.linears import expert_owners, is_matrix, shape_of
@@ -88,6 +90,8 @@ def index_shards(folder: Path, skeleton: Skeleton) -> tuple[dict[str, Path], dic
 def _encode(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
     if layer.scheme.weights.element.is_gguf:
         return {BLOCKS_SUFFIX: pack_blocks(layer.weight)}
+    if isinstance(layer.weight, TrellisTensor):
+        return encode_exl3(layer.weight)
     return encode_layer(layer, dtype)
 
 
@@ -103,6 +107,10 @@ def _encode_layers(skeleton: Skeleton, prefix: str, layers: Mapping[str, Quantiz
     return tensors
 
 
+def _copies(source: Source, keys: Iterable[str], with_matrices: bool) -> dict[str, Tensor]:
+    return source.read(key for key in keys if with_matrices or source.headers[key].dim() < 2)
+
+
 def block_shard(
     skeleton: Skeleton,
     index: int,
@@ -110,6 +118,7 @@ def block_shard(
     layers: Mapping[str, QuantizedLayer],
     changed_modules: Collection[str],
     kv_scales: Mapping[str, Tensor],
+    with_kept_matrices: bool,
 ) -> dict[str, Tensor]:
     """On the CPU. Only `changed_modules` are taken from `block`; the rest is copied from the source bit for bit."""
     prefix = skeleton.prefix(index)
@@ -128,7 +137,7 @@ def block_shard(
         leaf = next(leaf for leaf in (*LATENT_SCALES, *KV_SCALES) if name.endswith(leaf))
         attention = name.removesuffix(f".{leaf}")
         tensors[f"{parents[attention]}.{leaf}"] = scale.to(skeleton.stored_dtype).reshape(1)
-    tensors |= source.read(key for key in skeleton.keys_under(prefix) if key not in replaced)
+    tensors |= _copies(source, [key for key in skeleton.keys_under(prefix) if key not in replaced], with_kept_matrices)
     # A non-blocking copy from a GPU goes to pinned memory, which is many times faster.
     copies = {key: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for key, tensor in tensors.items()}
     synchronize(next(block.parameters()).device)
@@ -137,8 +146,12 @@ def block_shard(
 
 def read_layer(shard: Mapping[str, Tensor], stored_name: str, scheme: Scheme, like: Tensor) -> QuantizedLayer:
     """Of a scheme that is not GGUF's. `like` gives the shape and the device."""
-    tensors = {suffix: shard[key].to(like.device, copy=True) for suffix, key in layer_keys(stored_name, shard).items()}
+    is_trellis = scheme.weights.element.is_trellis
+    keys = (exl3_keys if is_trellis else layer_keys)(stored_name, shard)
+    tensors = {suffix: shard[key].to(like.device, copy=True) for suffix, key in keys.items()}
     rows, columns = like.shape
+    if is_trellis:
+        return decode_exl3(stored_name, tensors, rows, columns)
     return decode_layer(stored_name, tensors, scheme, rows, columns)
 
 
@@ -152,8 +165,9 @@ def restore_weights(
         key = skeleton.keys.get(name, "")
         stored_name = key.removesuffix(".weight")
         if layer in schemes and (blocks := shard.get(f"{stored_name}.{BLOCKS_SUFFIX}")) is not None:
-            value.copy_(dequantize_blocks(blocks.to(value.device), gguf_type_of(schemes[layer])))
-        elif layer in schemes and f"{stored_name}.weight_scale" in shard:
+            stored = dequantize_blocks(blocks.to(value.device), gguf_type_of(schemes[layer]))
+            value.copy_(in_own_order(stored, schemes[layer]))
+        elif layer in schemes and any(f"{stored_name}.{suffix}" in shard for suffix in ("weight_scale", RINGS)):
             layers[layer] = read_layer(shard, stored_name, schemes[layer], value)
             value.copy_(served_weight(layers[layer]))
         elif key in shard:
@@ -175,11 +189,15 @@ def duplicate_tied_keys(skeleton: Skeleton) -> list[str]:
     return [pair[0] for pair in stored_twice(skeleton) if torch.equal(*skeleton.source.read(pair).values())]
 
 
-def outside_shard(skeleton: Skeleton, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
+def outside_shard(
+    skeleton: Skeleton, layers: Mapping[str, QuantizedLayer], with_kept_matrices: bool
+) -> dict[str, Tensor]:
     """The last shard: `layers`, and all else that is in no block, whether or not the model uses it."""
     left_out = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *duplicate_tied_keys(skeleton)}
     left_out |= {skeleton.weight_key(name) for name in layers}
-    tensors = skeleton.source.read(key for key in skeleton.source.headers if key not in left_out)
+    tensors = _copies(
+        skeleton.source, [key for key in skeleton.source.headers if key not in left_out], with_kept_matrices
+    )
     return tensors | {key: tensor.cpu() for key, tensor in _encode_layers(skeleton, "", layers).items()}
 
 

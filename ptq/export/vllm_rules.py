@@ -182,12 +182,12 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
     return [f"vLLM {condition}." for condition, holds in applies.items() if holds]
 
 
-def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None) -> Runtime:
+def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None, context: int | None) -> Runtime:
     """`obstacle` is one that the format knows of."""
     experts = expert_owners(skeleton)
     cases = dict.fromkeys((scheme, name in experts) for name, scheme in layers.schemes.items())
     conditions = list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
-    command = ["vllm", "serve", FOLDER]
+    command = ["vllm", "serve", FOLDER, *(["--max-model-len", str(context)] if context else [])]
     if layers.has_kv_scales:
         command += ["--kv-cache-dtype", "fp8"]
     has_triton_kernel = any(not scheme.activations for scheme in _expert_schemes(skeleton, layers.schemes))

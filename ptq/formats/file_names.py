@@ -4,15 +4,22 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 
+from ptq.util.messages import PtqError
+
 # ptq writes these beside every format's own.
 MODEL_CARD = "README.md"
 RECORD = "ptq.json"
 REPORT = "report.html"
+LADDER_PLOT = "ladder.svg"
 REPORT_FILES = (MODEL_CARD, RECORD, REPORT)
 
 BASE_PREFIX = "base-"  # of the card and the licence of an adapter's base
 
 CHECKPOINT_FILE = re.compile(r"(pytorch_)?model([-.]\d+-of-\d+)?\.(safetensors|bin|onnx)(\.index\.json|\.data)?")
+GGUF_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+IMPORTANCE_MATRIX = re.compile(r".*imatrix.*\.(gguf|dat)|.*\.imatrix", re.IGNORECASE)
+NO_NEED_OF_IMATRIX = "an importance matrix, which ptq measures itself. Pass the model, and any text as --dataset"
+TOWER_FILE = "mmproj-F16.gguf"
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
@@ -26,6 +33,23 @@ SETTINGS_FILES = (
 CARDS = re.compile(r"((original|base)-)*readme\.md", re.IGNORECASE)
 LICENCES = re.compile(r"([\w.-]*[-_])?(licen[cs]e|notice|copying|use[-_]policy)([-_.][\w.-]*)?", re.IGNORECASE)
 DOCUMENT_SUFFIXES = ("", ".md", ".txt", ".rst", ".pdf")
+
+
+def refuse_importance_matrix(path: str | PurePath) -> None:
+    """By its name, where no GGUF file would do. Models that were made with one say so in theirs, beside a type."""
+    name = PurePath(path).name
+    if IMPORTANCE_MATRIX.fullmatch(name) and not re.search(r"Q\d", name, re.IGNORECASE):
+        raise PtqError(f"{path} is {NO_NEED_OF_IMATRIX}.")
+
+
+def split_names(name: str, count: int) -> list[str]:
+    """Of a GGUF file's parts."""
+    stem = name.removesuffix(".gguf")
+    return [name] if count == 1 else [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def unsplit_name(name: str) -> str:
+    return GGUF_PART.sub("", name)
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:

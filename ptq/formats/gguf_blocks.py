@@ -1,7 +1,7 @@
 """The bytes of GGUF's blocks, in both directions.
 
 A block holds codes, scales and offsets, and a weight is level(code) * scale - offset. Each of those numbers is cut
-into runs of bits, and each run has its own stretch of the block.
+into runs of bits, and each run has its own stretch of the block. The codebook types are in iq_blocks.py.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ptq.formats.gguf_types import GGUF_TYPES, GgufType
-from ptq.formats.grid import QuantizedTensor, offsets_of
+from ptq.formats.grid import QuantizedTensor, code_dtype, offsets_of
+from ptq.formats.iq_blocks import dequantize_iq_blocks, pack_iq_blocks, scale_iq_blocks
 
 
 class Field(NamedTuple):
@@ -142,6 +143,10 @@ def _decode_scales(numbers: Numbers, kind: GgufType) -> tuple[Tensor, Tensor | N
 def pack_blocks(weight: QuantizedTensor) -> Tensor:
     """uint8 [rows, bytes of a row]"""
     kind = GGUF_TYPES[weight.grid.element.name]
+    if weight.grid.element.has_codebook:
+        return pack_iq_blocks(weight, kind)
+    if weight.grid.element.is_half:
+        return weight.codes.view(torch.uint8)
     numbers = _encode_scales(weight, kind) | {"q": _encode_codes(weight.codes.reshape(-1, kind.block_size), kind)}
     blocks = torch.cat([_pack_field(numbers[field.numbers], field) for field in LAYOUTS[kind.name]], 1)
     return blocks.view(len(weight.codes), -1)
@@ -161,6 +166,10 @@ def _unpack_numbers(rows: Tensor, kind: GgufType) -> Numbers:
 
 def dequantize_blocks(rows: Tensor, kind: GgufType) -> Tensor:
     """float32 [rows, columns], exactly as llama.cpp has them."""
+    if kind.grid.element.has_codebook:
+        return dequantize_iq_blocks(rows, kind)
+    if kind.grid.element.is_half:
+        return rows.view(code_dtype(kind.grid.element)).float()
     numbers = _unpack_numbers(rows, kind)
     scales, offsets = _decode_scales(numbers, kind)
     values = _decode_levels(numbers["q"], kind).unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
@@ -171,6 +180,8 @@ def dequantize_blocks(rows: Tensor, kind: GgufType) -> Tensor:
 
 def scale_blocks(rows: Tensor, kind: GgufType, factors: Tensor) -> Tensor:
     """A copy with each block's weights multiplied by one of `factors` [blocks, 1], as nearly as float16 allows."""
+    if kind.grid.element.has_codebook:
+        return scale_iq_blocks(rows, kind, factors)
     layout = LAYOUTS[kind.name]
     blocks = rows.reshape(-1, kind.block_bytes).clone()
     for field, stored in zip(layout, blocks.split(_field_sizes(kind), 1), strict=True):

@@ -1,5 +1,6 @@
 """GGUF's block types, as grids that the solver can round to. No torch here: the command line reads these."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Multiples(NamedTuple):
 
     groups: int
     highest: int  # in magnitude
+    odd_over: int = 0  # if the multiples are odd numbers, and the unit is divided by this
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,28 @@ def _type(
     return GgufType(grid, SUPER_BLOCK, block_bytes, Multiples(SUPER_BLOCK // group_size, highest_multiple))
 
 
+def _codebook_type(name: str, group_size: int, block_bytes: int, highest_multiple: int, over: int) -> GgufType:
+    bits = int(name[2])
+    element = Element(name, bits, -127, 127, group_size=group_size, scale_format="gguf", has_codebook=True)
+    multiples = Multiples(SUPER_BLOCK // group_size, highest_multiple, over)
+    return GgufType(Grid(element, "group", group_size), SUPER_BLOCK, block_bytes, multiples)
+
+
+def _half_type(name: str, exponent_bits: int) -> GgufType:
+    element = Element(name, 16, -math.inf, math.inf, exponent_bits, scale_format="gguf")
+    return GgufType(Grid(element, "channel"), 1, 2, None)
+
+
 GGUF_TYPES = {
     kind.name: kind
     for kind in (
+        _codebook_type("iq1_s", group_size=32, block_bytes=50, highest_multiple=15, over=8),
+        _codebook_type("iq1_m", group_size=16, block_bytes=56, highest_multiple=15, over=8),
+        _codebook_type("iq2_xxs", group_size=32, block_bytes=66, highest_multiple=31, over=8),
+        _codebook_type("iq2_xs", group_size=16, block_bytes=74, highest_multiple=31, over=8),
+        _codebook_type("iq2_s", group_size=16, block_bytes=82, highest_multiple=31, over=8),
+        _codebook_type("iq3_xxs", group_size=32, block_bytes=98, highest_multiple=31, over=4),
+        _codebook_type("iq3_s", group_size=32, block_bytes=110, highest_multiple=31, over=1),
         _type("q2_k", bits=2, group_size=16, block_bytes=84, offsets=True, highest_multiple=15),
         _type("q3_k", bits=3, group_size=16, block_bytes=110, offsets=False, highest_multiple=31),
         _type("iq4_xs", bits=4, group_size=32, block_bytes=136, offsets=False, highest_multiple=31),
@@ -63,12 +84,15 @@ GGUF_TYPES = {
         _type("q5_1", bits=5, group_size=32, block_bytes=24, offsets=True),
         _type("q6_k", bits=6, group_size=16, block_bytes=210, offsets=False, highest_multiple=127),
         _type("q8_0", bits=8, group_size=32, block_bytes=34, offsets=False),
+        _half_type("bf16", exponent_bits=8),
+        _half_type("f16", exponent_bits=5),
     )
 }
-# What llama-quantize makes whole files of. A mix is named for the type that most of its tensors have.
+# What llama-quantize makes whole files of.
 GGUF_MIXES = (
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m"),
     *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
-    *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "q8_0"),
+    *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "q8_0", "bf16", "f16"),
 )
 GGUF_NAMES = tuple(dict.fromkeys([*GGUF_MIXES, *GGUF_TYPES]))
 

@@ -76,6 +76,8 @@ def code_dtype(element: Element) -> torch.dtype:
     """What holds a code in memory. E4M3 has every value of the smaller floats."""
     if not element.is_float:
         return torch.int8
+    if element.is_half:
+        return torch.float16 if element.exponent_bits == 5 else torch.bfloat16
     if element.exponent_bits == 5:
         return torch.float8_e5m2
     return torch.float8_e4m3fn
@@ -219,8 +221,13 @@ class QuantizedTensor:
     scale_units: Tensor | None = None  # see QParams
     offset_units: Tensor | None = None
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    @property
+    def shape(self) -> tuple[int, int]:
         rows, columns = self.codes.shape
+        return rows, columns
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        rows, columns = self.shape
         qparams = QParams(self.scales, self.zeros)
         qparams = qparams.map(lambda table: expand_to_values(table.to(dtype), self.grid, rows, columns))
         return dequantize(self.codes.to(dtype), qparams.scales, qparams.zeros)
@@ -242,3 +249,8 @@ def quantize_matrix(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | 
     expanded = QParams(scales, zeros).map(lambda table: expand_to_values(table, grid, rows, columns))
     codes = quantize(matrix, expanded.scales, expanded.zeros, grid.element)
     return QuantizedTensor(grid, codes.to(code_dtype(grid.element)), scales, zeros)
+
+
+def in_own_order(weight: Tensor, scheme: Scheme) -> Tensor:
+    """From the order in which its columns are stored."""
+    return weight[:, torch.tensor(scheme.column_order).argsort()] if scheme.column_order else weight

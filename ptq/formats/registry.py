@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ptq.formats.gguf_types import GGUF_NAMES
+from ptq.formats.scheme import TRELLISES
 
 
 class Format(NamedTuple):
@@ -14,12 +15,16 @@ class Format(NamedTuple):
     weights: tuple[str, ...] = ()  # the values of --weights that it alone holds
     settings: tuple[str, ...] = ()  # that it alone takes
     config_key: str = ""  # that marks its checkpoints, if their quant_method is not its name
+    bits_prefix: str = "int"  # of the weights that --bits stands for
 
 
 DEFAULT_FORMAT = "compressed-tensors"
 FORMATS = {
     DEFAULT_FORMAT: Format("ptq.export.compressed_tensors:CompressedTensors"),
-    "gguf": Format("ptq.export.gguf.gguf_exporter:Gguf", "*.gguf", weights=GGUF_NAMES, settings=("gguf_template",)),
+    "gguf": Format(
+        "ptq.export.gguf.gguf_exporter:Gguf", "*.gguf", weights=GGUF_NAMES, settings=("gguf_template", "llama_cpp")
+    ),
+    "exl3": Format("ptq.export.exl3:Exl3", weights=tuple(TRELLISES), bits_prefix="trellis"),
     "gptq": Format("ptq.export.gptq_awq:Gptq"),
     "awq": Format("ptq.export.gptq_awq:Awq"),
     "mlx": Format("ptq.export.mlx:Mlx", config_key="quantization"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ptq.util.numbers import ceil_div
 
@@ -21,6 +21,7 @@ class Element:
     group_size: int | None = None  # if the format fixes it
     scale_format: str = "plain"  # which ScaleCodec stores its scales
     levels: tuple[int, ...] = ()  # if only these integers are codes
+    has_codebook: bool = False  # whether neighbouring codes must make up one of its vectors
 
     @property
     def is_float(self) -> bool:
@@ -35,8 +36,16 @@ class Element:
         return self.is_float and self.bits == 4
 
     @property
+    def is_half(self) -> bool:
+        return self.bits == 16
+
+    @property
     def is_gguf(self) -> bool:
         return self.scale_format == "gguf"
+
+    @property
+    def is_trellis(self) -> bool:
+        return self.scale_format == "trellis"
 
     @property
     def is_ternary_or_binary(self) -> bool:
@@ -103,7 +112,15 @@ class Grid:
         return ceil_div(rows, self.rows_per_scale(rows)), ceil_div(columns, self.columns_per_scale(columns))
 
 
+def trellis_grid(rate: float) -> Grid:
+    """Its codes mean nothing one by one: see formats/trellis.py. Other tools write half rates too."""
+    element = Element(f"trellis{rate:g}", math.ceil(rate), -math.inf, math.inf, scale_format="trellis")
+    return Grid(element, "tensor")
+
+
 KV_CACHE_GRID = Grid(FP8, "tensor")
+TRELLIS_BIT_WIDTHS = range(1, 9)
+TRELLISES = {grid.element.name: grid for grid in map(trellis_grid, TRELLIS_BIT_WIDTHS)}
 
 
 @dataclass(frozen=True)
@@ -113,6 +130,7 @@ class Scheme:
     weights: Grid
     activations: Grid | None = None
     static: bool = False  # the activations' scale is calibrated and stored; for NVFP4, only the global one
+    column_order: tuple[int, ...] = field(default=(), repr=False)  # in which they are stored and grouped, if not theirs
 
     @property
     def is_w4a8_fp8(self) -> bool:
@@ -143,6 +161,8 @@ def _describe_zero_points(grid: Grid) -> str:
 def _describe_weights(grid: Grid) -> str:
     if grid.element.is_gguf:
         return f"{grid.element.name.upper()} weights"
+    if grid.element.is_trellis:
+        return f"{grid.element.name.removeprefix('trellis')}-bit trellis weights"
     if grid.granularity == "group":
         extent = f"in groups of {grid.group_size}"
     elif grid.granularity == "block":

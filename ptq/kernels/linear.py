@@ -60,8 +60,8 @@ class QuantizedLinear(nn.Module):
         self.scheme = layers[0].scheme
         self.bias = bias
         self.dtype = dtype
-        self.out_features = sum(len(layer.weight.codes) for layer in layers)
-        self.in_features = layers[0].weight.codes.shape[1]
+        self.out_features = sum(layer.weight.shape[0] for layer in layers)
+        self.in_features = layers[0].weight.shape[1]
         # The tensors are held as integers, which Module.to(dtype) leaves alone.
         self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
@@ -111,6 +111,11 @@ class ReferenceLinear(QuantizedLinear):
 
     def layer(self) -> QuantizedLayer:
         return decode_layer("", self._tensors(), self.scheme, self.out_features, self.in_features)
+
+    def launch_key(self) -> object:
+        """Equal for layers that one launch can serve."""
+        input_qparams = tuple(buffer.item() for name, buffer in self.named_buffers() if name.startswith("raw_input"))
+        return self.scheme, self.in_features, self.bias is None, input_qparams
 
     def dequantize(self, dtype: torch.dtype, expert: int = 0) -> Tensor:
         return served_weight(self.layer(), dtype)

@@ -81,9 +81,11 @@ class LayerPlan:
     pattern_schemes: dict[str, Scheme] = field(default_factory=dict)  # for each pattern of the recipe's `layers`
     unclaimed: Sequence[str] = ()  # the layers that no pattern matches, whose bit width a target may choose
     mix: str | None = None  # the format's name for this choice of schemes, if it has one
+    is_open: bool = False  # whether that name allows any schemes that are no larger together
 
     def with_schemes(self, schemes: dict[str, Scheme]) -> "LayerPlan":
-        return replace(self, schemes=self.schemes | schemes)
+        ordered = {name: replace(each, column_order=self.schemes[name].column_order) for name, each in schemes.items()}
+        return replace(self, schemes=self.schemes | ordered)
 
 
 def _matching(skeleton: Skeleton, pattern: str, names: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """One Cholesky factorization and no inverse: H = U D Uᵀ with U unit upper triangular, in the order of rounding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,7 @@ class Factors:
         Returns it with each column divided by its diagonal entry, and that diagonal as [batch, 1, in].
         """
         damped = hessian / self.mean_diagonal.clamp(min=1e-30)[:, None, None]
-        damped.diagonal(dim1=1, dim2=2).add_(hessian.new_tensor(self.damping).clamp(max=1)[:, None])
+        damped.diagonal(dim1=1, dim2=2).add_(hessian.new_tensor(self.damping).nan_to_num(posinf=1)[:, None])
         diagonal = damped.diagonal(dim1=1, dim2=2)[:, None].clone()
         return damped.div_(diagonal), diagonal
 
@@ -42,14 +43,20 @@ def gather_columns(matrix: Tensor, order: Tensor) -> Tensor:
     return matrix.gather(-1, order[:, None].expand(-1, matrix.shape[1], -1))
 
 
+def group_order(hessian: Tensor, group_size: int) -> Tensor:
+    """The groups of columns, by the largest input of each."""
+    peaks = hessian.diagonal(dim1=1, dim2=2).unflatten(1, (-1, group_size)).amax(-1)
+    return peaks.argsort(descending=True, stable=True)
+
+
 def activation_order(hessian: Tensor, group_size: int | None = None) -> Tensor:
     """GPTQ's act-order: the columns with the largest inputs first. With a group size, each group stays together."""
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     if group_size is None:
         return diagonal.argsort(descending=True, stable=True)
-    sorted_groups, order_within = diagonal.unflatten(1, (-1, group_size)).sort(descending=True, stable=True)
-    group_order = sorted_groups[..., 0].argsort(descending=True, stable=True)[..., None]
-    return (order_within.take_along_dim(group_order, 1) + group_size * group_order).flatten(1)
+    order_within = diagonal.unflatten(1, (-1, group_size)).argsort(descending=True, stable=True)
+    groups = group_order(hessian, group_size)[..., None]
+    return (order_within.take_along_dim(groups, 1) + group_size * groups).flatten(1)
 
 
 def _next_damping(damping: float) -> float:
@@ -58,7 +65,7 @@ def _next_damping(damping: float) -> float:
     return max(10 * damping, 0.01)
 
 
-def factorize(hessian: Tensor, order: Tensor, damp: float) -> Factors:
+def factorize(hessian: Tensor, order: Tensor, damp: float | Sequence[float]) -> Factors:
     """Raises the damping of any Hessian that is singular, and gives up on one that is empty."""
     mean_diagonal = hessian.diagonal(dim1=1, dim2=2).mean(1)
     # The lower factor of the reversed matrix is the upper factor, reversed.
@@ -67,7 +74,10 @@ def factorize(hessian: Tensor, order: Tensor, damp: float) -> Factors:
     reordered = gather_columns(hessian.gather(1, reverse[..., None].expand_as(hessian)), reverse)
     reordered.div_(mean_diagonal.clamp(min=1e-30)[:, None, None])
     undamped = reordered.diagonal(dim1=1, dim2=2).clone()
-    damping = [damp if has_tokens else UNUSABLE for has_tokens in (mean_diagonal > 1e-30).tolist()]
+    damping = list(damp) if isinstance(damp, Sequence) else [damp] * len(hessian)
+    for index, is_empty in enumerate((mean_diagonal <= 1e-30).tolist()):
+        if is_empty:
+            damping[index] = UNUSABLE
     while True:
         for index, amount in enumerate(damping):
             if amount == UNUSABLE:
@@ -86,15 +96,6 @@ def factorize(hessian: Tensor, order: Tensor, damp: float) -> Factors:
     lower = lower.contiguous()
     upper = lower.div_(roots[:, None]).flip(1, 2)
     return Factors(order, upper, roots.flip(1).square(), mean_diagonal, damping)
-
-
-def median_damp(hessian: Tensor, damp: float) -> float:
-    """The damping, as a share of the mean diagonal, that is `damp` of the median.
-
-    It is for inputs that nothing can rescale, where a few huge channels would set the mean and damp all others away.
-    """
-    diagonal = hessian.diagonal()
-    return damp * min(1.0, (diagonal.median() / diagonal.mean().clamp(min=1e-30)).item())
 
 
 def column_pivots(hessian: Tensor, damp: float = USUAL_DAMP) -> Tensor:

@@ -14,6 +14,7 @@ from ptq.kernels import solver, solver_reference
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.solver import MAX_SWEEP_COLUMNS, RangeSearch
 from ptq.methods.factorization import Factors
+from ptq.methods.quantizer import sweep_tiles
 from ptq.methods.ranges import CANDIDATES, RoundedWeight, candidate_qparams, candidate_ratios
 
 SEARCH_ROWS_AT_ONCE = 512  # more leave a CPU's cache, and their large temporaries fragment the heap
@@ -40,12 +41,6 @@ def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
     return feedback, share
 
 
-def _feedback_into(columns: slice, errors: Tensor, feedback: Tensor, upper: Tensor) -> Tensor:
-    """What all earlier columns pass on to these, plus the feedback that they start with."""
-    earlier = slice(columns.start)
-    return (errors[..., earlier] @ upper[:, earlier, columns]).add_(feedback[..., columns])
-
-
 def _sweep_block(
     weight: Tensor, feedback: Tensor, upper: Tensor, qparams: QParams, spec: QuantSpec
 ) -> tuple[Tensor, Tensor]:
@@ -69,13 +64,14 @@ def sweep_fixed(
         return solver.sweep(weight, feedback, upper, qparams, spec, block_size, groups=groups)
     codes = torch.empty_like(weight)
     errors = torch.empty_like(weight)
-    for start in range(0, weight.shape[-1], block_size):
-        columns = slice(start, start + block_size)
+
+    def round_block(columns: slice, carried: Tensor) -> None:
         block_qparams = qparams.select(groups[:, None, columns])
-        block_feedback = _feedback_into(columns, errors, feedback, upper)
         codes[..., columns], errors[..., columns] = _sweep_block(
-            weight[..., columns], block_feedback, upper[:, columns, columns], block_qparams, spec
+            weight[..., columns], carried + feedback[..., columns], upper[:, columns, columns], block_qparams, spec
         )
+
+    sweep_tiles(errors, upper, block_size, round_block)
     return codes
 
 
@@ -120,13 +116,15 @@ def sweep_searching(
     codes = torch.empty_like(weight)
     errors = torch.empty_like(weight)
     chosen = []
-    for start in range(0, column_count, group_size):
-        columns = slice(start, start + group_size)
+
+    def round_group(columns: slice, carried: Tensor) -> None:
         group = weight[..., columns].contiguous()
         upper = factors.upper[:, columns, columns].contiguous()
-        group_feedback = _feedback_into(columns, errors, feedback, factors.upper)
-        group_units = units.map(itemgetter((..., start // group_size))) if units else None
+        group_feedback = carried + feedback[..., columns]
+        group_units = units.map(itemgetter((..., columns.start // group_size))) if units else None
         qparams = _best_qparams(group, group_feedback, upper, factors.pivots[:, columns], spec, group_units)
         codes[..., columns], errors[..., columns] = _sweep_block(group, group_feedback, upper, qparams, spec)
         chosen.append(qparams)
+
+    sweep_tiles(errors, factors.upper, group_size, round_group)
     return RoundedWeight(codes, concatenate_qparams(chosen, -1))

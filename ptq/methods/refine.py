@@ -90,7 +90,7 @@ def fit_scales(
     groups = spec.codec.multiples.groups
     size = groups * spec.group_size(weight.shape[-1])
     super_spec = QuantSpec(Grid(spec.grid.element, "group", size), spec.codec.for_trials())
-    multiples = (qparams.scales / qparams.scale_units).round()
+    multiples = qparams.scales / qparams.scale_units  # exactly, as both have few bits
     levels = RoundedWeight(rounded.codes, QParams(multiples, qparams.zeros)).dequantize(spec)
     super_blocks = RoundedWeight(levels, QParams(qparams.scale_units[..., ::groups], None))
     units = _fit_plain_scales(weight, super_blocks, ratios, diagonal, linear_term, super_spec)

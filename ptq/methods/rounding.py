@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ptq.formats.grid import QParams, QuantSpec, concatenate_qparams
-from ptq.methods.factorization import UNUSABLE, USUAL_DAMP, Factors, activation_order, factorize, gather_columns
-from ptq.methods.gptq import can_search_while_sweeping, sweep_fixed, sweep_searching, tracking_feedback
-from ptq.methods.ranges import RoundedWeight, choose_qparams, fit_units, group_extremes, round_to_nearest
-from ptq.methods.refine import refine
+from ptq.formats.grid import QuantSpec
+from ptq.methods.damping import choose_damping
+from ptq.methods.factorization import UNUSABLE, USUAL_DAMP, Factors, factorize, gather_columns
+from ptq.methods.gptq import tracking_feedback
+from ptq.methods.half_floats import HalfFloats
+from ptq.methods.quantizer import Quantizer
+from ptq.methods.ranges import RoundedWeight
+from ptq.methods.scalar_grid import ScalarGrid
 from ptq.methods.two_sided import solve_in_row_chunks
+from ptq.methods.vector_codes import VectorCodes
 
 EMPTY_HESSIAN = "rounded to nearest, as the Hessian was empty"
 GPTQ_WAS_WORSE = "rounded to nearest, as GPTQ did worse"
@@ -24,7 +28,7 @@ class RoundingConfig:
     gptq: bool = False
     refine: bool = False
     act_order: bool = True
-    damp: float = USUAL_DAMP
+    damp: float | None = None  # as a share of H's mean diagonal; None to choose it from the text
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class RoundingProblem:
     hessian: Tensor  # [batch, in, in]; without GPTQ, its diagonal [batch, in] will do
     drift: Tensor | None = None  # [batch, 2, in, out]: see tracking_feedback
     output_hessian: Tensor | None = None  # [out, out], for a batch of one whose rows have their own scales
+    halves: Tensor | None = None  # [batch, 2, n, n]: see choose_damping
 
     @property
     def has_full_hessian(self) -> bool:
@@ -47,49 +52,32 @@ class RoundingResult:
     fallbacks: list[list[str]]  # [batch]
 
 
-def _choose_qparams(weight: Tensor, layer_rows: Sequence[int], importance: Tensor, spec: QuantSpec) -> QParams:
-    """Blocks start afresh with each layer. One scale per tensor is shared, as fused layers need."""
-    if spec.grid.granularity != "block":
-        return choose_qparams(weight, importance, spec)
-    layers = weight.split(list(layer_rows), 1)
-    return concatenate_qparams([choose_qparams(layer, importance, spec) for layer in layers], 1)
+def quantizer_for(spec: QuantSpec) -> Quantizer:
+    if spec.grid.element.is_half:
+        return HalfFloats(spec)
+    return VectorCodes(spec) if spec.grid.element.has_codebook else ScalarGrid(spec)
 
 
-def _round_to_nearest(problem: RoundingProblem, importance: Tensor, spec: QuantSpec) -> RoundedWeight:
-    importance = importance / importance.mean(1, keepdim=True).clamp(min=1e-30) + SMALLEST_IMPORTANCE
-    qparams = _choose_qparams(problem.weight, problem.layer_rows, importance, spec)
-    return round_to_nearest(problem.weight, qparams, spec)
+def _floored(importance: Tensor) -> Tensor:
+    return importance / importance.mean(1, keepdim=True).clamp(min=1e-30) + SMALLEST_IMPORTANCE
 
 
-def _sweep(
-    weight: Tensor, layer_rows: Sequence[int], feedback: Tensor, factors: Factors, spec: QuantSpec
-) -> RoundedWeight:
-    """GPTQ, from and to the columns' own order."""
-    order = factors.order
-    original_order = order.argsort()
-    group_size = spec.group_size(weight.shape[-1])
-    ordered = gather_columns(weight, order)
-    if can_search_while_sweeping(spec):
-        group_order = order[:, None, ::group_size] // group_size
-        units = None
-        if spec.codec.multiples:  # a super-block's groups are swept far apart, so its units are fixed beforehand
-            units = fit_units(*group_extremes(weight + gather_columns(feedback, original_order), spec), spec)
-        ordered_units = units.map(lambda table: table.take_along_dim(group_order, -1)) if units else None
-        codes, qparams = sweep_searching(ordered, feedback, factors, spec, ordered_units)
-        qparams = qparams.select(group_order.argsort())
-    else:
-        qparams = _choose_qparams(weight, layer_rows, factors.pivots.gather(1, original_order), spec)
-        codes = sweep_fixed(ordered, feedback, factors.upper, qparams, order // group_size, spec)
-    return RoundedWeight(gather_columns(codes, original_order), qparams)
+def plain_importance(problem: RoundingProblem) -> Tensor:
+    """Of each column, without feedback."""
+    return _floored(problem.hessian.diagonal(dim1=1, dim2=2) if problem.has_full_hessian else problem.hessian)
 
 
 def _column_order(problem: RoundingProblem, spec: QuantSpec, config: RoundingConfig) -> Tensor:
     batch, _, columns = problem.weight.shape
     if not config.act_order:
         return torch.arange(columns, device=problem.weight.device).expand(batch, -1)
-    if can_search_while_sweeping(spec):
-        return activation_order(problem.hessian, spec.grid.group_size)
-    return activation_order(problem.hessian)
+    return quantizer_for(spec).order(problem.hessian)
+
+
+def _damping(problem: RoundingProblem, config: RoundingConfig) -> list[float]:
+    if config.damp is None and problem.halves is not None:
+        return choose_damping(problem.hessian, problem.halves)
+    return [USUAL_DAMP if config.damp is None else config.damp] * len(problem.hessian)
 
 
 def _damping_fallbacks(used: float, requested: float) -> list[str]:
@@ -100,15 +88,22 @@ def _damping_fallbacks(used: float, requested: float) -> list[str]:
     return [f"damped by {used:g}, as the Hessian was singular"]
 
 
-def _initial_feedback(problem: RoundingProblem, factors: Factors) -> tuple[Tensor, list[int]]:
-    """Tracking's feedback, and the members of the batch for which tracking was dropped."""
+def factorize_problem(
+    problem: RoundingProblem, order: Tensor, config: RoundingConfig
+) -> tuple[Factors, Tensor, list[list[str]]]:
+    """Also returns tracking's feedback, and the fallbacks of each of the batch."""
+    damping = _damping(problem, config)
+    factors = factorize(problem.hessian, order, damping)
+    fallbacks = list(map(_damping_fallbacks, factors.damping, damping))
     drift = problem.drift
     if drift is None:
-        return torch.zeros_like(problem.weight), []
+        return factors, torch.zeros_like(problem.weight), fallbacks
     ordered = gather_columns(drift.mT.flatten(1, 2), factors.order).unflatten(1, (2, -1))
     feedback, shares = tracking_feedback(ordered, factors)
     is_dropped = (shares == 0) & drift.flatten(1).any(1)
-    return feedback, is_dropped.nonzero()[:, 0].tolist()
+    for index in is_dropped.nonzero()[:, 0].tolist():
+        fallbacks[index].append(TRACKING_DID_NOT_GENERALIZE)
+    return factors, feedback, fallbacks
 
 
 def _loss(
@@ -127,18 +122,15 @@ def _copy_member_(destination: RoundedWeight, source: RoundedWeight, index: int)
 
 
 def _gptq(problem: RoundingProblem, spec: QuantSpec, config: RoundingConfig) -> tuple[RoundedWeight, list[list[str]]]:
-    factors = factorize(problem.hessian, _column_order(problem, spec, config), config.damp)
-    fallbacks = [_damping_fallbacks(used, config.damp) for used in factors.damping]
-    feedback, untracked = _initial_feedback(problem, factors)
-    for index in untracked:
-        fallbacks[index].append(TRACKING_DID_NOT_GENERALIZE)
+    quantizer = quantizer_for(spec)
+    factors, feedback, fallbacks = factorize_problem(problem, _column_order(problem, spec, config), config)
     if config.refine:
         ratios, diagonal = factors.damped_hessian(problem.hessian)
 
     def solve(rows: Tensor, row_feedback: Tensor) -> RoundedWeight:
-        rounded = _sweep(rows, problem.layer_rows, row_feedback, factors, spec)
+        rounded = quantizer.sweep(rows, problem.layer_rows, row_feedback, factors)
         if config.refine:
-            rounded = refine(rows, rounded, ratios, diagonal, factors.linear_term(row_feedback), spec)
+            rounded = quantizer.refine(rows, rounded, ratios, diagonal, factors.linear_term(row_feedback))
         return rounded
 
     if problem.output_hessian is None:
@@ -147,7 +139,7 @@ def _gptq(problem: RoundingProblem, spec: QuantSpec, config: RoundingConfig) -> 
         rounded = solve_in_row_chunks(problem.weight, feedback, problem.output_hessian, factors, spec, solve)
 
     if config.refine:
-        nearest = _round_to_nearest(problem, diagonal[:, 0], spec)
+        nearest = quantizer.nearest(problem.weight, problem.layer_rows, _floored(diagonal[:, 0]))
         nearest_loss = _loss(problem, nearest, feedback, factors, spec)
         gptq_loss = _loss(problem, rounded, feedback, factors, spec)
         for index in (nearest_loss < gptq_loss).nonzero()[:, 0].tolist():
@@ -165,14 +157,17 @@ def _squared_outputs(weight: Tensor, problem: RoundingProblem) -> Tensor:
     return torch.stack([layer.sum(1) for layer in by_row.split(list(problem.layer_rows), 1)], 1)
 
 
+def relative_errors(problem: RoundingProblem, values: Tensor) -> list[list[float]]:
+    """As in RoundingResult."""
+    squared_errors = _squared_outputs(values - problem.weight, problem)
+    squared_outputs = _squared_outputs(problem.weight, problem)
+    return (squared_errors / squared_outputs.clamp(min=1e-30)).clamp(min=0).tolist()
+
+
 def round_weights(problem: RoundingProblem, spec: QuantSpec, config: RoundingConfig) -> RoundingResult:
     if config.gptq:
         rounded, fallbacks = _gptq(problem, spec, config)
     else:
-        importance = problem.hessian.diagonal(dim1=1, dim2=2) if problem.has_full_hessian else problem.hessian
-        rounded = _round_to_nearest(problem, importance, spec)
+        rounded = quantizer_for(spec).nearest(problem.weight, problem.layer_rows, plain_importance(problem))
         fallbacks = [[] for _ in problem.weight]
-    squared_errors = _squared_outputs(rounded.dequantize(spec) - problem.weight, problem)
-    squared_outputs = _squared_outputs(problem.weight, problem)
-    errors = (squared_errors / squared_outputs.clamp(min=1e-30)).clamp(min=0)
-    return RoundingResult(rounded, errors.tolist(), fallbacks)
+    return RoundingResult(rounded, relative_errors(problem, rounded.dequantize(spec)), fallbacks)

@@ -1,12 +1,11 @@
 """AWQ and SmoothQuant: scales that multiply a weight's columns, and divide its inputs."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ptq.formats.grid import QuantSpec
 from ptq.methods.ranges import round_to_nearest, search_qparams
+from ptq.methods.rounding import quantizer_for
 
 INPUT_POWERS = (0.0, 0.2, 0.4, 0.6, 0.8)
 WEIGHT_POWERS = (0.0, 0.25, 0.5, 0.75)
@@ -41,7 +40,7 @@ def awq_scales(
     With a Hessian that error is tr(ΔW H ΔWᵀ). Without one it is Σ importance · ΔW², which is what GPTQ
     leaves. No scaling is always a candidate, and wins ties. Scales stay within 1 / limit and limit.
     """
-    spec = replace(spec, codec=spec.codec.for_trials())
+    spec = quantizer_for(spec).stand_in()
     log_inputs = _centred_log(_tie_channels(importance, producer_rows, "mean")) / 2
     log_weights = _centred_log(_tie_channels(weight.square().mean(0), producer_rows, "mean")) / 2
 

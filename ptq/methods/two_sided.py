@@ -18,15 +18,15 @@ SMALLEST_GAIN = 0.05  # of the loss; if rows could make up for less, they are al
 SHRINKAGE = 0.3  # of G towards its diagonal: it is an estimate, from one block
 
 
-def _shrunk(output_hessian: Tensor) -> Tensor:
+def shrunk(output_hessian: Tensor) -> Tensor:
     return output_hessian + SHRINKAGE * output_hessian.diagonal().diag()
 
 
 def uncompensated_share(output_hessian: Tensor) -> Tensor:
     """For each row, the part of its error that later rows cannot make up for."""
-    shrunk = _shrunk(output_hessian)
-    cost_alone = shrunk.diagonal() / shrunk.diagonal().mean().clamp(min=1e-30) + USUAL_DAMP
-    return (column_pivots(shrunk) / cost_alone).clamp(max=1)
+    hessian = shrunk(output_hessian)
+    cost_alone = hessian.diagonal() / hessian.diagonal().mean().clamp(min=1e-30) + USUAL_DAMP
+    return (column_pivots(hessian) / cost_alone).clamp(max=1)
 
 
 def solve_in_row_chunks(
@@ -38,8 +38,8 @@ def solve_in_row_chunks(
     solve: Callable[[Tensor, Tensor], RoundedWeight],
 ) -> RoundedWeight:
     """For a batch of one. `solve(rows, feedback)` rounds a chunk; the most sensitive rows go first."""
-    shrunk = _shrunk(output_hessian)[None]
-    row_factors = factorize(shrunk, activation_order(shrunk), USUAL_DAMP)
+    hessian = shrunk(output_hessian)[None]
+    row_factors = factorize(hessian, activation_order(hessian), USUAL_DAMP)
     cost_alone = 1 + USUAL_DAMP  # of the average row's error, as G is factorized with a mean diagonal of one
     if row_factors.pivots.mean() > (1 - SMALLEST_GAIN) * cost_alone:
         return solve(weight, feedback)

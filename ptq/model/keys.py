@@ -9,9 +9,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ptq.formats.compressed_layer import SUFFIXES
+from ptq.formats.exl3_layer import EXL3_SUFFIXES
 from ptq.model.experts import fused_form, separate_experts
 
-LAYER_SUFFIX = re.compile(rf"\.({'|'.join(SUFFIXES)})$")
+LAYER_SUFFIX = re.compile(rf"\.({'|'.join(SUFFIXES + EXL3_SUFFIXES)})$")
 EXPERT_KEY = re.compile(r"\.(\d+)\.(\w+)\.weight$")
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -16,11 +16,15 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from ptq.formats.compressed_config import EMBEDDING_CLASS, check_config, find_scheme
 from ptq.formats.compressed_layer import decode_layer, layer_keys
+from ptq.formats.exl3_layer import METHOD as EXL3
+from ptq.formats.exl3_layer import decode_exl3, exl3_keys
 from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Scheme
+from ptq.formats.trellis import padded_size
 from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
+from ptq.kernels.trellis_linear import KernelTrellis, ReferenceTrellis
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
-from ptq.model.linears import fuse_norms, is_plain_linear
+from ptq.model.linears import fuse_norms, is_plain_linear, shape_of
 from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
 from ptq.util.devices import CPU, copy_into, copy_to
@@ -42,6 +46,16 @@ def assign(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(module, leaf, value)
 
 
+def _is_exl3(skeleton: Skeleton) -> bool:
+    return (skeleton.quantization or {}).get("quant_method") == EXL3
+
+
+def _without_padding(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """EXL3 pads biases as it pads their layers, and exllamav3 pads the layers that it leaves in floats too."""
+    is_padded = tensor.shape == tuple(map(padded_size, shape))
+    return tensor[tuple(map(slice, shape))] if is_padded else tensor
+
+
 def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device, pinned: bool) -> None:
     source = skeleton.source
     # A block that shares another's weights gets a copy of them.
@@ -53,6 +67,8 @@ def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.dev
     for name, key in keys.items():
         tensor = skeleton.oriented(name, tensors.pop(key))
         expected = empty[name]
+        if _is_exl3(skeleton):
+            tensor = _without_padding(tensor, expected.shape)
         holds_codes = tensor.element_size() == 1 and expected.is_floating_point()
         if tensor.shape != expected.shape or holds_codes:
             raise PtqError(
@@ -85,11 +101,12 @@ def _load_converted(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.
 def _quantized_module(module: Any, layer: QuantizedLayer, backend: str) -> nn.Module:
     if isinstance(module, nn.Embedding):
         return PackedEmbedding(module, layer)
+    is_trellis = layer.scheme.weights.element.is_trellis
     if backend == "cuda":
-        return KernelLinear([[layer]], module.bias, module.weight.dtype)
+        return (KernelTrellis if is_trellis else KernelLinear)([[layer]], module.bias, module.weight.dtype)
     if backend == "cpu":  # a streamed block reads thousands of tokens
         return DenseLinear(layer, module.bias, module.weight.dtype)
-    return ReferenceLinear(layer, module.bias, module.weight.dtype)
+    return (ReferenceTrellis if is_trellis else ReferenceLinear)(layer, module.bias, module.weight.dtype)
 
 
 def _stored_scheme(skeleton: Skeleton, name: str) -> Scheme | None:
@@ -112,19 +129,38 @@ def stored_schemes(skeleton: Skeleton, parameters: Iterable[str] | None = None) 
     return {name: scheme for name in names if (scheme := _stored_scheme(skeleton, name))}
 
 
+def _read(skeleton: Skeleton, keys: Mapping[str, str], device: torch.device) -> dict[str, Tensor]:
+    stored = skeleton.source.read(keys.values())
+    return {suffix: copy_to(stored[key], device) for suffix, key in keys.items()}
+
+
+Layers = Iterator[tuple[str, QuantizedLayer]]
+
+
+def _compressed_layers(skeleton: Skeleton, parameters: Iterable[str], device: torch.device) -> Layers:
+    check_config(skeleton.quantization or {})
+    for name, scheme in stored_schemes(skeleton, parameters).items():
+        stored_name = skeleton.stored_name(name)
+        tensors = _read(skeleton, layer_keys(stored_name, skeleton.source.headers), device)
+        yield name, decode_layer(stored_name, tensors, scheme, *shape_of(skeleton.model, name))
+
+
+def _exl3_layers(skeleton: Skeleton, parameters: Iterable[str], device: torch.device) -> Layers:
+    for name in [parameter.removesuffix(".weight") for parameter in parameters if parameter.endswith(".weight")]:
+        stored_name = skeleton.stored_name(name)
+        if keys := exl3_keys(stored_name, skeleton.source.headers):
+            if not is_plain_linear(skeleton.model.get_submodule(name)):
+                raise PtqError(f"{stored_name} is on a trellis, which ptq runs only in a Linear. Use exllamav3.")
+            yield name, decode_exl3(stored_name, _read(skeleton, keys, device), *shape_of(skeleton.model, name))
+
+
 def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch.device, backend: str) -> set[str]:
     """Swap in the layers that are stored quantized. Returns the names of the weights that they replace."""
     if not skeleton.quantization:
         return set()
-    check_config(skeleton.quantization)
     replaced = set()
-    for name, scheme in stored_schemes(skeleton, parameters).items():
-        stored_name = skeleton.stored_name(name)
-        keys = layer_keys(stored_name, skeleton.source.headers)
-        module: Any = skeleton.model.get_submodule(name)
-        stored = skeleton.source.read(keys.values())
-        tensors = {suffix: copy_to(stored[key], device) for suffix, key in keys.items()}
-        layer = decode_layer(stored_name, tensors, scheme, *module.weight.shape)
+    stored_layers = _exl3_layers if _is_exl3(skeleton) else _compressed_layers
+    for name, layer in stored_layers(skeleton, parameters, device):
         twins = [copy for copy, original in skeleton.tied.items() if original == f"{name}.weight"]
         for parameter in (f"{name}.weight", *twins):
             owner = parameter.removesuffix(".weight")

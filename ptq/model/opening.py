@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ptq.formats.file_names import refuse_importance_matrix, unsplit_name
 from ptq.formats.registry import exporter_class, stored_format
 from ptq.model.keys import parameter_names
 from ptq.model.skeleton import build_skeleton, with_untied_head
@@ -20,16 +21,19 @@ from ptq.util.messages import PtqError
 from ptq.util.numbers import examples
 
 
-def find_gguf(model: str | Path) -> Path | None:
-    """A GGUF file, or the only one in a folder that is no checkpoint itself."""
-    if not isinstance(model, str | Path):
-        return None
-    path = Path(model).expanduser()
+def _gguf_files(path: Path) -> list[Path]:
+    """Of a split file, the first part. A folder that is a checkpoint itself has none."""
     if path.suffix.lower() == ".gguf" and not path.is_dir():
         if not path.is_file():
-            raise PtqError(f"There is no file {model}.")
-        return path
-    files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"))
+            raise PtqError(f"There is no file {path}.")
+        return [path]
+    files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"), reverse=True)
+    return sorted({unsplit_name(file.name): file for file in files if "mmproj" not in file.name}.values())
+
+
+def find_gguf(model: str | Path) -> Path | None:
+    """A GGUF file, or the only one in a folder."""
+    files = _gguf_files(Path(model).expanduser()) if isinstance(model, str | Path) else []
     if len(files) > 1:
         raise PtqError(f"{model} holds several GGUF files: {examples([file.name for file in files])}. Name one.")
     return files[0] if files else None
@@ -37,11 +41,14 @@ def find_gguf(model: str | Path) -> Path | None:
 
 def _find_folder(model: str | Path, revision: str | None) -> tuple[Path, str | None]:
     """Also returns the commit, for a model on the Hub."""
-    if find_gguf(model):
-        raise PtqError(
-            f"{model} is in GGUF, which ptq only scores and inspects. Run it with llama.cpp, or pass the original."
-        )
     folder = Path(model).expanduser()
+    if folder.is_file():
+        refuse_importance_matrix(model)
+    if _gguf_files(folder):
+        raise PtqError(
+            f"{model} is in GGUF, which ptq only scores and inspects. Run it with llama.cpp, or pass the original: "
+            "the Hub id or the folder that has config.json and safetensors files."
+        )
     if (folder / "model.onnx").exists() and not any(folder.glob("*.safetensors")):
         raise PtqError(f"{model} is in ONNX, which ptq only writes. Run it with ONNX Runtime, or pass the original.")
     if folder.is_file():

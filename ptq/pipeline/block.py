@@ -20,7 +20,7 @@ from ptq.calibrate.observe import (
 )
 from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
 from ptq.formats.gguf_blocks import stored_values
-from ptq.formats.grid import QParams
+from ptq.formats.grid import QParams, in_own_order
 from ptq.formats.histogram import Histogram, choose_threshold, qparams_for_threshold
 from ptq.formats.scales import LARGEST_NVFP4, scale_codec
 from ptq.formats.scheme import FP8, KV_CACHE_GRID, Grid, Scheme
@@ -29,8 +29,9 @@ from ptq.model.attention import KV_SCALES, LATENT_SCALES
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
 from ptq.pipeline.job import BlockJob, Findings, Measurements, Solution, SolverConfig
+from ptq.pipeline.problems import build_problem
 from ptq.pipeline.rescale import scale_channels
-from ptq.pipeline.stage import build_problem, round_stage
+from ptq.pipeline.stage import round_stage
 from ptq.probing.structure import SharedInput, Stage
 from ptq.sources.weight_files import check_finite_weights
 from ptq.util.distributed import get_world_size
@@ -95,7 +96,8 @@ def _measure_sensitivity(job: BlockJob, stream: Stream, findings: Findings) -> S
     if not inputs:
         return Sensitivity()
     try:
-        return measure_sensitivity(BlockRun(job.block, stream), inputs)
+        is_mixed = any(scheme.weights.element.is_trellis for scheme in job.schemes.values())
+        return measure_sensitivity(BlockRun(job.block, stream), inputs, with_diagonals=is_mixed)
     except NotDifferentiableError as error:
         what = f"not weighted by their effect, as the block cannot be differentiated ({first_line(error, 80)})"
         findings.add_fallback(what, [name for shared in inputs for name in shared.layers])
@@ -183,13 +185,14 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
         names = []
         for shared, input_stats in zip(stage, stats, strict=True):
             weights = [weight_of(job.block, name) for name in shared.layers]
-            problems.append(build_problem(weights, input_stats, output_hessians, members, spec))
+            problem = build_problem(weights, input_stats, output_hessians, members, spec)
+            problems.append(problem.with_columns(scheme.column_order))
             names += [shared.layers[index] for index in members]
         rounded_layers = round_stage(problems, spec, config.method.rounding, config.weights_at_once)
         static_qparams = input_qparams(scheme, stage, measured.histograms, config)
         as_served = rounded_products if rounds_products(scheme, config.stored_dtype) else stored_values
         for name, rounded in zip(names, rounded_layers, strict=True):
-            weight_of(job.block, name).copy_(as_served(rounded.weight))
+            weight_of(job.block, name).copy_(in_own_order(as_served(rounded.weight), scheme))
             solution.add_layer(name, scheme, rounded, static_qparams)
             if config.method.track:
                 round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))

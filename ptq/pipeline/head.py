@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.hessian import HessianAccumulator, InputStats, inverse_rms
-from ptq.methods.factorization import median_damp
+from ptq.methods.damping import share_of_mean
 from ptq.methods.rounding import RoundingConfig
 from ptq.model.linears import weight_of
 from ptq.model.stream import Stream
 from ptq.pipeline.job import Solution, SolverConfig
-from ptq.pipeline.stage import build_problem, round_stage
+from ptq.pipeline.problems import build_problem
+from ptq.pipeline.stage import round_stage
 from ptq.planning.plan import Plan
 from ptq.sources.weight_files import check_finite_weights
 
@@ -34,7 +35,8 @@ def solve_outside_blocks(plan: Plan, stream: Stream | None, config: SolverConfig
         if name == plan.head and stream:
             stats = _observe_head(weight, stream)
             rounding = config.method.rounding
-            rounding = replace(rounding, damp=median_damp(stats.hessian, rounding.damp))
+            if rounding.damp:  # nothing can rescale this input, so its huge channels would damp all others away
+                rounding = replace(rounding, damp=rounding.damp * min(1.0, share_of_mean(stats.hessian).item()))
         else:  # a row of the embeddings is looked up whole, so no column can make up for another
             stats = torch.ones(weight.shape[1], device=weight.device)
             rounding = RoundingConfig()

@@ -14,7 +14,7 @@ from ptq.formats.histogram import Histogram
 from ptq.formats.scales import PowerOfTwoScales
 from ptq.formats.scheme import Scheme, largest_input_size
 from ptq.model.stream import Stream
-from ptq.pipeline.stage import RoundedLayer
+from ptq.pipeline.problems import RoundedLayer
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
 from ptq.probing.structure import BlockStructure, SharedInput
@@ -36,7 +36,9 @@ class SolverConfig:
         spec = self.exporter.quant_spec(scheme)
         if scheme.weights.granularity == "block" and self.method.block_scales == "power-of-two":
             spec = replace(spec, codec=PowerOfTwoScales(self.stored_dtype))
-        return replace(spec, calibrator=self.method.weight_calibrator, percentile=self.method.percentile)
+        return replace(
+            spec, calibrator=self.method.weight_calibrator or spec.calibrator, percentile=self.method.percentile
+        )
 
 
 def solver_config(plan: Plan) -> SolverConfig:

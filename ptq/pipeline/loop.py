@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from ptq.calibrate.copy_text import with_copy_text
 from ptq.calibrate.observe import input_rounding, round_inputs_from_now_on
 from ptq.export.shards import SolvedModel
 from ptq.model.architecture import choose_seq_len
@@ -16,11 +17,11 @@ from ptq.model.stream import ActivationStore, Stream, make_batches
 from ptq.pipeline.block import solve_block
 from ptq.pipeline.head import solve_outside_blocks
 from ptq.pipeline.job import BlockJob, Solution, solver_config
-from ptq.pipeline.mixed_precision import choose_bit_widths
+from ptq.pipeline.mixed_precision import Choices, choose_bit_widths, measure_choices
 from ptq.pipeline.rotation_learning import with_learned_rotation
 from ptq.pipeline.tuning import tune
 from ptq.pipeline.work import Work, read_findings
-from ptq.planning.method import LONG_SEQ_LEN
+from ptq.planning.method import LONG_SEQ_LEN, adds_copy_text
 from ptq.planning.plan import Plan
 from ptq.probing.folds import Fold
 from ptq.probing.tracer import BlockTracer
@@ -52,7 +53,7 @@ def solved_model(plan: Plan, folder: Path) -> SolvedModel:
 
 
 def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
-    """Returns the plan as it was carried out: with any bit widths that a target chose."""
+    """Returns the plan as it was carried out: with any bit widths that measurement chose."""
     sequences = drawn[: plan.text.samples]  # the rest are for tuning
     if sequences:
         _check_enough_text(plan, sequences)
@@ -62,11 +63,12 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         plan = with_learned_rotation(plan, store, work)
-        work = Work(work.folder, plan.skeleton, plan.device)  # it copies tensors from the source as it now is
+        # It copies tensors from the source as it now is.
+        work = Work(work.folder, plan.skeleton, plan.device, not plan.exporter.reads_kept_matrices_itself)
         load_outside_blocks(plan.skeleton, plan.device)
         if sequences or plan.recipe.validate:
             check_streamable(plan.skeleton, plan.device)
-        if plan.recipe.has_target:
+        if plan.method.chooses_schemes:
             plan = replace(plan, layers=choose_bit_widths(plan, sequences, store))
         if not work.is_tuned():
             quantize_layers(plan, sequences, store, work)
@@ -79,6 +81,18 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
             plan.exporter.export(solved)
     plan.skeleton.model.to("meta")  # leaves validation the memory
     return plan
+
+
+def measure_ahead(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Choices:
+    """What a run of this plan would choose its bit widths by. The plan cannot be run afterwards."""
+    with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
+        store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
+        plan = with_learned_rotation(plan, store, work)
+        load_outside_blocks(plan.skeleton, plan.device)
+        check_streamable(plan.skeleton, plan.device)
+        choices = measure_choices(plan, drawn[: plan.text.samples], store)
+    plan.skeleton.model.to("meta")
+    return choices
 
 
 @dataclass(frozen=True)
@@ -118,6 +132,9 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
 def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:
     if not sequences:
         return Streams(None, None)
+    if adds_copy_text(plan.method, plan.layers):
+        vocabulary = plan.skeleton.model.get_input_embeddings().num_embeddings
+        sequences = with_copy_text(sequences, vocabulary, plan.recipe.seed)
     if sources_of(plan.recipe) == ("self",):
         longest = min(choose_seq_len(plan.skeleton.model, None, LONG_SEQ_LEN), plan.memory.batch_tokens)
         sequences = with_long_sequences(sequences, max(1, longest // plan.text.seq_len))

@@ -5,6 +5,7 @@ loss on tokens that the model itself draws. One pass forward and one back, a blo
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,34 +14,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.hessian import HessianAccumulator, token_norms
+from ptq.calibrate.hessian import HessianAccumulator, InputStats, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scheme import largest_input_size
 from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.bit_allocation import allocate
-from ptq.methods.factorization import USUAL_DAMP, column_pivots, median_damp
-from ptq.methods.ranges import search_qparams
+from ptq.methods.pricing import MatrixSensitivity, importance_after_feedback, price
 from ptq.methods.two_sided import uncompensated_share
 from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import load_block
 from ptq.model.stream import ActivationStore, Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.pipeline.job import solver_config
+from ptq.planning.forecast import without_numbers
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import Target
 from ptq.probing.structure import BLOCK_INPUT, SharedInput
 from ptq.probing.tracer import BlockTracer
 from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
-from ptq.util.messages import PtqError, first_line, progress
-from ptq.util.numbers import ceil_div, odd_stride
+from ptq.util.messages import PtqError, first_line, note, progress
+from ptq.util.numbers import ceil_div
 from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 
 MIN_TOKENS = 16384
 TOKENS_PER_COLUMN = 2
-SAMPLED_ROWS = 256
 # A few huge tokens would decide all, though GPTQ easily keeps so few directions exact. So effects are capped here.
 GPTQ_EFFECT_QUANTILE = 0.99
 BACKWARD_STEPS = 3  # for the progress bar: a block's backward pass costs about as much as this many forward
@@ -49,17 +49,13 @@ Costs = dict[str, list[float]]  # layer -> the KL that it would add under each o
 Options = Callable[[str], list[QuantSpec]]  # of a layer
 
 
-class MatrixSensitivity(NamedTuple):
-    """An error e in row r and column c adds about ½ e² · row_shares[r] · importance[c]."""
-
-    weight: Tensor
-    importance: Tensor
-    row_shares: Tensor  # they sum to 1
-
-
 def _shares(sums: Tensor) -> Tensor:
     total = all_reduce(sums)
     return total / total.sum().clamp(min=1e-30)
+
+
+def _importance(stats: InputStats, uses_gptq: bool) -> Tensor:
+    return importance_after_feedback(stats.hessian, stats.halves) if uses_gptq else stats.hessian.diagonal().clone()
 
 
 class HeadCosts:
@@ -75,10 +71,7 @@ class HeadCosts:
         self.row_sums += token_norms(x).square()[:, 0] @ logit_gradient.square()
 
     def finish(self) -> MatrixSensitivity:
-        hessian = self.hessian.finish().hessian
-        importance = hessian.diagonal()
-        if self.uses_gptq:
-            importance = column_pivots(hessian, median_damp(hessian, USUAL_DAMP)) * importance.mean()
+        importance = _importance(self.hessian.finish(), self.uses_gptq)
         return MatrixSensitivity(self.weight, importance, _shares(self.row_sums))
 
 
@@ -122,12 +115,15 @@ def _loss_gradient(stream: Stream, batch: Batch, generator: torch.Generator, hea
     return torch.cat(gradients, batch_axis(hidden_states_of(output), batch.tokens))
 
 
-def _layer_costs(weight: Tensor, importance: Tensor, row_shares: Tensor, options: Sequence[QuantSpec]) -> list[float]:
-    # Rounding errs in proportion to a row's size, so the sample is scaled to the weighted size of all rows.
-    sample = weight[:: odd_stride(len(weight), SAMPLED_ROWS)].float()
-    weighted_size = weight.float().square().mean(1) @ row_shares
-    factor = weighted_size / sample.square().mean(1).sum().clamp(min=1e-30) / 2
-    return [(search_qparams(sample[None], importance[None], spec)[1] * factor).item() for spec in options]
+def _price_all(matrices: Mapping[str, MatrixSensitivity], options: Options) -> Costs:
+    """Experts are priced together, as each alone would keep a GPU waiting."""
+    alike = defaultdict(list)
+    for name in matrices:
+        alike[without_numbers(name), matrices[name].weight.shape].append(name)
+    costs: Costs = {}
+    for names in alike.values():
+        costs |= zip(names, price([matrices[name] for name in names], options(names[0])), strict=True)
+    return costs
 
 
 class _BlockCosts:
@@ -156,7 +152,7 @@ class _BlockCosts:
             if name in self.output_hessians:
                 self.output_hessians[name].add(gradients[name], damped_norms)
 
-    def finish(self, shared: SharedInput, options: Options) -> Costs:
+    def finish(self, shared: SharedInput) -> dict[str, MatrixSensitivity]:
         shares = {name: all_reduce(self.row_shares[name]) for name in shared.layers}
         total = sum(share.sum() for share in shares.values()) + 1e-30
         for name in shared.layers:
@@ -164,11 +160,8 @@ class _BlockCosts:
             if name in self.output_hessians:
                 remaining = uncompensated_share(self.output_hessians.pop(name).finish().hessian)
             shares[name] *= remaining / total
-        hessian = self.hessians.pop(shared).finish().hessian
-        importance = column_pivots(hessian) * hessian.diagonal().mean() if self.method.gptq else hessian.diagonal()
-        return {
-            name: _layer_costs(self.weights[name], importance, shares[name], options(name)) for name in shared.layers
-        }
+        importance = _importance(self.hessians.pop(shared).finish(), self.method.gptq)
+        return {name: MatrixSensitivity(self.weights[name], importance, shares[name]) for name in shared.layers}
 
 
 def _backward_through_block(
@@ -182,10 +175,7 @@ def _backward_through_block(
         for shared in inputs:
             if shared.name in received:  # an expert may get no tokens
                 sums.add(shared, received[shared.name], at_layers)
-    costs: Costs = {}
-    for shared in inputs:
-        costs |= sums.finish(shared, options)
-    return costs
+    return _price_all({name: matrix for shared in inputs for name, matrix in sums.finish(shared).items()}, options)
 
 
 def _open_stream(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Stream:
@@ -221,7 +211,7 @@ def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, l
         head = HeadCosts(str(plan.head), stream, plan.method.gptq) if plan.head in plan.layers.unclaimed else None
         gradients = [_loss_gradient(stream, batch, generator, head) for batch in stream.batches]
         if head:
-            costs[head.name] = _layer_costs(*head.finish(), options("", head.name))
+            (costs[head.name],) = price([head.finish()], options("", head.name))
         for index in reversed(range(skeleton.depth)):
             inputs, snapshot = entrances.pop()
             stream.rewind(snapshot)
@@ -232,29 +222,60 @@ def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, l
             costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
             bar.update(BACKWARD_STEPS)
     if (name := skeleton.embedding_matrix) and name in plan.layers.unclaimed:
-        as_embeddings = _layer_costs(*embedding_sensitivity(stream, gradients), options("", name))
+        (as_embeddings,) = price([embedding_sensitivity(stream, gradients)], options("", name))
         costs[name] = [
             sum(uses) for uses in zip(as_embeddings, costs.get(name, [0.0] * len(as_embeddings)), strict=True)
         ]
+    if not all(math.isfinite(cost) for options_costs in costs.values() for cost in options_costs):
+        raise NotDifferentiableError("they are not finite; try --dtype float32")
     return costs, readers
+
+
+class Choices(NamedTuple):
+    """For each set of layers that share a scheme, the KL and the size of each option."""
+
+    sets: list[list[str]]
+    costs: list[list[float]]
+    sizes: list[list[int]]
+
+    def expected_kl(self, budget: int) -> float:
+        chosen = allocate(self.costs, self.sizes, budget)
+        return sum(costs[choice] for costs, choice in zip(self.costs, chosen, strict=True))
+
+
+def _measure_choices(plan: Plan, target: Target, stream: Stream) -> Choices:
+    costs, readers = _measure_costs(plan, target, stream)
+    tokens = all_reduce(torch.tensor(stream.token_count, device=plan.device)).item()
+    choices = Choices(plan.exporter.scheme_sets(plan.layers.unclaimed, readers), [], [])
+    for names in choices.sets:
+        options = target.options(names[0])
+        measured = [costs[name] for name in names if name in costs]  # a layer that is never called costs nothing
+        choices.costs.append([sum(cost[index] for cost in measured) / tokens for index in range(len(options))])
+        choices.sizes.append([target.size(names, option) for option in options])
+    return choices
+
+
+def measure_choices(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Choices:
+    target = Target(plan.recipe, plan.exporter, plan.layers)
+    options = {name: [each.weights for each in target.options(name)] for name in plan.layers.unclaimed}
+    key = ("choices", options, plan.layers.shapes, plan.method, plan.is_rotated, plan.text, plan.memory.batch_tokens)
+    try:
+        return plan.memo.get(key, lambda: _measure_choices(plan, target, _open_stream(plan, sequences, store)))
+    except NotDifferentiableError as error:
+        if plan.recipe.has_target:
+            raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
+        raise
 
 
 def choose_bit_widths(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> LayerPlan:
     target = Target(plan.recipe, plan.exporter, plan.layers)
     try:
-        costs, readers = _measure_costs(plan, target, _open_stream(plan, sequences, store))
+        sets, costs, sizes = measure_choices(plan, sequences, store)
     except NotDifferentiableError as error:
-        raise PtqError(f"A target needs gradients, which failed ({first_line(error)}). Use --bits.") from error
-    sets = plan.exporter.scheme_sets(plan.layers.unclaimed, readers)
-    set_costs = []
-    set_sizes = []
-    for names in sets:
-        options = target.options(names[0])
-        measured = [costs[name] for name in names if name in costs]  # a layer that is never called costs nothing
-        set_costs.append([sum(cost[index] for cost in measured) for index in range(len(options))])
-        set_sizes.append([target.size(names, option) for option in options])
-    if not all(math.isfinite(cost) for options_costs in set_costs for cost in options_costs):
-        raise PtqError("A target needs gradients, and this model's are not finite. Try --dtype float32, or --bits.")
-    choices = broadcast(allocate(set_costs, set_sizes, target.budget()), plan.device)
+        outcome = f"The mix keeps its usual types, as the gradients that choose them failed ({first_line(error)})."
+        note(outcome)
+        plan.notes.add(outcome)
+        return plan.layers
+    choices = broadcast(allocate(costs, sizes, target.budget()), plan.device)
     chosen = {name: target.options(name)[choice] for names, choice in zip(sets, choices, strict=True) for name in names}
     return plan.layers.with_schemes(chosen)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -88,6 +89,11 @@ def _learn_heads(plan: Plan, source: RotatedSource) -> dict[str, Tensor]:
     return learned
 
 
+def _learn(plan: Plan, source: RotatedSource, store: ActivationStore) -> dict[str, Tensor]:
+    of_stream = _learn_stream(plan, source, store)
+    return of_stream | _learn_heads(plan, source.with_learned(of_stream))
+
+
 def with_learned_rotation(plan: Plan, store: ActivationStore, work: Work) -> Plan:
     """Another processor would learn other matrices, so a resumed run and the other ranks take the saved ones."""
     source = plan.skeleton.source
@@ -95,8 +101,8 @@ def with_learned_rotation(plan: Plan, store: ActivationStore, work: Work) -> Pla
         return plan
     learned: Mapping[str, Tensor] | None = work.saved_rotations()
     if learned is None and work.folder:
-        of_stream = _learn_stream(plan, source, store)
-        learned = of_stream | _learn_heads(plan, source.with_learned(of_stream))
+        key = ("rotations", plan.method.rotation_steps, plan.layers.shapes, plan.memory.outer_weights_at_once)
+        learned = plan.memo.get(key, partial(_learn, plan, source, store))
         work.save_rotations(learned)
     source = source.with_learned(broadcast(learned, plan.device))
     return replace(plan, skeleton=replace(plan.skeleton, source=source))

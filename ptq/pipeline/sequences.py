@@ -13,6 +13,7 @@ from ptq.data.drawing import draw_sequences, evaluation_windows
 from ptq.data.encoding import Encoder, Window, check_token_ids, to_window
 from ptq.model.skeleton import Skeleton
 from ptq.planning.method import HELD_OUT_TOKENS, TextSize
+from ptq.planning.plan import Plan
 from ptq.recipe import Recipe, sources_of
 from ptq.runtime.sampling import SampleRequest, sample_from_model, vary_starts
 
@@ -23,6 +24,9 @@ HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 
 class Sequences(NamedTuple):
     calibration: list[Tensor]
     validation: dict[str, list[Window]]  # by dataset
+
+    def part(self, index: int, count: int) -> "Sequences":
+        return self._replace(validation={name: windows[index::count] for name, windows in self.validation.items()})
 
 
 def gather_sequences(
@@ -37,7 +41,7 @@ def gather_sequences(
     """Sampling the model's own text may take `memory_limit`, and keeps that text in the folder `keep_in`."""
     samples = text.sequences_to_draw
     seq_len = text.seq_len
-    held_out = max(2, HELD_OUT_TOKENS[device.type] // seq_len) if recipe.validate else 0
+    held_out = text.held_out_parts * max(2, HELD_OUT_TOKENS[device.type] // seq_len) if recipe.validate else 0
     if not samples and not held_out:
         return Sequences([], {})
     encoder = Encoder(skeleton.source.load_tokenizer(), recipe.chat_options)
@@ -74,3 +78,12 @@ def gather_sequences(
     held_out_tokens = [window.tokens for windows in validation.values() for window in windows]
     check_token_ids(calibration + held_out_tokens, skeleton.text_config.vocab_size)
     return Sequences(calibration, validation)
+
+
+def plan_sequences(plan: Plan, keep_in: Path | None) -> Sequences:
+    text = plan.text
+    limit = plan.memory.tensor_limit(plan.device)
+    return plan.memo.get(
+        ("sequences", text.sequences_to_draw, text.seq_len, text.held_out_parts, limit),
+        lambda: gather_sequences(plan.original, plan.recipe, plan.datasets, text, plan.device, limit, keep_in),
+    )

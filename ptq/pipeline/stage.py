@@ -1,39 +1,18 @@
 """Round a stage's layers in parts that fit in memory, shared among the ranks: experts whole, others by rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ptq.calibrate.hessian import InputStats
 from ptq.formats.grid import QParams, QuantizedTensor, QuantSpec, code_dtype, concatenate_qparams
-from ptq.methods.rounding import RoundingConfig, RoundingProblem, RoundingResult, round_weights
-from ptq.util.distributed import all_gather, get_world_size, rank_slice
+from ptq.methods.rounding import RoundingConfig, RoundingResult, round_weights
+from ptq.pipeline.problems import Problem, RoundedLayer, as_batch, from_all_ranks
+from ptq.pipeline.trellis_stage import round_trellis_stage
+from ptq.util.distributed import get_world_size, rank_slice
 from ptq.util.numbers import ceil_div
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Layers that read one input and share a scheme."""
-
-    weights: Sequence[Tensor]
-    hessian: Tensor  # or only its diagonal
-    drifts: Sequence[Tensor] = ()  # one for each layer, or none
-    output_hessians: Sequence[Tensor] = ()  # likewise
-    global_scale: Tensor | None = None
-
-    def row_slice(self, index: int, count: int) -> "Problem":
-        """One of `count` equal shares of each layer's rows."""
-        cuts = [slice(len(weight) * index // count, len(weight) * (index + 1) // count) for weight in self.weights]
-        return replace(
-            self,
-            weights=[weight[cut] for weight, cut in zip(self.weights, cuts, strict=True)],
-            drifts=[drift[..., cut] for drift, cut in zip(self.drifts, cuts, strict=False)],
-            output_hessians=[hessian[cut, cut] for hessian, cut in zip(self.output_hessians, cuts, strict=False)],
-        )
 
 
 class LayerPart(NamedTuple):
@@ -43,55 +22,6 @@ class LayerPart(NamedTuple):
     qparams: QParams
     error: float
     fallbacks: list[str]
-
-
-class RoundedLayer(NamedTuple):
-    weight: QuantizedTensor
-    error: float
-    fallbacks: list[str]
-
-
-def build_problem(
-    weights: Sequence[Tensor],
-    stats: InputStats | Tensor,
-    output_hessians: Sequence[Tensor],
-    members: Sequence[int],
-    spec: QuantSpec,
-) -> Problem:
-    """For those `members` of an input's layers that have the spec. `stats` may be only the Hessian's diagonal."""
-
-    def of_members(values: Sequence[Tensor]) -> list[Tensor]:
-        return [values[index] for index in members] if values else []
-
-    drifts: Sequence[Tensor] = ()
-    if isinstance(stats, InputStats) and stats.drift is not None:
-        drifts = stats.drift.split([len(weight) for weight in weights], -1)
-    return Problem(
-        weights=of_members(weights),
-        hessian=stats.hessian if isinstance(stats, InputStats) else stats,
-        drifts=of_members(drifts),
-        output_hessians=of_members(output_hessians),
-        global_scale=spec.codec.fit_global_scale(of_members(weights)),
-    )
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # the latter spares a copy
-
-
-def _as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:
-    first = problems[0]
-    weight = _stack([torch.cat(list(problem.weights)) for problem in problems]).float()
-    drift = _stack([torch.cat(list(problem.drifts), -1) for problem in problems]) if first.drifts else None
-    if global_scales := [problem.global_scale for problem in problems if problem.global_scale is not None]:
-        weight *= torch.stack(global_scales)[:, None, None]
-        if drift is not None:
-            drift *= torch.stack(global_scales)[:, None, None, None]
-    output_hessian = None
-    if first.output_hessians and spec.grid.has_row_scales:
-        output_hessian = torch.block_diag(*first.output_hessians)
-    hessian = _stack([problem.hessian for problem in problems])
-    return RoundingProblem(weight, [len(layer) for layer in first.weights], hessian, drift, output_hessian)
 
 
 def _split_into_layers(result: RoundingResult, layer_rows: Sequence[int], spec: QuantSpec) -> list[LayerPart]:
@@ -109,12 +39,8 @@ def _split_into_layers(result: RoundingResult, layer_rows: Sequence[int], spec: 
 
 
 def _round_batch(problems: Sequence[Problem], spec: QuantSpec, config: RoundingConfig) -> list[LayerPart]:
-    batch = _as_batch(problems, spec)
+    batch = as_batch(problems, spec)
     return _split_into_layers(round_weights(batch, spec, config), batch.layer_rows, spec)
-
-
-def _from_all_ranks(parts: list[LayerPart], device: torch.device) -> list[LayerPart]:
-    return [part for rank_parts in all_gather(parts, device) for part in rank_parts]
 
 
 def _join(parts: Sequence[LayerPart], global_scale: Tensor | None, spec: QuantSpec) -> RoundedLayer:
@@ -136,7 +62,7 @@ def _round_by_rows(
     parts = []
     for index in range(slices)[rank_slice(slices)]:
         parts += _round_batch([problem.row_slice(index, slices)], spec, config)
-    parts = _from_all_ranks(parts, problem.hessian.device)
+    parts = from_all_ranks(parts, problem.hessian.device)
     layers = len(problem.weights)
     return [_join(parts[layer::layers], problem.global_scale, spec) for layer in range(layers)]
 
@@ -150,7 +76,7 @@ def _round_whole(
     parts = []
     for start in range(0, len(own_problems), batch_size):
         parts += _round_batch(own_problems[start : start + batch_size], spec, config)
-    parts = _from_all_ranks(parts, first.hessian.device)
+    parts = from_all_ranks(parts, first.hessian.device)
     layers = len(first.weights)
     return [_join([part], problems[index // layers].global_scale, spec) for index, part in enumerate(parts)]
 
@@ -159,6 +85,8 @@ def round_stage(
     problems: Sequence[Problem], spec: QuantSpec, config: RoundingConfig, weights_at_once: int
 ) -> list[RoundedLayer]:
     """One problem, or one for each expert. Returns all of their layers, in order."""
+    if spec.grid.element.is_trellis:
+        return round_trellis_stage(problems, spec, config, weights_at_once)
     if len(problems) == 1 and spec.grid.has_row_scales:
         return _round_by_rows(problems[0], spec, config, weights_at_once)
     return _round_whole(problems, spec, config, weights_at_once)

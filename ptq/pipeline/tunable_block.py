@@ -5,7 +5,7 @@ A value is used as it will be stored, and its gradient passes straight through t
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ptq.export.shards import BLOCKS_SUFFIX, read_layer, restore_block
+from ptq.formats.exl3_layer import INPUT_SCALES, OUTPUT_SCALES
 from ptq.formats.gguf_blocks import dequantize_blocks, scale_blocks
 from ptq.formats.gguf_types import GgufType, gguf_type_of
 from ptq.formats.grid import QuantizedTensor
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import Grid, Schemes
+from ptq.formats.trellis import TrellisTensor, padded_size
 from ptq.model.linears import fuse_norms, is_norm
 from ptq.model.loader import load_block
 from ptq.model.skeleton import Skeleton
@@ -37,6 +39,9 @@ class _Tunable(ABC):
     @abstractmethod
     def value(self, tensors: Any, factors: Tensor) -> Tensor:
         """The parameter, with a gradient for the factors."""
+
+    def entries(self, tensors: Any, factors: Tensor) -> dict[str, Tensor]:
+        return {self.key: self.stored(tensors, factors)}
 
 
 def _straight_through(stored: Tensor, exact: Tensor) -> Tensor:
@@ -76,13 +81,39 @@ class _GgufBlocks(_Tunable):
     """A factor for each block or super-block, whose float16 numbers alone are fine enough."""
 
     kind: GgufType
+    own_order: Tensor | None  # of the stored columns
 
     def stored(self, tensors: Tensor, factors: Tensor) -> Tensor:
         return scale_blocks(tensors, self.kind, factors.detach())
 
     def value(self, tensors: Tensor, factors: Tensor) -> Tensor:
         weight = dequantize_blocks(self.stored(tensors, factors), self.kind)
-        return (weight.view(len(factors), -1) * (factors / factors.detach())).view_as(weight)
+        weight = (weight.view(len(factors), -1) * (factors / factors.detach())).view_as(weight)
+        return weight if self.own_order is None else weight[:, self.own_order]
+
+
+@dataclass(frozen=True)
+class _TrellisScales(_Tunable):
+    """Its tensors are the weight without its scales, and then those: the outputs' and the inputs', padded."""
+
+    def stored(self, tensors: tuple[Tensor, Tensor], factors: Tensor) -> Tensor:
+        return (tensors[1] * factors.detach()).half()
+
+    def value(self, tensors: tuple[Tensor, Tensor], factors: Tensor) -> Tensor:
+        unscaled, scales = tensors
+        rows, columns = unscaled.shape
+        tuned = _straight_through(self.stored(tensors, factors), scales * factors)
+        return unscaled * tuned[:rows, None] * tuned[padded_size(rows) :][:columns]
+
+    def entries(self, tensors: tuple[Tensor, Tensor], factors: Tensor) -> dict[str, Tensor]:
+        outputs, inputs = self.stored(tensors, factors).tensor_split([padded_size(len(tensors[0]))])
+        return {f"{self.key}.{OUTPUT_SCALES}": outputs.clone(), f"{self.key}.{INPUT_SCALES}": inputs.clone()}
+
+
+def _trellis_tensors(weight: TrellisTensor) -> tuple[Tensor, Tensor]:
+    """Decoding it at each step would take longer than the step."""
+    unscaled = replace(weight, scales=weight.scales.ne(0), input_scales=weight.input_scales.ne(0))
+    return unscaled.dequantize(torch.float16), torch.cat([weight.scales, weight.input_scales])
 
 
 class TunableBlock(nn.Module):
@@ -123,14 +154,21 @@ class TunableBlock(nn.Module):
                 if is_norm(module) and key and prefix + name not in skeleton.shared:
                     add(name, _Norm(key, shard[key].dtype), tensors[name].shape)
                 continue
+            if scheme.weights.element.is_half:
+                continue
             self.bits[name] = scheme.weights.element.bits
             if scheme.weights.element.is_gguf:
                 kind = gguf_type_of(scheme)
                 key = f"{stored_name}.{BLOCKS_SUFFIX}"
                 tensors[name] = shard[key].to(device, copy=True)
-                add(name, _GgufBlocks(key, kind), (tensors[name].numel() // kind.block_bytes, 1))
+                own_order = torch.tensor(scheme.column_order, device=device).argsort() if scheme.column_order else None
+                add(name, _GgufBlocks(key, kind, own_order), (tensors[name].numel() // kind.block_bytes, 1))
                 continue
             weight = read_layer(shard, stored_name, scheme, tensors[name]).weight
+            if isinstance(weight, TrellisTensor):
+                tensors[name] = _trellis_tensors(weight)
+                add(name, _TrellisScales(stored_name), tensors[name][1].shape)
+                continue
             tensors[name] = (weight.codes, weight.scales, weight.zeros)
             if scale_codec(scheme.weights.element).is_tunable:
                 add(name, _Scales(f"{stored_name}.weight_scale", weight.grid), weight.scales.shape)
@@ -151,6 +189,7 @@ class TunableBlock(nn.Module):
         """By the shard's keys."""
         tensors = self.fetch()
         return {
-            tunable.key: tunable.stored(tensors[name], self.log_factors[name].exp()).cpu()
+            key: value.cpu()
             for name, tunable in self.tunables.items()
+            for key, value in tunable.entries(tensors[name], self.log_factors[name].exp()).items()
         }

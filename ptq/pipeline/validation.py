@@ -29,7 +29,7 @@ class Validation(NamedTuple):
 def validate(plan: Plan, written: Source, variants: Mapping[str, Source], texts: Texts) -> Validation:
     model, *others = (make_runnable(each, plan.device, plan.recipe.dtype) for each in (written, *variants.values()))
     reference = make_reference(plan.original.source, model)
-    scores, *other_scores = score_texts([model, *others], reference, texts, plan.memory.batch_tokens)
+    scores, *other_scores = score_texts([model, *others], reference, texts, plan.memory.batch_tokens, plan.memo)
     variant_kls = [summarize_scores(*pair)["kl"] for pair in zip(others, other_scores, strict=True)]
 
     encoder = Encoder(plan.original.source.load_tokenizer(), plan.recipe.chat_options)

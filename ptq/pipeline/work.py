@@ -22,9 +22,9 @@ from ptq.formats.grid import QuantizedLayer
 from ptq.formats.scheme import Schemes
 from ptq.model.skeleton import Skeleton
 from ptq.pipeline.job import Findings, Solution
-from ptq.pipeline.sequences import Sequences, gather_sequences
+from ptq.pipeline.sequences import Sequences, plan_sequences
 from ptq.planning.plan import Plan
-from ptq.recipe import settings_of
+from ptq.recipe import as_requested, settings_of
 from ptq.sources.weight_files import read_headers
 from ptq.util.devices import CPU
 from ptq.util.distributed import broadcast, get_world_size
@@ -39,7 +39,8 @@ SPILL_PREFIX = ".spill-"
 WRITER_THREADS_BESIDE_GPU = 8
 STATE = ".state.json"
 STATE_VERSION = 2
-CANNOT_CHANGE_A_TENSOR = ("validate", "eval_dataset", "max_kl", "tensor_parallel")
+CANNOT_CHANGE_A_TENSOR = ("validate", "eval_dataset", "max_kl", "tensor_parallel", "context")
+ONLY_FOR_WRITING = ("name", "max_shard_size", "llama_cpp")
 COMPARED_BY_THEIR_EFFECT = ("dataset", "datasets", "chat_options", "calibration", "max_memory", "base", "gguf_template")
 
 
@@ -90,11 +91,14 @@ def drop_damaged_work(folder: Path, skeleton: Skeleton) -> None:
 class Work:
     """The folder as all ranks see it. Rank 0 has the files; on the others, saving does nothing."""
 
-    def __init__(self, folder: Path | None, skeleton: Skeleton, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path | None, skeleton: Skeleton, device: torch.device, with_kept_matrices: bool = True
+    ) -> None:
         """`folder` is None on all ranks but the first."""
         self.folder = folder
         self.skeleton = skeleton
         self.device = device
+        self.with_kept_matrices = with_kept_matrices
         self._write: WriteTensors = write_tensors
 
     def finished_blocks(self) -> int:
@@ -133,7 +137,15 @@ class Work:
         findings = Findings()
         findings.merge(solution.findings, self.skeleton.prefix(index))
         write_json(_findings_path(self.folder, index), asdict(findings))
-        shard = block_shard(self.skeleton, index, block, solution.layers, solution.changed_modules, solution.kv_scales)
+        shard = block_shard(
+            self.skeleton,
+            index,
+            block,
+            solution.layers,
+            solution.changed_modules,
+            solution.kv_scales,
+            self.with_kept_matrices,
+        )
         self._write(shard_paths(self.folder, self.skeleton)[index], shard)
 
     def save_outside(self, solution: Solution) -> None:
@@ -143,7 +155,7 @@ class Work:
         write_json(_findings_path(self.folder, self.skeleton.depth), asdict(solution.findings))
         path = shard_paths(self.folder, self.skeleton)[-1]
         if not path.exists():
-            self._write(path, outside_shard(self.skeleton, solution.layers))
+            self._write(path, outside_shard(self.skeleton, solution.layers, self.with_kept_matrices))
 
     @contextmanager
     def spill_folder(self) -> Iterator[Path]:
@@ -166,7 +178,7 @@ def _size_and_time(path: Path) -> list[int]:
 def _conditions(plan: Plan) -> dict[str, Any]:
     """The keys are worded for a message."""
     recipe = plan.recipe
-    skipped = (*CANNOT_CHANGE_A_TENSOR, *COMPARED_BY_THEIR_EFFECT)
+    skipped = (*CANNOT_CHANGE_A_TENSOR, *ONLY_FOR_WRITING, *COMPARED_BY_THEIR_EFFECT)
     conditions = {name: value for name, value in settings_of(recipe).items() if name not in skipped}
     conditions |= {
         "the model's files": json_digest(plan.skeleton.source.stamp()),
@@ -178,6 +190,14 @@ def _conditions(plan: Plan) -> dict[str, Any]:
         "the software's version": [STATE_VERSION, __version__, torch.__version__, transformers.__version__],
     }
     return json.loads(json.dumps(conditions))  # as they will be read back
+
+
+def request_digest(plan: Plan) -> str:
+    """It is the same for a later command that asks for the same result."""
+    settings = settings_of(as_requested(plan.recipe))
+    files = [each.path for each in plan.datasets.values() if each.path.is_file()]
+    files += [Path(name).expanduser() for name in (plan.recipe.calibration, plan.recipe.gguf_template) if name]
+    return json_digest([settings, plan.original.source.stamp(), list(map(_size_and_time, files))])
 
 
 def _previous_conditions(work: Path) -> dict[str, Any]:
@@ -213,10 +233,7 @@ def begin_or_resume(work: Path, plan: Plan, overwrite: bool) -> Sequences:
     drop_damaged_work(work, plan.skeleton)
     if not has_shards(work):
         write_json(work / STATE, conditions)  # so that sampled text is kept from its first batch
-    memory_limit = plan.memory.tensor_limit(plan.device)
-    sequences = gather_sequences(
-        plan.original, plan.recipe, plan.datasets, plan.text, plan.device, memory_limit, keep_in=work
-    )
+    sequences = plan_sequences(plan, keep_in=work)
     conditions["the calibration text"] = tokens_digest(sequences.calibration)
     if has_shards(work):
         _drop_stale_work(work, conditions, overwrite)

@@ -1,7 +1,7 @@
 """What a run will write and need, and how long it will take, from the config and the tensors' headers alone."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from ptq.formats.scheme import Shapes, weight_count
 from ptq.kernels.gpu import FIRST_FP8_CAPABILITY, capability, properties
 from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.learned_rotation import MAX_WEIGHTS, STRIDE
+from ptq.methods.refine import ROUNDS
 from ptq.model.linears import expert_owners, routers
 from ptq.model.skeleton import Skeleton
 from ptq.planning.method import HELD_OUT_TOKENS
@@ -26,6 +27,9 @@ DISK_BYTES_PER_SECOND = 1e9
 STARTUP_SECONDS = 5
 TARGET_TOKEN_PASSES = 60000  # measuring sensitivity: tokens times passes
 LAYERS_PER_EXPERT = 3
+# What one search costs for a weight, in elementwise steps.
+CODEBOOK_STEPS = {"cuda": 200, "cpu": 1500}
+TRELLIS_STEPS = {"cuda": 2500, "cpu": 8000}
 SAMPLING_PASSES = {"cuda": 3, "cpu": 12}  # what sampling a token costs, in forward passes
 
 
@@ -64,8 +68,7 @@ def without_numbers(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
-def _quantized(exporter: Exporter, layers: LayerPlan) -> Iterator[Entry]:
-    chosen_later = set(layers.unclaimed) if exporter.recipe.has_target else set()
+def _quantized(exporter: Exporter, layers: LayerPlan, chosen_later: Collection[str]) -> Iterator[Entry]:
     for name, scheme in layers.schemes.items():
         action = "a bit width chosen by its sensitivity" if name in chosen_later else str(scheme)
         size = exporter.layer_bytes(scheme, layers.shapes[name])
@@ -88,11 +91,11 @@ def _kept(skeleton: Skeleton, sizes: Mapping[str, int]) -> Iterator[Entry]:
             yield label, "kept, as a router" if name in router_names else "kept", key, size
 
 
-def break_down(exporter: Exporter, layers: LayerPlan) -> list[Kind]:
+def break_down(exporter: Exporter, layers: LayerPlan, chosen_later: Collection[str] = ()) -> list[Kind]:
     """What becomes of each kind of tensor, for the table that `--dry-run` prints."""
     kinds: dict[tuple[str, str], Kind] = {}
     kept = _kept(exporter.skeleton, kept_tensors(exporter, layers))
-    for label, action, key, size in (*_quantized(exporter, layers), *kept):
+    for label, action, key, size in (*_quantized(exporter, layers, chosen_later), *kept):
         kind = kinds.setdefault((label, action), Kind(label, action))
         kind.count += 1
         kind.original_bytes += exporter.skeleton.source.stored_size(key)
@@ -135,7 +138,7 @@ def make_forecast(plan: Plan) -> Forecast:
     # With room to spare, tracking also caches the outputs of a block's finished parts.
     waiting_bytes = 2 * memory.stored_bytes if plan.method.track else memory.stored_bytes
 
-    kinds = break_down(exporter, layers)
+    kinds = break_down(exporter, layers, set(layers.unclaimed) if plan.method.chooses_schemes else ())
     tensor_bytes = sum(kind.bytes for kind in kinds)
     asset_bytes = sum(path.stat().st_size for path in assets.copied.values())
     kept_bytes = sum(kept_tensors(exporter, layers).values())
@@ -190,7 +193,7 @@ def _multiply_adds(plan: Plan) -> float:
     if "self" in sources_of(plan.recipe):
         token_passes += plan.text.sequences_to_draw * plan.text.seq_len * SAMPLING_PASSES[plan.device.type]
     token_passes += 6 * plan.method.tune * plan.text.tokens_per_step
-    if plan.recipe.has_target:
+    if plan.method.chooses_schemes:
         token_passes += TARGET_TOKEN_PASSES
     weights = _weights_per_token(plan.skeleton, plan.layers.shapes)
     total = weights * token_passes
@@ -212,6 +215,11 @@ def _elementwise_steps(plan: Plan) -> int:
         steps += 150
     if plan.method.rounding.refine:
         steps += 900 if plan.device.type == "cuda" else 300  # a GPU is held up by its many small launches
+    element = plan.layers.default_scheme.weights.element
+    if element.has_codebook:
+        steps += CODEBOOK_STEPS[plan.device.type] * (2 + ROUNDS if plan.method.rounding.refine else 1)
+    if element.is_trellis:
+        steps += TRELLIS_STEPS[plan.device.type]
     return steps * weight_count(plan.layers.shapes)
 
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
+from ptq.calibrate.copy_text import SEQUENCES_PER_COPY_TEXT
 from ptq.formats.scheme import Shapes, weight_count
 from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import parameter_count
 from ptq.model.linears import expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
-from ptq.planning.method import Method, TextSize
+from ptq.planning.method import Method, TextSize, adds_copy_text
 from ptq.recipe import Recipe
 from ptq.scoring.figures import LOGITS_AT_ONCE
 from ptq.util.devices import CPU, free_memory, inference_dtype, tokens_per_batch, total_memory
@@ -28,6 +29,8 @@ MAX_WEIGHTS_AT_ONCE = 2**28
 BYTES_PER_ROUNDED_WEIGHT = 6  # of the head and the embeddings: codes and scales, while they are joined and packed
 MAX_ROW_SLICES = 32  # of a layer; each factorizes H anew
 EXPERT_BATCH_FACTOR = 8  # each expert gets only a share of a batch, and that too should fill a GPU
+TRELLIS_SQUARES = 5  # copies of a Hessian, while it is scaled, mixed and factorized again
+TRELLIS_SEARCH_BYTES = {"cpu": 200 * MIB, "cuda": 600 * MIB}
 HOST_SHARE = 0.4  # of free host memory; pinned memory comes in powers of two, so it may take twice that
 
 
@@ -102,8 +105,15 @@ def _bytes_per_solved_weight(method: Method, group_size: int, hidden_size: int, 
 
 
 def _block_bytes(
-    skeleton: Skeleton, index: int, all_shapes: Shapes, method: Method, has_text: bool, group_size: int
+    skeleton: Skeleton,
+    index: int,
+    all_shapes: Shapes,
+    method: Method,
+    has_text: bool,
+    group_size: int,
+    search_bytes: int,
 ) -> _BlockBytes:
+    """Only a trellis has `search_bytes`."""
     hidden_size = skeleton.text_config.hidden_size
     itemsize = skeleton.dtype.itemsize
     parameters = parameter_count(skeleton.blocks[index])
@@ -121,7 +131,8 @@ def _block_bytes(
         statistics = max(statistics, sum(hessians))
     if method.output_weighting:
         held += 4 * FLOAT32 * hidden_size**2  # output Hessians
-    factors = 2 * FLOAT32 * max(stage.columns for stage in stages) ** 2 if has_text else 0
+    squares = TRELLIS_SQUARES if search_bytes else 2
+    factors = squares * FLOAT32 * max(stage.columns for stage in stages) ** 2 if has_text else 0
     backfilled_hessians = max(hessians) if owners else 0
 
     experts_per_token = getattr(skeleton.text_config, "num_experts_per_tok", None) or 0
@@ -135,7 +146,7 @@ def _block_bytes(
         tracing=2 * parameters * itemsize + probe,
         observing=held + statistics + max(hessians),
         per_token=per_token if has_text else 0,
-        solving=held + statistics + factors + backfilled_hessians,
+        solving=held + statistics + factors + backfilled_hessians + search_bytes,
         per_weight=_bytes_per_solved_weight(method, group_size, hidden_size, solves_experts=bool(owners) and has_text),
         largest_stage=max(weights),
     )
@@ -171,15 +182,15 @@ def _tuning_bytes(skeleton: Skeleton, seq_len: int, scale_count: int) -> int:
     return both_heads + max(dequantized_block, logits) + adam_state
 
 
-def _stored_bytes(skeleton: Skeleton, shapes: Shapes, method: Method, text: TextSize, group_size: int) -> int:
+def _stored_bytes(skeleton: Skeleton, layers: LayerPlan, method: Method, text: TextSize, bytes_per_code: float) -> int:
     sequence_bytes = text.seq_len * skeleton.text_config.hidden_size * skeleton.dtype.itemsize
     streams = 2 if method.track else 1
-    solving = streams * text.samples * sequence_bytes
+    added = text.samples // SEQUENCES_PER_COPY_TEXT if adds_copy_text(method, layers) else 0
+    solving = streams * (text.samples + added) * sequence_bytes
     if not method.tune:
         return solving
     sequences = text.sequences_to_draw + text.sequences_per_step * skeleton.depth
-    codes = weight_count(shapes)
-    return max(solving, sequences * sequence_bytes + codes + 5 * codes // group_size)
+    return max(solving, sequences * sequence_bytes + int(bytes_per_code * weight_count(layers.shapes)))
 
 
 def _largest_batch(blocks: list[_BlockBytes], start: int, seq_len: int, room: float) -> int:
@@ -208,11 +219,13 @@ def plan_memory(
     room = (available - overhead) / slack - outside_bytes
 
     group_size = min(scheme.weights.group_size or 128 for scheme in layers.schemes.values())
+    is_trellis = layers.default_scheme.weights.element.is_trellis
+    search_bytes = TRELLIS_SEARCH_BYTES[device.type] if is_trellis else 0
     one_of_each_kind = {
         tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)
     }
     blocks = [
-        _block_bytes(skeleton, index, layers.shapes, method, text.samples > 0, group_size)
+        _block_bytes(skeleton, index, layers.shapes, method, text.samples > 0, group_size, search_bytes)
         for index in one_of_each_kind.values()
     ]
     wanted_tokens = tokens_per_batch(device)
@@ -241,5 +254,6 @@ def plan_memory(
         remedy = "pass --no-validate" if validating > quantizing else "use --method rtn, which needs the least"
         enough = format_memory(working_bytes + 8 * MIB)  # so that the figure is not rounded down
         raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
-    stored_bytes = _stored_bytes(skeleton, layers.shapes, method, text, group_size)
+    bytes_per_code = 2 if is_trellis else 1 + 5 / group_size  # as tuning holds them
+    stored_bytes = _stored_bytes(skeleton, layers, method, text, bytes_per_code)
     return MemoryPlan(limit, batch_tokens, weights_at_once, outer_weights_at_once, working_bytes, stored_bytes)

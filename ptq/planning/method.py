@@ -1,5 +1,6 @@
 """From a recipe to the solver's steps, the text that they read, and whether the weights are rotated first."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from ptq.calibrate.calibration_file import Calibration
 from ptq.data.dataset import Dataset, open_dataset
 from ptq.data.reading import check_dataset
 from ptq.export.exporter import Exporter
-from ptq.formats.scheme import NVFP4, Scheme, Shapes, largest_input_size
+from ptq.formats.scheme import NVFP4, Scheme, Shapes, largest_input_size, weight_count
 from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.rounding import RoundingConfig
 from ptq.model.skeleton import Skeleton
@@ -26,6 +27,7 @@ HELD_OUT_TOKENS = {"cpu": 2**12, "cuda": 2**15}  # of each dataset
 LONG_SEQ_LEN = 2048
 LOW_EFFORT_SHARE = 4  # it takes one part in so many of the default's text
 MAX_EFFORT_TOKENS = 2**20
+COPY_TEXT_BITS = 3.5  # of the codes, on average
 MAX_SEQUENCES_PER_STEP = 4
 MAX_TOKENS_PER_STEP = 2048
 MAX_TUNING_TOKENS = 2**20
@@ -34,7 +36,6 @@ MAX_EFFORT_TUNING_TEXT_FACTOR = 2
 CALIBRATOR = "mse"
 KV_CALIBRATOR = "minmax"  # a clipped key or value spoils every later token, and FP8 gains little from clipping
 PERCENTILE = 99.99
-DAMP = 0.08  # results at 3 and 4 bits hardly depend on it; at 2 bits, 0.03 and 0.2 are both worse
 MAX_EFFORT_TUNING_STEPS = 400
 ROTATION_STEPS = {"low": 0, "default": 48, "max": 240}
 METHODS_THAT_RESCALE = ("auto", "int8")  # the others keep the original's channels, which an adapter relies on
@@ -46,6 +47,7 @@ class TextSize:
     seq_len: int
     tuning_steps: int = 0
     is_max_effort: bool = False
+    held_out_parts: int = 1  # each enough to validate on
 
     @property
     def tokens(self) -> int:
@@ -99,9 +101,10 @@ class Method:
     rounding: RoundingConfig
     track: bool
     output_weighting: bool
+    chooses_schemes: bool  # whether each layer's is chosen by its measured sensitivity
     tune: int  # steps
     rotation_steps: int  # of learning, if the model is rotated
-    weight_calibrator: str
+    weight_calibrator: str | None  # None for a trellis, which has no ranges
     activation_calibrator: str
     kv_calibrator: str | None  # None without a quantized KV cache
     percentile: float
@@ -115,7 +118,7 @@ class Method:
         steps = {
             "AWQ scaling": self.scaling == "awq",
             "smoothing": self.scaling == "smooth",
-            f"{self.weight_calibrator} ranges": True,
+            f"{self.weight_calibrator} ranges": self.weight_calibrator is not None,
             "GPTQ": self.gptq,
             "rounding to nearest": not self.gptq,
             "tracking": self.track,
@@ -126,13 +129,29 @@ class Method:
         return ", ".join(step for step, is_used in steps.items() if is_used)
 
 
+def adds_copy_text(method: Method, layers: LayerPlan) -> bool:
+    """It gains nothing at 4 bits, and would widen the ranges of calibrated activations."""
+    bits = sum(scheme.weights.element.bits * math.prod(layers.shapes[name]) for name, scheme in layers.schemes.items())
+    has_ranges = layers.has_kv_scales or any(scheme.static for scheme in layers.schemes.values())
+    return method.output_weighting and not has_ranges and bits <= COPY_TEXT_BITS * weight_count(layers.shapes)
+
+
+def _method_name(recipe: Recipe, layers: LayerPlan) -> str:
+    if not all(scheme.weights.element.is_half for scheme in layers.schemes.values()):
+        return recipe.method
+    if recipe.method not in ("auto", "rtn") or recipe.tune:
+        flag = "--tune" if recipe.tune else f"--method {recipe.method}"
+        raise PtqError(f"16-bit weights are only cast, so {flag} does not apply. Leave it out.")
+    return "rtn"
+
+
 def _choose_scaling(method: str, scheme: Scheme) -> str | None:
     element = scheme.weights.element
     if method in ("auto", "int8") and scheme.is_w8a8:
         return None if element.is_float else "smooth"  # a float's relative error ignores scale
     if method == "awq":
         return "awq"
-    if method == "auto" and not element.is_fp8:
+    if method == "auto" and not (element.is_fp8 or element.is_trellis):
         return "awq"
     if method == "int8" and scheme.activations:  # W4A8
         return "awq"
@@ -178,11 +197,12 @@ def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool, n
     if recipe.tune or recipe.effort != "max":
         return recipe.tune
     has_fp8_blocks = any(scheme.weights.granularity == "block" for scheme in schemes)
+    bits = 8 if has_fp8_blocks else layers.default_scheme.weights.element.bits
     reasons = {
         "its gradient cannot pass rounded activations": stops_gradient,
         "a calibration file holds no text": recipe.calibration,
         "this model predicts no tokens": not is_language_model,
-        "8-bit weights leave it nothing to gain": has_fp8_blocks or layers.default_scheme.weights.element.bits == 8,
+        f"{bits}-bit weights leave it nothing to gain": bits >= 8,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         notes.add(f"--effort max leaves tuning out, since {reason}.")
@@ -195,8 +215,9 @@ def choose_method(
 ) -> Method:
     """The notes say which steps a calibration file or the format rules out."""
     scheme = layers.default_scheme
-    gptq = recipe.method in ("auto", "gptq", "int8")
-    scaling = _choose_scaling(recipe.method, scheme)
+    method = _method_name(recipe, layers)
+    gptq = method in ("auto", "gptq", "int8")
+    scaling = _choose_scaling(method, scheme)
     calibrator = _choose_calibrator(recipe, scheme, calibration)
     kv_calibrator = None
     if recipe.kv_cache:
@@ -226,18 +247,19 @@ def choose_method(
     if not gptq and (not recipe.track or not recipe.act_order or recipe.damp is not None):
         raise PtqError("--no-track, --no-act-order and --damp are settings of GPTQ, which this run does not use.")
 
+    weight_calibrator = "mse" if scheme.static else calibrator
     is_quick = recipe.effort == "low"
-    is_full_solver = recipe.method == "auto" and not is_quick
+    is_full_solver = method == "auto" and not is_quick
     track = gptq and recipe.track and not is_quick
-    damp = DAMP if recipe.damp is None else recipe.damp
     return Method(
         scaling=scaling,
-        rounding=RoundingConfig(gptq, refine=is_full_solver, act_order=recipe.act_order, damp=damp),
+        rounding=RoundingConfig(gptq, refine=is_full_solver, act_order=recipe.act_order, damp=recipe.damp),
         track=track,
         output_weighting=is_full_solver and track,
+        chooses_schemes=recipe.has_target or (layers.is_open and is_full_solver and gptq),
         tune=tune,
         rotation_steps=ROTATION_STEPS[recipe.effort] if track and scheme.weights.element.bits < 8 else 0,
-        weight_calibrator="mse" if scheme.static else calibrator,
+        weight_calibrator=None if scheme.weights.element.is_trellis else weight_calibrator,
         activation_calibrator=calibrator,
         kv_calibrator=kv_calibrator,
         percentile=recipe.percentile or (calibration.percentile if calibration else PERCENTILE),
@@ -246,9 +268,9 @@ def choose_method(
 
 
 def _scheme_gains(scheme: Scheme) -> bool:
-    """A float's error does not depend on outliers, and ternary weights would no longer be ternary."""
+    """A float's error does not depend on outliers, ternary weights would not stay so, and a trellis mixes its own."""
     element = scheme.weights.element
-    return not (element.is_float or element.is_ternary_or_binary or element.is_gguf)
+    return not (element.is_float or element.is_ternary_or_binary or element.is_gguf or element.is_trellis)
 
 
 def plan_rotation(skeleton: Skeleton, recipe: Recipe, scheme: Scheme, device: torch.device, notes: Notes) -> Skeleton:

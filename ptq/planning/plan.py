@@ -1,7 +1,7 @@
 """What will happen to each layer, with every refusal that can be known before a weight is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ptq.formats.registry import exporter_class
 from ptq.formats.scheme import weight_count
 from ptq.kernels.gpu import slow_gpu_notes
 from ptq.kernels.support import is_emulated
-from ptq.layers.layer_plan import LayerPlan, ignored_modules, names_head
+from ptq.layers.layer_plan import LayerPlan, ignored_modules
 from ptq.model.architecture import choose_seq_len, stored_dtype
 from ptq.model.attention import intercept_attention
 from ptq.model.linears import block_linears, names_under, routers
@@ -40,6 +40,7 @@ from ptq.sources.model_ref import ModelRef
 from ptq.sources.rotated import RotatedSource
 from ptq.sources.source import Source
 from ptq.util.devices import choose_device, fastest_dtype, requested_dtype
+from ptq.util.memo import Memo
 from ptq.util.messages import Notes, PtqError
 from ptq.util.numbers import counted, examples, format_size
 from ptq.util.privacy import WITHHELD
@@ -118,6 +119,7 @@ class Plan:
     calibration: Calibration | None
     datasets: Mapping[str, Dataset]  # by label
     notes: Notes
+    memo: Memo = field(default_factory=Memo)
 
     @property
     def is_rotated(self) -> bool:
@@ -186,9 +188,9 @@ def _for_another_head(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Recip
     return with_overrides(recipe, {"validate": False})
 
 
-def _with_head_as_asked(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Skeleton:
+def _with_head_as_asked(skeleton: Skeleton, recipe: Recipe, format: type[Exporter], notes: Notes) -> Skeleton:
     """A tied head becomes a matrix of its own, if it is to differ from the embeddings."""
-    if not skeleton.tied or not (recipe.rotate or (recipe.embeddings and names_head(skeleton, recipe))):
+    if not skeleton.tied or not (recipe.rotate or format.unties_head(skeleton, recipe)):
         return skeleton
     if recipe.rotate:
         size = format_size(skeleton.source.headers[skeleton.weight_key(str(skeleton.head_matrix))].nbytes)
@@ -243,8 +245,9 @@ def make_plan(ref: ModelRef, recipe: Recipe, given: Mapping[str, Dataset]) -> Pl
     if not original.is_language_model:
         recipe = _for_another_head(original, recipe, notes)
 
-    skeleton = _with_head_as_asked(original, recipe, notes)
-    exporter: Exporter = exporter_class(format_of(recipe))(skeleton, recipe)
+    format = exporter_class(format_of(recipe))
+    skeleton = _with_head_as_asked(original, recipe, format, notes)
+    exporter: Exporter = format(skeleton, recipe)
     layers = exporter.plan_layers(notes)
     exporter.check(layers)
     skeleton = plan_rotation(skeleton, recipe, layers.default_scheme, device, notes)

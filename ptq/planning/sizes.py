@@ -35,9 +35,14 @@ def original_bytes(exporter: Exporter) -> int:
     return source.size - sum(map(source.stored_size, source.headers.keys() - held))
 
 
+def serving_needs(exporter: Exporter, weight_bytes: int) -> dict[str, int]:
+    cache, working = exporter.serving_overhead(exporter.context)
+    return {"context": exporter.context, "kv_cache_bytes": cache, "total_bytes": weight_bytes + cache + working}
+
+
 @dataclass(frozen=True)
 class Target:
-    """Its sizes are in bits for --target-bits, and in bytes for --target-size."""
+    """A size to spend: in bits for --target-bits, and else in bytes. Without either flag, it is the mix's own."""
 
     recipe: Recipe
     exporter: Exporter
@@ -52,22 +57,39 @@ class Target:
         measure = self.exporter.layer_bits if self.recipe.target_bits else self.exporter.layer_bytes
         return sum(measure(scheme, self.layers.shapes[name]) for name in layers)
 
+    def _unclaimed_size(self, option: int) -> int:
+        return sum(self.size([name], self.options(name)[option]) for name in self.layers.unclaimed)
+
+    def fixed_size(self) -> int:
+        """Of all that it counts and does not choose."""
+        layers = self.layers
+        fixed = sum(self.size([name], layers.schemes[name]) for name in layers.schemes.keys() - set(layers.unclaimed))
+        if self.recipe.target_bits:
+            return fixed
+        return fixed + sum(kept_tensors(self.exporter, layers).values()) + self.exporter.header_bytes(layers)
+
+    def size_range(self) -> tuple[int, int]:
+        """With the fewest bits, and with the most."""
+        return self.fixed_size() + self._unclaimed_size(0), self.fixed_size() + self._unclaimed_size(-1)
+
     def budget(self) -> int:
         """What it leaves for the unclaimed layers. Refuses a target that even the fewest bits would exceed."""
         layers = self.layers
-        fixed = sum(self.size([name], layers.schemes[name]) for name in layers.schemes.keys() - set(layers.unclaimed))
-        smallest = sum(self.size([name], self.options(name)[0]) for name in layers.unclaimed)
+        if not self.recipe.has_target:
+            planned = sum(self.size([name], layers.schemes[name]) for name in layers.unclaimed)
+            reserved = self.exporter.reserved_bytes()
+            return planned - reserved if planned - reserved >= self._unclaimed_size(0) else planned
+        smallest, _ = self.size_range()
         if self.recipe.target_size is None:
             count = weight_count(layers.shapes)
             target = int((self.recipe.target_bits or 0) * count)
-            least = f"{(fixed + smallest) / count + 0.005:.2f} bits"  # rounded up
+            least = f"{smallest / count + 0.005:.2f} bits"  # rounded up
         else:
-            fixed += sum(kept_tensors(self.exporter, layers).values()) + self.exporter.header_bytes(layers)
             target = parse_size("target_size", self.recipe.target_size)
-            least = format_size(fixed + smallest)
-        if target < fixed + smallest:
+            least = format_size(smallest)
+        if target < smallest:
             raise PtqError(f"At the fewest bits the result would still take {least}. Raise the target.")
-        return target - fixed
+        return target - self.fixed_size()
 
     def spread_evenly(self) -> LayerPlan:
         """A stand-in, of the right size, for the bit widths that it will choose once it has measured."""

@@ -12,10 +12,10 @@ from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ptq.export.exporter import asset_name
-from ptq.formats.file_names import MODEL_CARD, RECORD, REPORT
+from ptq.formats.file_names import LADDER_PLOT, MODEL_CARD, RECORD, REPORT
 from ptq.planning.forecast import without_numbers
 from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS
-from ptq.report import phrases
+from ptq.report import phrases, variants
 from ptq.scoring.evidence import Evidence
 from ptq.sources.source import Source
 from ptq.sources.terms import card_metadata
@@ -33,7 +33,7 @@ def _escape(text: str) -> str:
     return html.escape(text, quote=False).translate({ord(sign): f"&#{ord(sign)};" for sign in "[]|\n"})
 
 
-def _render_card(template: str, source: Source, result: phrases.Result, **values: Any) -> str:
+def _render_card(template: str, source: Source, result: phrases.Result, name: str | None = None, **values: Any) -> str:
     original_card = source.assets().copied.get(MODEL_CARD)
     original, other_licence = card_metadata(source)
     metadata = {key: original[key] for key in INHERITED if key in original}
@@ -42,7 +42,7 @@ def _render_card(template: str, source: Source, result: phrases.Result, **values
     card = ModelCard.from_template(
         ModelCardData(**metadata, tags=["ptq", result["format"]]),
         template_str=(TEMPLATES / template).read_text("utf-8"),
-        title=source.origin.title,
+        title=name or source.origin.title,
         result=result,
         escape=_escape,
         phrases=phrases,
@@ -66,6 +66,7 @@ def render_model_card(source: Source, record: phrases.Result, keeps_channels: bo
         "model_card.md.jinja",
         source,
         record["result"],
+        record["recipe"]["name"],
         revision=source.origin.revision,
         recipe=yaml.safe_dump(settings, sort_keys=False, width=120).strip(),
         auto_class=auto_class,
@@ -74,6 +75,16 @@ def render_model_card(source: Source, record: phrases.Result, keeps_channels: bo
         report=REPORT,
         record=RECORD,
     )
+
+
+def render_ladder(
+    source: Source, name: str | None, result: phrases.Result, rungs: Sequence[variants.Variant], **values: Any
+) -> dict[str, str]:
+    """By their names, a card and any plot. `result` is that of the file whose record is beside the card, if any is."""
+    plot = variants.plot(rungs)
+    values |= {"rungs": rungs, "variants": variants, "has_plot": bool(plot), "plot_file": LADDER_PLOT}
+    pages = {MODEL_CARD: _render_card("ladder_card.md.jinja", source, result, name, **values)}
+    return pages | ({LADDER_PLOT: _render_page("ladder.svg.jinja", plot=plot)} if plot else {})
 
 
 class Point(NamedTuple):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
-from ptq.util.numbers import counted, format_size
+from ptq.util.numbers import counted, format_memory, format_size
 
 Result = Mapping[str, Any]
 
@@ -24,8 +24,31 @@ def verdict_line(result: Result) -> str:
     if result["verdict"] in VERDICT_ADVICE:
         sentences.append(VERDICT_ADVICE[result["verdict"]])
     if not result["passed"]:
-        sentences.append("It is over --max-kl.")
+        sentences.append(f"It is over {'--target-kl' if 'tries' in result else '--max-kl'}.")
     return " ".join(sentences)
+
+
+def failure_line(result: Result) -> str:
+    """For a result that has not passed."""
+    if "variants" in result:
+        over = [each["weights"] for each in result["variants"] if not each["passed"]]
+        return f"The KL of {', '.join(over)} is over --max-kl. The files are kept."
+    kl = result["validation"]["kl"]
+    if "tries" in result:
+        return f"No size that was tried is under --target-kl. The closest, at a KL of {kl:.4f}, is kept."
+    if size := result["passing_bytes"]:
+        advice = f"About {format_size(size)} would pass: give --target-kl in its place, and ptq finds the size."
+    else:
+        advice = "Try a larger scheme."
+    return f"The KL of {kl:.4f} is over --max-kl. The files are kept. {advice}"
+
+
+def serving_line(result: Result) -> str:
+    serving = result["serving"]
+    return (
+        f"Serving {counted(serving['context'], 'token')} takes about {format_memory(serving['total_bytes'])}, "
+        f"of which the KV cache is {format_memory(serving['kv_cache_bytes'])}."
+    )
 
 
 def remedy_lines(result: Result, model: str, folder: str) -> list[str]:
@@ -40,7 +63,7 @@ def remedy_lines(result: Result, model: str, folder: str) -> list[str]:
 
 def used_settings(record: Result) -> dict[str, Any]:
     settings = {name: value for name, value in record["recipe"].items() if value not in (None, [], {})}
-    if record["recipe"]["damp"] is None:  # the run did not use GPTQ
+    if "GPTQ" not in record["result"]["method"]:
         settings = {name: value for name, value in settings.items() if name not in GPTQ_SETTINGS}
     return settings
 
@@ -171,10 +194,12 @@ def mean_kl(scores: Result) -> str:
 
 
 def size_figures(result: Result) -> list[tuple[str, str]]:
+    serving = result["serving"]
     return [
         ("Size", f"{format_size(result['bytes'])}, from {format_size(result['original_bytes'])}"),
         ("Bits per quantized weight", f"{result['bits_per_weight']:.2f}"),
         ("Bits per weight, whole model", f"{result['model_bits_per_weight']:.2f}"),
+        (f"Memory to serve {counted(serving['context'], 'token')}", f"about {format_memory(serving['total_bytes'])}"),
         ("Calibration tokens", f"{result['calibration_tokens']:,}"),
     ]
 

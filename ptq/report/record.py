@@ -11,24 +11,29 @@ import torch
 import transformers
 
 from ptq.data.dataset import dataset_path
+from ptq.export.exporter import copy_assets
 from ptq.export.output_folder import result_files
+from ptq.export.redaction import redact_files
 from ptq.export.replacing import other_mixes
 from ptq.export.shards import duplicate_tied_keys
-from ptq.formats.file_names import MODEL_CARD, RECORD, REPORT, REPORT_FILES
+from ptq.formats.file_names import LADDER_PLOT, MODEL_CARD, RECORD, REPORT, REPORT_FILES, unsplit_name
 from ptq.formats.scheme import Scheme
 from ptq.migrations import RECORD_VERSION, current_record
 from ptq.model.architecture import language_model_class, other_head_class
 from ptq.pipeline.validation import Validation
+from ptq.pipeline.work import request_digest
 from ptq.planning.plan import Plan
-from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS, Recipe, as_requested, settings_of
-from ptq.report.pages import render_export_card, render_model_card, render_report
+from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS, Recipe, as_requested, settings_of, with_goal
+from ptq.report.pages import render_export_card, render_ladder, render_model_card, render_report
 from ptq.report.phrases import runtime_warnings
+from ptq.report.variants import Variant, pick, recorded_variants, variant_of
 from ptq.sources.source import Source
 from ptq.util.devices import dtype_name
 from ptq.util.files import cached_checksum, checksums, escapes_folder, object_at, read_json, write_json, write_text
 from ptq.util.privacy import WITHHELD, map_texts, public_path, redact, remember
 from ptq.version import __version__
 
+PAGES = (*REPORT_FILES, LADDER_PLOT)
 RECIPES = ("recipe", "requested")
 SHOWN_FIGURES = ("kl", "kl_99th_percentile", "top1_agreement")
 
@@ -87,7 +92,7 @@ def public_record(record: Mapping[str, Any], models: Iterable[str]) -> tuple[dic
 def _scheme_settings(scheme: Scheme) -> dict[str, Any]:
     weights = scheme.weights
     activations = scheme.activations
-    if weights.element.is_gguf:
+    if weights.element.is_gguf or weights.element.is_trellis:
         return {"weights": weights.element.name}
     return {
         "weights": weights.element.name,
@@ -116,7 +121,6 @@ def resolved_recipe(plan: Plan) -> Recipe:
         kv_calibrator=method.kv_calibrator,
         percentile=method.percentile if uses_percentile else None,
         block_scales=method.block_scales,
-        damp=method.rounding.damp if method.gptq else None,
         samples=plan.text.samples or recipe.samples,
         seq_len=plan.text.seq_len if reads_text else recipe.seq_len,
         rotate=plan.is_rotated,
@@ -164,7 +168,7 @@ def _without_dataset_folders(content: Any, validation: Mapping[str, Any] | None,
 
 def _earlier_mixes(work: Path, file: str | None) -> dict[str, Any]:
     """By name, the GGUF files that stay in the output folder beside a new one."""
-    names = other_mixes(work.parent, file)
+    names = [name for name in other_mixes(work.parent, file) if not (work / name).exists()]  # a tower is written anew
     record = read_record(work.parent) if names else {}
     validation = recorded_validation(record)
     earlier = object_at(record, "earlier")
@@ -203,12 +207,19 @@ def write_reports(
     layers = {
         name: {"type": plan.layers.schemes[name].weights.element.name, "error": error} for name, error in errors.items()
     }
-    model_files = [name for name in result_files(work, plan.exporter.publishes_shards) if name not in REPORT_FILES]
+    earlier = _earlier_mixes(work, result["file"])
+    rungs = [each for each in recorded_variants(read_record(work.parent) if earlier else {}) if each["file"] in earlier]
+    recipe = with_goal(resolved_recipe(plan))
+    rungs.append(variant_of(result, recipe.weights) | {"request": request_digest(plan)})
+    if len(rungs) > 1:
+        plan.exporter.point_to(work, pick(rungs)["file"])
+        redact_files(work)
+    model_files = [name for name in result_files(work, plan.exporter.publishes_shards) if name not in PAGES]
     whole_record = {
         **_heading(source),
         "device": plan.device.type,
         "dtype": dtype_name(skeleton.dtype),
-        "recipe": settings_of(resolved_recipe(plan)),
+        "recipe": settings_of(recipe),
         "requested": settings_of(as_requested(plan.recipe)),
         "tokens_sha256": tokens_digest,
         "result": public_result,
@@ -218,13 +229,34 @@ def write_reports(
             "tensors": [*duplicate_tied_keys(skeleton), *source.dropped_keys],
         },
         "files": checksums(work, model_files, cached_checksum),
-        "earlier": _earlier_mixes(work, result["file"]),
+        "earlier": earlier,
+        "variants": rungs,
     }
     record, withheld = public_record(whole_record, filter(None, (source.name, source.origin.base)))
     remember(record, withheld)
     config = skeleton.model.config
     auto_class = other_head_class(source, config) or language_model_class(config)
     keeps_channels = not (plan.is_rotated or plan.method.scaling)
-    card = render_model_card(source, record, keeps_channels, auto_class.__name__)
-    report = render_report(source.origin.title, record, skeleton.blocks_name, evidence)
-    _write_record(work, record, {MODEL_CARD: card, REPORT: report})
+    pages = {
+        MODEL_CARD: render_model_card(source, record, keeps_channels, auto_class.__name__),
+        REPORT: render_report(source.origin.title, record, skeleton.blocks_name, evidence),
+    }
+    if len(rungs) > 1:
+        listed = {unsplit_name(each["file"]) for each in rungs}
+        others = [name for name in earlier if unsplit_name(name) not in listed]
+        details = {"others": others, "keeps_channels": keeps_channels}
+        pages |= render_ladder(source, plan.recipe.name, record["result"], record["variants"], **details)
+    _write_record(work, record, pages)
+
+
+def write_ladder_reports(work: Path, plan: Plan, rungs: list[Variant]) -> None:
+    """For a folder whose variants each have a subfolder."""
+    source = plan.original.source
+    record = without_folders(_heading(source) | {"variants": rungs}, [source.name])
+    result = {"format": plan.exporter.name, "file": None}
+    pages = render_ladder(source, plan.recipe.name, result, record["variants"], others=[])
+    copy_assets(source, work, only_terms=True)
+    redact_files(work)
+    for name, text in pages.items():
+        write_text(work / name, text)
+    write_json(work / RECORD, record | {"files": checksums(work, result_files(work, with_shards=True))})

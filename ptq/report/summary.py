@@ -1,5 +1,6 @@
 """The objects that `ptq quantize --json` prints: the figures, their grade, and what would most likely improve it."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from ptq.pipeline.validation import Validation
 from ptq.planning.forecast import Forecast
 from ptq.planning.method import calibration_samples
 from ptq.planning.plan import Plan
-from ptq.planning.sizes import bits_per_weight, model_weight_count, original_bytes
+from ptq.planning.sizes import bits_per_weight, model_weight_count, original_bytes, serving_needs
 from ptq.report.phrases import dataset_title, is_fit_to_serve
 from ptq.scoring.evidence import Passage
 from ptq.sources.source import Source
@@ -24,6 +25,9 @@ from ptq.util.numbers import counted
 # By the highest KL. Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
 VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
 GOOD_ENOUGH_KL = 0.05
+LOSS_PER_BIT = 4  # the factor by which one bit less raises the KL
+SPARE_BITS = 0.1
+MOST_BITS = 8.5
 FEW_BITS = "too few bits for this model"
 ERROR_BAR = 2  # standard errors either way
 FEWEST_TOKENS = 1000
@@ -78,7 +82,7 @@ def _more_bits(plan: Plan) -> str | None:
     element = plan.layers.default_scheme.weights.element
     if plan.recipe.target_bits:
         return f"--target-bits {plan.recipe.target_bits + 0.5:g}"
-    if plan.recipe.has_target or element.bits == 8 or plan.layers.default_scheme.activations:
+    if plan.recipe.has_target or element.bits >= 8 or plan.layers.default_scheme.activations:
         return None
     return plan.exporter.more_bits(element)
 
@@ -119,6 +123,16 @@ def remedy(plan: Plan, kl: float, calibration_tokens: int) -> dict[str, str] | N
         if holds and flags:
             return {"cause": cause, "flags": flags}
     return None
+
+
+def _passing_bytes(plan: Plan, written: Source, kl: float) -> int | None:
+    """About what would bring the KL under the limit. None if no integers would."""
+    if not plan.recipe.max_kl or plan.layers.default_scheme.activations:
+        return None
+    more_bits = math.log(kl / plan.recipe.max_kl, LOSS_PER_BIT) + SPARE_BITS
+    if bits_per_weight(plan.exporter, plan.layers, plan.layers.shapes) + more_bits > MOST_BITS:
+        return None
+    return written.file_bytes + math.ceil(more_bits * weight_count(plan.layers.shapes) / 8)
 
 
 def _passage(passage: Passage) -> dict[str, Any]:
@@ -164,11 +178,13 @@ def _summarize_work(plan: Plan, layers: LayerPlan, quantized: Collection[str], t
 
 
 def summarize_plan(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    size = forecast.tensor_bytes + plan.exporter.header_bytes(plan.layers)
     return {
         "model": plan.skeleton.source.name,
         **summarize_format(plan.exporter, forecast.layers, plan.notes.for_author),
         **_summarize_work(plan, forecast.layers, plan.layers.shapes, forecast.tensor_bytes),
-        "bytes": forecast.tensor_bytes + plan.exporter.header_bytes(plan.layers),
+        "bytes": size,
+        "serving": serving_needs(plan.exporter, size),
         "device": str(plan.device),
         "dtype": dtype_name(plan.skeleton.dtype),
         "kinds": [asdict(kind) for kind in forecast.kinds],
@@ -196,6 +212,7 @@ def summarize_run(
         **_summarize_work(plan, plan.layers, quantized, written.size),
         "layers_by_type": dict(sorted(type_counts.items())),
         "bytes": written.file_bytes,
+        "serving": serving_needs(plan.exporter, written.file_bytes),
         "calibration_tokens": tokens,
         "validation": validation,
         "verdict": grade,
@@ -206,6 +223,7 @@ def summarize_run(
         "writes_text": plan.skeleton.is_language_model,
         "kv_cache": plan.recipe.kv_cache,
         "passed": passed,
+        "passing_bytes": None if passed or not validation else _passing_bytes(plan, written, validation["kl"]),
         "worst_layers": {name: findings.errors[name] for name in worst},
         "fallbacks": findings.fallbacks,
         "expert_tokens": findings.expert_tokens,

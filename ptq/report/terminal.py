@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ptq.report import phrases
+from ptq.report import phrases, variants
 from ptq.report.phrases import Result
 from ptq.util.numbers import counted, format_duration, format_memory, format_size
 
@@ -133,12 +133,23 @@ def quantize_text(model: str, result: Result) -> str:
         "",
         *phrases.runtime_warnings(result),
         *result["conditions"],
+        phrases.serving_line(result),
     ]
     lines.append(f"{phrases.verdict_line(result)} See {result['output']}/report.html")
     lines += result["caveats"]
     if remedy := phrases.remedy_lines(result, model, result["output"]):
         lines += [remedy[0], f"  {remedy[1]}"]
     return "\n".join([*lines, "", _next_commands(result), *phrases.size_warnings(result)])
+
+
+def ladder_text(result: Result) -> str:
+    rungs = result["variants"]
+    if "passed" not in result:
+        heading = f"Would write {result['output']}, in at most about {format_duration(result['seconds'])}:"
+        return "\n".join([heading, "", _table(variants.table(rungs))])
+    heading = f"Wrote {result['output']} in {result['seconds']:.0f} s:"
+    lines = [heading, "", _table(variants.table(rungs)), "", *variants.advice(rungs)]
+    return "\n".join([*lines, _next_commands(variants.pick(rungs) | {"output": result["output"]})])
 
 
 def export_text(result: Result) -> str:
@@ -172,6 +183,7 @@ def dry_run_text(result: Result) -> str:
         "",
         needs,
         f"By --effort: {efforts}.",
+        phrases.serving_line(result),
         *phrases.runtime_lines(result),
         *phrases.other_notes(result),
         result["advice"],

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from ptq.kernels.cpu import packed_class
 from ptq.kernels.layout import stack_rows
 from ptq.kernels.linear import DenseLinear, KernelLinear, QuantizedLinear, ReferenceLinear, needs_gradient
+from ptq.kernels.trellis_linear import KernelTrellis
 from ptq.model.call import on_inputs
 from ptq.model.experts import Experts, sort_by_expert
 from ptq.util.devices import CPU, free_memory
@@ -118,7 +119,7 @@ class PackedExperts(nn.Module):
         experts = torch.arange(self.count, device=order.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
 
-        def project(layers: KernelLinear, biases: Tensor | None, x: Tensor) -> Tensor:
+        def project(layers: QuantizedLinear, biases: Tensor | None, x: Tensor) -> Tensor:
             return layers(x, ends) if biases is None else layers(x, ends) + biases[choices]
 
         outputs = project(self.down, self.down_bias, self.activate(project(self.up, self.up_bias, inputs)))
@@ -141,7 +142,7 @@ class GatedMlp(NamedTuple):
 class FusedMlp(nn.Module):
     """The gate, the up projection and their product in one launch, unless an adapter or a gradient needs them apart."""
 
-    def __init__(self, names: GatedMlp, gate_and_up: KernelLinear, down: nn.Module) -> None:
+    def __init__(self, names: GatedMlp, gate_and_up: QuantizedLinear, down: nn.Module) -> None:
         super().__init__()
         self.names = names
         latest = LatestCall()
@@ -158,20 +159,17 @@ class FusedMlp(nn.Module):
 
 
 def _launch_key(module: nn.Module) -> Any:
-    """Equal for layers that one launch can serve."""
-    if not isinstance(module, ReferenceLinear):
-        return module
-    input_qparams = tuple(buffer.item() for name, buffer in module.named_buffers() if name.startswith("raw_input"))
-    return module.scheme, module.in_features, module.bias is None, input_qparams
+    return module.launch_key() if isinstance(module, ReferenceLinear) else module
 
 
-def _fuse(stacks: Stacks, interleave: bool = False, with_bias: bool = True) -> KernelLinear:
+def _fuse(stacks: Stacks, interleave: bool = False, with_bias: bool = True) -> QuantizedLinear:
     first = stacks[0][0]
     bias = None
     if with_bias and first.bias is not None:
         bias = nn.Parameter(stack_rows([module.bias for module in stacks[0]], interleave), requires_grad=False)
     layers = [[module.layer() for module in stack] for stack in stacks]
-    return KernelLinear(layers, bias, first.dtype, interleave)
+    linear_class = KernelTrellis if first.scheme.weights.element.is_trellis else KernelLinear
+    return linear_class(layers, bias, first.dtype, interleave)
 
 
 def _pack_experts(experts: Experts) -> nn.Module:

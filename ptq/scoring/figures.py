@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ptq.data.encoding import Window, check_token_ids
 from ptq.model.loader import load_block, load_outside_blocks
-from ptq.model.skeleton import build_skeleton
-from ptq.model.stream import Stream, make_batches
+from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.stream import ActivationStore, Snapshot, Stream, make_batches
 from ptq.probing.trial import check_streamable
 from ptq.runtime.runnable import Runnable, make_runnable
 from ptq.sources.source import Source
 from ptq.util.devices import dtype_name
+from ptq.util.files import json_digest
+from ptq.util.memo import Memo
 from ptq.util.messages import PtqError, progress
 from ptq.util.numbers import GIB
 
@@ -31,12 +33,16 @@ def make_reference(source: Source, model: Runnable) -> Runnable:
     return make_runnable(source, model.device, model.skeleton.dtype)
 
 
-def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
+def _open_stream(model: Runnable, batches: Sequence[Tensor]) -> tuple[Skeleton, Stream]:
     """On a skeleton of its own, so that dropping the stream frees the model's head and embeddings."""
     skeleton = build_skeleton(model.skeleton.source, model.skeleton.dtype)
     load_outside_blocks(skeleton, model.device, model.backend)
     check_streamable(skeleton, model.device, model.backend)
-    stream = Stream(skeleton, batches, model.device)
+    return skeleton, Stream(skeleton, batches, model.device)
+
+
+def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
+    skeleton, stream = _open_stream(model, batches)
     for index in range(skeleton.depth):
         stream.advance(load_block(skeleton, index, model.device, model.backend))
         if not stream.is_finite():
@@ -45,6 +51,23 @@ def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
                 f"{dtype_name(skeleton.dtype)}. Check its weights, or try --dtype bfloat16."
             )
         bar.update(sum(map(len, batches)))
+    return stream
+
+
+def _run_blocks_once(model: Runnable, batches: Sequence[Tensor], bar: Any, memo: Memo | None) -> Stream:
+    """The last hidden states wait in the memo, on the host."""
+    if memo is None:
+        return _run_blocks(model, batches, bar)
+
+    def run() -> Snapshot:
+        position, fetches = _run_blocks(model, batches, bar).snapshot()
+        host = ActivationStore(0, math.inf)
+        return Snapshot(position, [host.keep(fetch(), model.device) for fetch in fetches])
+
+    tokens = json_digest([batch.tolist() for batch in batches])
+    snapshot = memo.get(("reference", model.skeleton.dtype, tokens), run)
+    _, stream = _open_stream(model, batches)
+    stream.rewind(snapshot)
     return stream
 
 
@@ -100,7 +123,11 @@ def _check_comparable(models: Sequence[Runnable], reference: Runnable | None, wi
 
 @torch.no_grad()
 def score_windows(
-    models: Sequence[Runnable], reference: Runnable | None, windows: Sequence[Tensor], batch_tokens: int
+    models: Sequence[Runnable],
+    reference: Runnable | None,
+    windows: Sequence[Tensor],
+    batch_tokens: int,
+    memo: Memo | None = None,
 ) -> list[list[Tensor]]:
     """For each model, the scores of each window. The reference's blocks run once for all models."""
     _check_comparable(models, reference, windows)
@@ -114,7 +141,7 @@ def score_windows(
     with progress(None, "Scoring", steps * len(windows)) as bar:
         for start in range(0, len(batches), batches_per_pass):
             some = batches[start : start + batches_per_pass]
-            reference_stream = _run_blocks(reference, some, bar) if reference else None
+            reference_stream = _run_blocks_once(reference, some, bar, memo) if reference else None
             for model, scores in zip(models, found, strict=True):
                 scores += _score_model(model, reference_stream, some, bar)
     positions = torch.tensor(order).argsort().tolist()
@@ -135,7 +162,7 @@ Scores = dict[str, list[Scored]]  # likewise, for one model
 
 
 def score_texts(
-    models: Sequence[Runnable], reference: Runnable | None, texts: Texts, batch_tokens: int
+    models: Sequence[Runnable], reference: Runnable | None, texts: Texts, batch_tokens: int, memo: Memo | None = None
 ) -> list[Scores]:
     """All datasets share each pass over the weights."""
     usable = {name: [window for window in windows if len(window.tokens) > 1] for name, windows in texts.items()}
@@ -144,7 +171,7 @@ def score_texts(
     tokens = [window.tokens for windows in usable.values() for window in windows]
     return [
         {name: [Scored(window, next(scores)) for window in windows] for name, windows in usable.items()}
-        for scores in map(iter, score_windows(models, reference, tokens, batch_tokens))
+        for scores in map(iter, score_windows(models, reference, tokens, batch_tokens, memo))
     ]
 
 

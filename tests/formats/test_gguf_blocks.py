@@ -4,15 +4,18 @@ import gguf
 import pytest
 import torch
 
-from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks, stored_values
+from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks, scale_blocks, stored_values
 from ptq.formats.gguf_types import GGUF_TYPES
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import scale_codec
 from ptq.methods.rounding import RoundingConfig
-from ptq.pipeline.stage import Problem, round_stage
+from ptq.pipeline.problems import Problem
+from ptq.pipeline.stage import round_stage
+from ptq.util.messages import PtqError
 from tests.tiny import gap
 
-each_type = pytest.mark.parametrize("kind", GGUF_TYPES.values(), ids=GGUF_TYPES)
+BLOCK_TYPES = {name: kind for name, kind in GGUF_TYPES.items() if not kind.grid.element.is_half}
+each_type = pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
 RTN, GPTQ, REFINED = RoundingConfig(), RoundingConfig(gptq=True), RoundingConfig(gptq=True, refine=True)
 
 
@@ -57,12 +60,53 @@ def test_what_the_solver_chose_is_what_gguf_reads(kind, config, calibrator):
     # A zero point stands for each offset in the solver, which costs float32's last bits.
     error = (stored - solved.dequantize()).abs()
     assert (error <= 1e-6 * stored.abs().amax(1, keepdim=True) + 1e-7).all()
-    assert gap(stored, weight) < 2 ** (1.5 - kind.grid.element.bits) + 0.1 * (calibrator == "percentile")
+    assert gap(stored, weight) < min(0.7, 2 ** (1.5 - kind.grid.element.bits)) + 0.1 * (calibrator == "percentile")
 
 
 @each_type
 def test_each_step_of_the_solver_gains_on_each_type(kind):
     weight, hessian = torch.randn(32, 256), correlated_hessian(256)
-    steps = [(RTN, "minmax"), (RTN, "mse"), (GPTQ, "mse"), (REFINED, "mse")]
+    steps = [(RTN, "minmax")] * (not kind.grid.element.has_codebook) + [(RTN, "mse"), (GPTQ, "mse"), (REFINED, "mse")]
     errors = [solve(weight, hessian, kind, *step).error for step in steps]
     assert errors == sorted(set(errors), reverse=True)
+
+
+@each_type
+def test_scaling_blocks_changes_only_their_size(kind):
+    blocks = pack_blocks(solve(torch.randn(6, 512), torch.ones(512), kind, RTN).weight)
+    factors = 2.0 ** torch.randint(-2, 3, (blocks.numel() // kind.block_bytes, 1))
+    expected = by_gguf(blocks, kind).view(len(factors), -1) * factors
+    torch.testing.assert_close(
+        by_gguf(scale_blocks(blocks, kind, factors), kind).view_as(expected), expected, rtol=1e-3, atol=1e-3
+    )
+
+
+@each_type
+@pytest.mark.parametrize("config", [RTN, GPTQ, REFINED], ids=["rtn", "gptq", "refined"])
+def test_a_lone_huge_weight_survives(kind, config):
+    """Some models have a few such weights, which read a huge input. To clip one ruins the model."""
+    weight = 0.02 * torch.randn(32, 512)
+    weight[:, 77] = torch.logspace(-0.5, 1.5, 32) * (-1) ** torch.arange(32)
+
+    def share_kept(input_size):
+        sizes = torch.ones(512).index_fill(0, torch.tensor(77), input_size)
+        solved = solve(weight, correlated_hessian(512) * sizes * sizes[:, None], kind, config).weight
+        return by_gguf(pack_blocks(solved), kind)[:, 77] / weight[:, 77]
+
+    assert (share_kept(30) - 1).abs().max() < 0.1
+    # A codebook has no zero, so the errors of the weight's small neighbours hold its scale down.
+    assert share_kept(1).min() > 0.3
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
+@pytest.mark.parametrize("config", [RTN, REFINED], ids=["rtn", "refined"])
+def test_sixteen_bits_are_a_plain_cast(name, dtype, config):
+    weight = torch.randn(8, 100) * torch.logspace(-9, 3, 8)[:, None]
+    blocks = pack_blocks(solve(weight, correlated_hessian(100), GGUF_TYPES[name], config).weight)
+    assert by_gguf(blocks, GGUF_TYPES[name]).equal(weight.to(dtype).float())
+    assert dequantize_blocks(blocks, GGUF_TYPES[name]).equal(weight.to(dtype).float())
+
+
+def test_a_weight_that_float16_cannot_hold_is_refused():
+    with pytest.raises(PtqError, match="Use bf16"):
+        solve(torch.full((2, 32), 1e5), torch.ones(32), GGUF_TYPES["f16"], RTN)

@@ -3,6 +3,8 @@
 import torch
 
 from ptq.formats.grid import QuantizedLayer, QuantizedTensor, code_dtype, round_to_element_
+from ptq.formats.scheme import Scheme, trellis_grid
+from ptq.formats.trellis import TrellisTensor, padded_size
 
 
 def random_layer(scheme, rows, columns, dtype, device="cuda"):
@@ -29,3 +31,17 @@ def random_layer(scheme, rows, columns, dtype, device="cuda"):
     return QuantizedLayer(
         scheme, weight, torch.tensor([3 / scheme.activations.element.highest]).to(dtype).to(device), zero
     )
+
+
+def random_trellis(rate, rows, columns, codebook="mul1", device="cpu"):
+    outputs, inputs = padded_size(rows), padded_size(columns)
+    rings = torch.randint(-(2**15), 2**15, (inputs // 16, outputs // 16, int(16 * rate)), dtype=torch.int16)
+    weight = TrellisTensor(
+        trellis_grid(rate),
+        rings.to(device),
+        torch.randn(outputs).half().to(device),
+        input_scales=(torch.randn(inputs) / columns**0.5).half().to(device),
+        unpadded_shape=(rows, columns),
+        codebook=codebook,
+    )
+    return QuantizedLayer(Scheme(weight.grid), weight)

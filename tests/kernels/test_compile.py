@@ -9,6 +9,7 @@ from ptq.formats.grid import QParams, QuantSpec
 from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Grid
 from ptq.kernels import compiler, solver
+from ptq.kernels.viterbi import viterbi_constants
 from ptq.util.messages import PtqError
 
 pytest.importorskip("cuda.bindings", reason="needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc")
@@ -25,6 +26,12 @@ GRID = {"EXPONENT_BITS": 0, "MANTISSA_BITS": 3, "ZEROS": 0, "SIGNED": 1, "SCALE_
 GRID |= {"OFFSETS": 0, "HIGHEST_MULTIPLE": 0}
 Q4_K = GRID | {"ZEROS": 1, "SIGNED": 0, "OFFSETS": 1, "HIGHEST_MULTIPLE": 63}
 IQ4_XS = GRID | {"HIGHEST_MULTIPLE": 31, "LEVEL_BYTES_LOW": -(2**60), "LEVEL_BYTES_HIGH": 2**60}
+IQ3_XXS = {"BOOKS": 1, "CODES": 256, "DIMENSIONS": 4, "MULTIPLES": 16, "GROUP": 32, "SIGNS": 1, "EVEN_SIGNS": 1}
+IQ3_XXS |= {"TRIALS": 8, "ROWS": 4, "PANEL": 256}
+TRELLISES = [
+    {"HALF_BITS": half_bits, "CODEBOOK": codebook, "BF16": codebook % 2, "STRIDE": 2, "HOPPER": 0}
+    for half_bits, codebook in ((6, 2), (7, 0), (16, 1))
+]
 BY_GPU = ("cast", "gemm", "large_gemm")  # whose launchers say what the GPU can do
 VARIANTS = {
     "cast": [CAST | {"ZEROS": 1}, CAST | {"FLOAT": 1, "GROUP": 128, "BF16": 0}, CAST | {"FLOAT": 1, "STATIC": 1}],
@@ -51,6 +58,11 @@ VARIANTS = {
     ],
     "large_gemm": [kind | {"PANELS": 2, "STAGES": 4, "X_IN_REGISTERS": 1} for kind in (INT8, FP8)],
     "fit_scale": [GRID],
+    "codebook_sweep": [IQ3_XXS, IQ3_XXS | {"BOOKS": 2, "MULTIPLES": 8, "DIMENSIONS": 8, "SIGNS": 0, "GROUP": 16}],
+    "viterbi": [viterbi_constants(bits, 16, 256) for bits in (1, 3, 6)],
+    "trellis_gemm": [each | {"TOKENS": 8, "RUNS": 4, "RESIDENT": 6, "ROUTED": each["BF16"]} for each in TRELLISES],
+    "trellis_finish": [each | {"GATED": each["BF16"], "WARPS": 4} for each in TRELLISES[:2]],
+    "trellis_dequantize": TRELLISES[:1],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],
     "sweep": [grid | {"CANDIDATES": 20, "HOPPER": 0} for grid in (GRID, Q4_K, IQ4_XS)],
 }

@@ -4,7 +4,7 @@ import torch
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import ScaleCodec
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.methods import rounding
+from ptq.methods import scalar_grid
 from ptq.methods.factorization import activation_order, factorize, gather_columns
 from ptq.methods.gptq import sweep_fixed, sweep_searching, tracking_feedback
 from ptq.methods.ranges import choose_qparams
@@ -135,6 +135,6 @@ def test_rows_make_up_for_each_other_where_the_next_layer_mixes_them(spec):
 def test_rows_that_cannot_help_each_other_are_rounded_at_once(monkeypatch):
     weight, x, gradients = torch.randn(1, 96, 64), correlated(512, 64), torch.randn(4096, 96)
     sweeps = []
-    monkeypatch.setattr(rounding, "sweep_searching", lambda *args: sweeps.append(1) or sweep_searching(*args))
+    monkeypatch.setattr(scalar_grid, "sweep_searching", lambda *args: sweeps.append(1) or sweep_searching(*args))
     solve(weight, [96], (x.T @ x)[None], None, int_spec(), RoundingConfig(True), gradients.T @ gradients)
     assert len(sweeps) == 1

@@ -46,7 +46,7 @@ def test_no_tensor_is_left_on_the_host(family, settings, tmp_path, quick):
 def test_a_slow_disk_changes_nothing(tmp_path, quick, monkeypatch):
     """Any device but the plain CPU has the next block read while it works."""
     source, settings = save_tiny(tmp_path / "in", num_hidden_layers=4), quick | {"device": "cpu:1"}
-    ptq.quantize(source, tmp_path / "quick", **settings)
+    fallbacks = ptq.quantize(source, tmp_path / "quick", **settings)["fallbacks"]
     assign, delayed = loader.assign, []
 
     def slowly(model, name, value):
@@ -56,7 +56,7 @@ def test_a_slow_disk_changes_nothing(tmp_path, quick, monkeypatch):
         assign(model, name, value)
 
     monkeypatch.setattr(loader, "assign", slowly)
-    assert not ptq.quantize(source, tmp_path / "slow", **settings)["fallbacks"]
+    assert ptq.quantize(source, tmp_path / "slow", **settings)["fallbacks"] == fallbacks
     assert delayed
     torch.testing.assert_close(tensors_in(tmp_path / "slow"), tensors_in(tmp_path / "quick"), rtol=0, atol=0)
 

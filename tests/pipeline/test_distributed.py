@@ -55,9 +55,8 @@ def test_two_ranks_are_as_accurate_as_one(start, llama, moe, tmp_path, quick):
         alone = ptq.quantize(model, folder, overwrite=True, **settings)
         assert shared["validation"]["kl"] == pytest.approx(alone["validation"]["kl"], rel=0.15)
         assert shared["calibration_tokens"] == alone["calibration_tokens"]
-        assert [sum(counts) for counts in shared["expert_tokens"].values()] == [2 * 48 * 32] * len(
-            alone["expert_tokens"]
-        )
+        routed = 2 * (48 + 8) * 32  # with the copy text of three bits
+        assert [sum(counts) for counts in shared["expert_tokens"].values()] == [routed] * len(alone["expert_tokens"])
 
 
 @pytest.mark.slow

@@ -207,7 +207,7 @@ def test_going_on_is_promised_only_when_work_was_kept(llama, tmp_path, quick, st
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(work, "gather_sequences", interrupt)
+        patch.setattr(work, "plan_sequences", interrupt)
         ptq.quantize(llama, tmp_path, method="gptq", **quick)
     assert "go on" not in capsys.readouterr().err
     stop_at(1)

@@ -83,7 +83,7 @@ def test_trouble_gets_one_line_with_a_remedy(place, error, message, monkeypatch)
     def fail(*_, **__):
         raise error
 
-    module = "ptq.commands.quantize" if place == "make_plan" else "ptq.sources.hub"
+    module = "ptq.commands.run" if place == "make_plan" else "ptq.sources.hub"
     monkeypatch.setattr(f"{module}.{place}", fail)
     result = CliRunner().invoke(main, ["quantize", "some/model"], catch_exceptions=False)
     assert result.exit_code

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.export.gguf.conversion import listed_layout
-from ptq.export.gguf.placement import EMBEDDING, HEAD, LONG_FACTORS, Layout, Placement
-from ptq.export.gguf.reader import GgufFile
-from ptq.export.gguf.template import template_layout
+from ptq.export.gguf.layouts import find_layout
+from ptq.export.gguf.placement import EMBEDDING, HEAD, LONG_FACTORS, Layout, Placement, as_rows, block_of, row_count
+from ptq.export.gguf.reader import FLOAT_TYPES, GgufFile
 from ptq.model.architecture import rope_settings
 from ptq.model.skeleton import Skeleton
 from ptq.sources.source import WrappedSource
@@ -22,12 +21,33 @@ from ptq.util.messages import PtqError
 
 ROWS_AT_ONCE = 2**13  # dequantizing takes several times the room of its result
 # Tools set these as they please, and they change no logit of a short text.
-FREE_SETTINGS = ("context_length", "sliding_window")
+FREE_SETTINGS = ("context_length", "sliding_window", "block_count", "nextn_predict_layers")
+# Newer converters stack these pairs, which older builds of llama.cpp cannot load.
+STACKED_ROLES = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+
+
+def _is_in_model(name: str, skeleton: Skeleton) -> bool:
+    """A further block only drafts tokens."""
+    return (block_of(name, "blk") or 0) < skeleton.depth
+
+
+def _stack(name: str, first: Placement, second: Placement) -> Placement:
+    rows = [torch.arange(each.shape[0]) if each.rows is None else each.rows for each in (first, second)]
+    shape = (first.shape[0] + second.shape[0], first.shape[1])
+    parameters = first.parameters + second.parameters
+    return Placement(name, shape, parameters, first.dtype, torch.cat([rows[0], rows[1] + first.shape[0]]))
 
 
 def _placements_in(file: GgufFile, skeleton: Skeleton, layout: Layout) -> dict[str, Placement]:
     """Other tools may store a tied head again, in another type, and may trim or pad the vocabulary."""
-    placements = {placement.name: placement for placement in layout.placements}
+    placements = {
+        placement.name: placement for placement in layout.placements if _is_in_model(placement.name, skeleton)
+    }
+    for name in file.tensors.keys() - placements.keys():
+        role = name.removesuffix(".weight").rpartition(".")[2]
+        parts = [name.replace(role, part) for part in STACKED_ROLES.get(role, ())]
+        if parts and placements.keys() >= set(parts):
+            placements[name] = _stack(name, *map(placements.pop, parts))
     if HEAD in file.tensors and f"{skeleton.head_name}.weight" in skeleton.tied and EMBEDDING in placements:
         placements[HEAD] = replace(placements[EMBEDDING], name=HEAD, parameters=(f"{skeleton.head_name}.weight",))
     for name in {EMBEDDING, HEAD} & placements.keys() & file.tensors.keys():
@@ -39,22 +59,40 @@ def _placements_in(file: GgufFile, skeleton: Skeleton, layout: Layout) -> dict[s
     return placements
 
 
-def _difference(file: GgufFile, layout: Layout, placements: dict[str, Placement]) -> str | None:
+def _is_near(rounded: Tensor, values: Tensor) -> bool:
+    """As near as the coarsest type leaves them, and far nearer than another model's are."""
+    return bool((rounded - values).norm() <= 0.6 * values.norm())
+
+
+def _difference(file: GgufFile, skeleton: Skeleton, layout: Layout, placements: dict[str, Placement]) -> str | None:
     if file.architecture != layout.architecture:
         return f"its architecture is {file.architecture}, not {layout.architecture}"
+    has_draft_layers = bool(file.value(f"{file.architecture}.nextn_predict_layers"))
     for name in sorted(file.tensors.keys() ^ {*placements, *layout.constants}):
-        return f"it has {name}" if name in file.tensors else f"it lacks {name}"
+        if _is_in_model(name, skeleton) or (name in file.tensors and not has_draft_layers):
+            return f"it has {name}" if name in file.tensors else f"it lacks {name}"
     for name, placement in placements.items():
-        if (shape := file.tensors[name].shape) != placement.shape:
+        shape = file.tensors[name].shape
+        if [size for size in shape if size > 1] != [size for size in placement.shape if size > 1]:
             return f"{name} is {list(shape)}, not {list(placement.shape)}"
-    for name, expected_values in layout.constants.items():
+    for name, constant in layout.constants.items():
+        if not _is_in_model(name, skeleton):
+            continue
         values = file.dequantize(name, slice(None), CPU).float().flatten()
-        if len(values) != expected_values.numel() or not values.allclose(expected_values.float().flatten(), rtol=1e-4):
+        wanted = constant.read().float().flatten()
+        is_exact = FLOAT_TYPES.get(file.tensors[name].kind) == constant.dtype
+        if len(values) != len(wanted) or not (
+            values.allclose(wanted, rtol=1e-4) if is_exact else _is_near(values, wanted)
+        ):
             return f"its {name}, which ptq cannot follow back into the model, has other values"
     for key, expected in layout.metadata.items():
         if key.startswith(f"{layout.architecture}.") and not key.endswith(FREE_SETTINGS):
             value = file.value(key)
-            if isinstance(value, int | float) and not math.isclose(value, expected.value, rel_tol=1e-4):
+            if (
+                isinstance(value, int | float)
+                and isinstance(expected.value, int | float)
+                and not math.isclose(value, expected.value, rel_tol=1e-4)
+            ):
                 return f"{key} is {value:g}, not {expected.value:g}"
     return None
 
@@ -64,9 +102,9 @@ class GgufSource(WrappedSource):
         """`skeleton` is the original's. Weights are dequantized on `device`, and `read` leaves them there."""
         super().__init__(skeleton.source)
         placements = _placements_in(file, skeleton, layout)
-        if difference := _difference(file, layout, placements):
+        if difference := _difference(file, skeleton, layout, placements):
             raise PtqError(f"{file.path} is not a GGUF of {skeleton.source.name}: {difference}. Check the reference.")
-        self.origin = replace(self.origin, name=str(file.path), weight_files=frozenset([file.path]))
+        self.origin = replace(self.origin, name=str(file.path), weight_files=frozenset(file.parts))
         self.file = file
         self.skeleton = skeleton
         self.device = device
@@ -96,25 +134,34 @@ class GgufSource(WrappedSource):
 
     def _row_pairs(self, parameter: str, placement: Placement) -> tuple[Tensor, Tensor]:
         """The rows of the file's tensor that come from a parameter, and which of its rows they are."""
-        sizes = [len(self.skeleton.model.get_parameter_or_buffer(name)) for name in placement.parameters]
+        sizes = [row_count(self.skeleton.model.get_parameter_or_buffer(name).shape) for name in placement.parameters]
         index = placement.parameters.index(parameter)
         start = sum(sizes[:index])
         rows = torch.arange(sum(sizes)) if placement.rows is None else placement.rows
         in_file = ((rows >= start) & (rows < start + sizes[index])).nonzero()[:, 0]
         return in_file, rows[in_file] - start
 
+    def _read_rows(self, placement: Placement, rows: Tensor) -> Tensor:
+        """As they were before any transposition. A stack of vectors has a row for each value."""
+        is_of_vectors = self.skeleton.model.get_parameter_or_buffer(placement.parameters[0]).dim() < 2
+        if not (placement.is_transposed or is_of_vectors or len(self.file.tensors[placement.name].shape) == 1):
+            return self.file.dequantize(placement.name, rows, self.device)
+        whole = self.file.dequantize(placement.name, slice(None), self.device).view(placement.shape)
+        if is_of_vectors:
+            return whole.flatten()[rows]
+        return as_rows(torch.atleast_2d(whole.mT if placement.is_transposed else whole))[rows]
+
     def _read_parameter(self, parameter: str) -> Tensor:
-        shape = self.skeleton.model.get_parameter_or_buffer(parameter).shape
-        values = torch.empty(shape, device=self.device)
+        values = torch.empty(self.skeleton.model.get_parameter_or_buffer(parameter).shape, device=self.device)
+        rows = as_rows(values)
         pairs = [(placement, *self._row_pairs(parameter, placement)) for placement in self.placements_of[parameter]]
-        if len(torch.cat([own_rows for _, _, own_rows in pairs]).unique()) < len(values):  # a trimmed vocabulary
+        if len(torch.cat([own_rows for _, _, own_rows in pairs]).unique()) < len(rows):  # a trimmed vocabulary
             stored = parameter if parameter in self.skeleton.keys else self.skeleton.tied[parameter]
             (original,) = self.inner.read([self.skeleton.keys[stored]]).values()
             values.copy_(self.skeleton.oriented(parameter, original))
         for placement, file_rows, own_rows in pairs:
             for stored, own in zip(file_rows.split(ROWS_AT_ONCE), own_rows.split(ROWS_AT_ONCE), strict=True):
-                part = self.file.dequantize(placement.name, stored, self.device).float() - placement.offset
-                values[own] = part.view(-1, *shape[1:])
+                rows[own] = placement.restore(self._read_rows(placement, stored))
         return self.skeleton.oriented(parameter, values)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
@@ -126,5 +173,5 @@ class GgufSource(WrappedSource):
 
 
 def open_gguf(path: Path, original: Skeleton, template: str | Path | None, device: torch.device) -> GgufSource:
-    layout = template_layout(original, template) if template else listed_layout(original)
-    return GgufSource(GgufFile(path), original, layout, device)
+    file = GgufFile(path)
+    return GgufSource(file, original, find_layout(original, template, with_tokenizer=False), device)

@@ -16,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from torch import Tensor
 
 from ptq.export.gguf.placement import Metadata
+from ptq.formats.file_names import NO_NEED_OF_IMATRIX, split_names, unsplit_name
 from ptq.formats.gguf_blocks import dequantize_blocks
 from ptq.formats.gguf_types import GGUF_TYPES
 from ptq.util.devices import CPU
@@ -32,6 +33,11 @@ FLOAT_TYPES = {
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
 ROWS_AT_ONCE = 2**12
+NO_MODELS = {  # by general.type
+    "imatrix": NO_NEED_OF_IMATRIX,
+    "mmproj": "a vision or audio tower. Pass the language model's file",
+    "adapter": "a LoRA adapter in GGUF. Pass the adapter's folder, as PEFT saved it",
+}
 
 
 class TensorEntry(NamedTuple):
@@ -105,15 +111,39 @@ def read_header(content: memoryview) -> tuple[Metadata, dict[str, TensorEntry]]:
     return metadata, {name: tensor._replace(start=data_start + tensor.start) for name, tensor in tensors.items()}
 
 
+def _read_part(path: Path) -> tuple[Metadata, dict[str, TensorEntry]]:
+    if not path.is_file():
+        raise PtqError(f"{path} is missing, and is a part of the model. Keep all parts in one folder.")
+    try:
+        return read_header(np.memmap(path, mode="r").data)
+    except ValueError as error:
+        raise PtqError(f"{path} is damaged, or is no GGUF file: {first_line(error)}. Copy it again.") from error
+
+
 class GgufFile:
+    """Any part of a split file stands for the whole."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.metadata, self.tensors = read_header(np.memmap(path, mode="r").data)
-        except ValueError as error:
-            raise PtqError(f"{path} is damaged, or is no GGUF file: {first_line(error)}. Copy it again.") from error
-        if self.value("split.count") not in (None, 0, 1):
-            raise PtqError(f"{path} is one part of a model. Join the parts with `llama-gguf-split --merge`.")
+        self.metadata, self.tensors = _read_part(path)
+        self.parts = [path]
+        self.part_of = dict.fromkeys(self.tensors, path)
+        if (count := self.value("split.count")) not in (None, 0, 1):
+            self._join_parts(path, count)
+        self.path = self.parts[0]
+        if remedy := NO_MODELS.get(str(self.value("general.type"))):
+            raise PtqError(f"{path} is {remedy}.")
+
+    def _join_parts(self, path: Path, count: Any) -> None:
+        whole = unsplit_name(path.name)
+        if whole == path.name or type(count) is not int or not 1 < count < 2**16:
+            raise PtqError(f"{path} is one part of a model, but is not named as one, such as NAME-00001-of-00002.gguf.")
+        self.parts = [path.with_name(name) for name in split_names(whole, count)]
+        headers = [_read_part(part) for part in self.parts]
+        self.metadata = headers[0][0]
+        self.tensors = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
+        self.part_of = {name: part for part, (_, tensors) in zip(self.parts, headers, strict=True) for name in tensors}
+        if len(self.tensors) != self.value("split.tensors.count"):
+            raise PtqError(f"The parts of {self.parts[0]} do not belong together. Copy them again.")
 
     def value(self, key: str) -> Any:
         return self.metadata[key].value if key in self.metadata else None
@@ -129,7 +159,7 @@ class GgufFile:
     def stored_rows(self, name: str) -> Tensor:
         """[rows, bytes of a row]. A vector has a row for each value. Its pages are released along with it."""
         tensor = self.tensors[name]
-        data = torch.from_numpy(np.memmap(self.path, np.uint8, "c", tensor.start, tensor.nbytes))
+        data = torch.from_numpy(np.memmap(self.part_of[name], np.uint8, "c", tensor.start, tensor.nbytes))
         is_vector = len(tensor.shape) == 1 and tensor.kind in FLOAT_TYPES
         return data.view(tensor.shape[0] if is_vector else math.prod(tensor.shape[:-1]), -1)
 
@@ -171,7 +201,7 @@ def inspect_gguf(path: Path) -> dict[str, Any]:
             unchecked.append(str(error))
     return {
         "architecture": file.architecture,
-        "bytes": path.stat().st_size,
+        "bytes": sum(part.stat().st_size for part in file.parts),
         "schemes": schemes,
         "kv_cache": False,
         "damage": damage,

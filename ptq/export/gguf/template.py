@@ -1,19 +1,32 @@
 """The layout of any architecture, found by matching an unquantized GGUF's values with the model's.
 
-A tensor that cannot be followed row by row is copied from the template, if it holds this very model's values. A
-converter may transpose, split or reorder a tensor, and that leaves the count of each value as it was.
+ptq follows rows that were moved, columns that were reordered, and transposes. Any other tensor is taken from the
+template, if it holds this very model's values: however they were moved, the count of each is as it was.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ptq.export.gguf.conversion import tensor_name_map, usual_name
-from ptq.export.gguf.placement import EMBEDDING, HEAD, Layout, Placement, block_of, is_in_language_model, stored_shapes
+from ptq.export.gguf.placement import (
+    EMBEDDING,
+    HEAD,
+    Constant,
+    Layout,
+    Placement,
+    as_rows,
+    block_of,
+    is_in_language_model,
+    row_count,
+    stored_shapes,
+)
 from ptq.export.gguf.reader import FLOAT_TYPES, GgufFile
 from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.probing.trial import NEVER_CALLED
@@ -31,7 +44,19 @@ CONVERSIONS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda values: -values.float().exp(),
 )
 NORM_OFFSETS = (0.0, 1.0)
-OUTDATED_KEYS = ("general.architecture", "general.file_type", "general.quantization_version", "general.alignment")
+OUTDATED_KEYS = (
+    "general.architecture",
+    "general.file_type",
+    "general.quantization_version",
+    "general.alignment",
+    "split.",
+)
+
+
+class MismatchError(PtqError):
+    def __init__(self, path: Path, reason: str, remedy: str) -> None:
+        super().__init__(f"{path} {reason}. {remedy}")
+        self.reason = reason
 
 
 def _counts(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,7 +81,7 @@ def _unplaced_rows(skeleton: Skeleton, layout: Layout) -> dict[str, Tensor]:
     """By key, for each parameter that has a place: which of its rows have none."""
     unplaced: dict[str, Tensor] = {}
     for placement in layout.placements:
-        sizes = [len(skeleton.model.get_parameter_or_buffer(name)) for name in placement.parameters]
+        sizes = [row_count(skeleton.model.get_parameter_or_buffer(name).shape) for name in placement.parameters]
         is_left = torch.ones(sum(sizes), dtype=torch.bool)
         is_left[slice(None) if placement.rows is None else placement.rows] = False
         if placement.name in (EMBEDDING, HEAD) and is_left.any():  # rows beyond the tokenizer's may be trimmed
@@ -79,15 +104,20 @@ def unaccounted_tensors(skeleton: Skeleton, layout: Layout) -> list[str]:
     keys = [key for key in names if key not in unplaced or unplaced[key].any()]
 
     pools: dict[int | None, dict[torch.dtype, Tensor]] = defaultdict(dict)  # by block
-    for name, values in layout.constants.items():
+    for name, constant in layout.constants.items():
+        values = constant.read()
         pool = pools[block_of(name, "blk")]
         pool[values.dtype] = _counts(values, values.dtype) + pool.get(values.dtype, 0)
+    lists = [entry.value for key, entry in layout.metadata.items() if key.startswith("xielu.")]
+    settings = {value for values in lists for value in values}  # where one activation's learned numbers go
     missing = []
     # The largest go first, as a small tensor's values could be found among theirs by chance.
     for key in sorted(keys, key=lambda key: -skeleton.source.headers[key].numel()):
         values = skeleton.oriented(names[key], skeleton.source.read([key])[key])
+        if values.numel() == 1 and values.item() in settings:
+            continue
         pool = pools[block_of(names[key], skeleton.blocks_name)]
-        if not _take(pool, values[unplaced[key]] if key in unplaced else values):
+        if not _take(pool, as_rows(values)[unplaced[key]] if key in unplaced else values):
             missing.append(key)
     return missing
 
@@ -98,7 +128,8 @@ def _row_hashes(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     words = matrix.shape[1] * dtype.itemsize // 2
     factors = torch.randint(-(2**63), 2**63 - 1, (words,), generator=generator) | 1
     parts = matrix.split(max(1, VALUES_AT_ONCE // words))
-    return torch.cat([(part.to(dtype).contiguous().view(torch.int16) * factors).sum(1) for part in parts])
+    bits = (part.to(dtype).clone(memory_format=torch.contiguous_format).view(torch.int16) for part in parts)
+    return torch.cat([(each * factors).sum(1) for each in bits])
 
 
 class _Matcher:
@@ -113,7 +144,7 @@ class _Matcher:
 
     def _original(self, parameter: str) -> Tensor:
         (tensor,) = self.skeleton.source.read([self.skeleton.keys[parameter]]).values()
-        return self.skeleton.oriented(parameter, tensor)
+        return as_rows(self.skeleton.oriented(parameter, tensor))
 
     def _neighbours(self, name: str) -> list[str]:
         block = block_of(name, "blk")
@@ -127,17 +158,15 @@ class _Matcher:
         return self.hashes[parameter, dtype]
 
     def _ambiguous(self, name: str, parameters: Iterable[str]) -> PtqError:
-        return PtqError(
-            f"{name} in {self.template.path} matches {examples(list(parameters))} in more than one way, "
-            "as some of their values are equal. ptq will not guess."
-        )
+        reason = f"has a {name} that matches {examples(list(parameters))} in more than one way"
+        return MismatchError(self.template.path, reason, "Some of their values are equal, and ptq will not guess.")
 
     def _usually_named(self, name: str, parameters: list[str]) -> list[str]:
         return [parameter for parameter in parameters if self.name_map and usual_name(parameter, self.name_map) == name]
 
     def _owners(self, name: str, wanted: Tensor, dtype: torch.dtype, columns: int) -> list[str]:
         """The parameters that hold the wanted rows. A row that several hold, such as one of zeros, decides nothing."""
-        candidates = [each for each in self._neighbours(name) if self.shapes[each][1:] == (columns,)]
+        candidates = [each for each in self._neighbours(name) if self.shapes[each][1:][-1:] == (columns,)]
         holds = {each: torch.isin(wanted, self._hashes_of(each, dtype)) for each in candidates}
         holders = sum((rows.int() for rows in holds.values()), torch.zeros(len(wanted), dtype=torch.int32))
         if not holders.all():
@@ -149,9 +178,10 @@ class _Matcher:
                 return choice
         raise self._ambiguous(name, holding_any)
 
-    def place_matrix(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Placement | None:
-        wanted = _row_hashes(self.template.dequantize(name, slice(None), CPU), dtype)
-        owners = self._owners(name, wanted, dtype, shape[-1])
+    def _place_rows(self, name: str, shape: tuple[int, ...], rows: Tensor) -> Placement | None:
+        dtype = rows.dtype
+        wanted = _row_hashes(rows, dtype)
+        owners = self._owners(name, wanted, dtype, rows.shape[1])
         if not owners:
             return None
         stacked = torch.cat([self._hashes_of(owner, dtype) for owner in owners])
@@ -166,6 +196,24 @@ class _Matcher:
             raise self._ambiguous(name, owners)
         return Placement(name, shape, tuple(owners), dtype, torch.where(stays, same_position, order[first]))
 
+    def _place_columns(self, name: str, matrix: Tensor) -> Placement | None:
+        wanted = _row_hashes(matrix.T, matrix.dtype)
+        for parameter in self._neighbours(name):
+            if self.shapes[parameter] == matrix.shape:
+                ordered, order = _row_hashes(self._original(parameter).T, matrix.dtype).sort()
+                if torch.equal(ordered, wanted.sort().values) and len(ordered.unique()) == len(ordered):
+                    columns = order[torch.searchsorted(ordered, wanted)]
+                    return Placement(name, tuple(matrix.shape), (parameter,), matrix.dtype, columns=columns)
+        return None
+
+    def place_matrix(self, name: str, shape: tuple[int, ...]) -> Placement | None:
+        rows = self.template.dequantize(name, slice(None), CPU)
+        if placement := self._place_rows(name, shape, rows):
+            return placement
+        if placement := self._place_rows(name, shape, as_rows(rows.view(shape).mT)):
+            return replace(placement, is_transposed=True)
+        return self._place_columns(name, rows) if len(shape) == 2 else None
+
     def _is_match(self, placement: Placement, values: Tensor) -> bool:
         original = torch.cat([self._original(parameter) for parameter in placement.parameters])
         moved = original if placement.rows is None else original[placement.rows]
@@ -178,7 +226,7 @@ class _Matcher:
         values = self.template.dequantize(name, slice(None), CPU).flatten()
         if weight:
             biases = tuple(f"{layer}.bias" for layer in weight.layers)
-            bias = replace(weight, name=name, shape=(size,), parameters=biases, dtype=dtype)
+            bias = Placement(name, (size,), biases, dtype, weight.rows)
             return bias if set(biases) <= self.shapes.keys() and self._is_match(bias, values) else None
         candidates = [each for each in self._neighbours(name) if self.shapes[each] == (size,)]
         tried = [
@@ -211,12 +259,16 @@ def _find_placements(skeleton: Skeleton, template: GgufFile) -> dict[str, Placem
         shape = tensor.shape
         dtype = FLOAT_TYPES[tensor.kind]
         if len(shape) > 1:
-            found[name] = matcher.place_matrix(name, shape, dtype)
+            found[name] = matcher.place_matrix(name, shape)
         else:
             weight = found.get(name.replace(".bias", ".weight")) if name.endswith(".bias") else None
             is_matrix = weight is not None and len(weight.shape) > 1
             found[name] = matcher.place_vector(name, shape[0], dtype, weight if is_matrix else None)
     return found
+
+
+def _read_constant(template: GgufFile, name: str) -> Tensor:
+    return template.dequantize(name, slice(None), CPU).view(template.tensors[name].shape)
 
 
 def template_layout(skeleton: Skeleton, path: str | Path) -> Layout:
@@ -225,20 +277,22 @@ def template_layout(skeleton: Skeleton, path: str | Path) -> Layout:
     skeleton.source.fetch()
     found = _find_placements(skeleton, template)
     placements = [placement for placement in found.values() if placement]
-    matrices = [name for name in found if block_of(name, "blk") is not None and len(template.tensors[name].shape) > 1]
-    if 2 * sum(found[name] is not None for name in matrices) <= len(matrices):
-        raise PtqError(f"Most matrices of {path} are not {skeleton.source.name}'s. Pass a GGUF of this very model.")
+    sizes = {
+        name: math.prod(tensor.shape) for name, tensor in template.tensors.items() if block_of(name, "blk") is not None
+    }
+    if 2 * sum(size for name, size in sizes.items() if found[name]) <= sum(sizes.values()):
+        reason = f"has mostly other matrices than {skeleton.source.name}"
+        raise MismatchError(template.path, reason, "Pass a GGUF of this very model.")
     constants = {}
     for name in (name for name, placement in found.items() if placement is None):
-        constants[name] = template.dequantize(name, slice(None), CPU).view(template.tensors[name].shape)
-    metadata = {key: value for key, value in template.metadata.items() if key not in OUTDATED_KEYS}
+        tensor = template.tensors[name]
+        constants[name] = Constant(tensor.shape, FLOAT_TYPES[tensor.kind], partial(_read_constant, template, name))
+    metadata = {key: value for key, value in template.metadata.items() if not key.startswith(OUTDATED_KEYS)}
     for key, entry in metadata.items():
         if isinstance(entry.value, str) and not key.startswith("tokenizer."):
             metadata[key] = replace(entry, value=redact(entry.value))
     layout = Layout(template.architecture, placements, constants, metadata)
     if missing := unaccounted_tensors(skeleton, layout):
-        raise PtqError(
-            f"{path} does not hold {skeleton.source.name}'s {examples(missing)}. Pass a GGUF of this very model: "
-            "for an adapter, of the model with the adapter merged."
-        )
+        remedy = "Pass a GGUF of this very model: for an adapter, of the model with the adapter merged."
+        raise MismatchError(template.path, f"does not hold {skeleton.source.name}'s {examples(missing)}", remedy)
     return layout

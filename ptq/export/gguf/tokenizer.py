@@ -8,8 +8,7 @@ from gguf import GGUFValue, GGUFValueType, TokenType
 from tokenizers import Tokenizer
 
 from ptq.data.encoding import Encoder
-from ptq.export.gguf.conversion import TEMPLATE_REMEDY
-from ptq.export.gguf.placement import Metadata, to_metadata
+from ptq.export.gguf.placement import Metadata, NotListedError, to_metadata
 from ptq.sources.source import Source
 from ptq.util.messages import PtqError
 
@@ -30,6 +29,13 @@ QWEN2_RULE = rf"{WORDS}|\p{{N}}|{SIGNS}|{SPACES}"
 TEKKEN_RULE = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}|{SIGNS_AND_SLASHES}|{SPACES}"
 GPT4O_WORDS = rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
 GPT4O_RULE = rf"{GPT4O_WORDS}|\p{{N}}{{1,3}}|{SIGNS_AND_SLASHES}|{SPACES}"
+QWEN35_RULE = rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+DEEPSEEK_RULES = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
+    + SPACES,
+)
 GPT2_RULE = "ByteLevel's own"
 DIGITS_RULE = "each digit"
 # llama.cpp's name for a sequence of rules, by whether a word that is in the vocabulary skips the merges.
@@ -41,10 +47,25 @@ PRE_TOKENIZERS = {
     ((QWEN2_RULE,), False): "qwen2",
     ((TEKKEN_RULE,), True): "tekken",
     ((GPT4O_RULE,), False): "gpt-4o",
+    ((GPT4O_RULE,), True): "gpt-4o",  # each of its tokens is reached by merges too, as it was trained by them
+    ((QWEN35_RULE,), False): "qwen35",
+    (DEEPSEEK_RULES, False): "deepseek-v3",
 }
 # llama.cpp strips the spaces after special tokens if, and only if, the model's name has this in it.
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
+
+NO_SCORE = -1000.0
+# llama.cpp's chat parser must see these of Gemma 4's, and it hides a control token.
+SHOWN_TOKENS = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 STOP_SLOTS = ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")  # a token in any of them stops llama.cpp
 # And these do by their names.
@@ -67,7 +88,7 @@ def _steps(step: Step | None) -> list[Step]:
 
 
 def _unknown(what: str) -> PtqError:
-    return PtqError(f"ptq knows no tokenizer of llama.cpp's that matches this model's {what}. {TEMPLATE_REMEDY}")
+    return NotListedError(f"ptq knows no tokenizer of llama.cpp's that matches this model's {what}.")
 
 
 def _splitting_rules(step: Step) -> list[str]:
@@ -77,7 +98,7 @@ def _splitting_rules(step: Step) -> list[str]:
         return [DIGITS_RULE]
     keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
     if step["type"] == "Split" and keeps_matches and "Regex" in step["pattern"]:
-        return [step["pattern"]["Regex"]]
+        return [step["pattern"]["Regex"].replace("\r", r"\r").replace("\n", r"\n")]
     raise _unknown(f"{step['type']} pre-tokenizer")
 
 
@@ -124,6 +145,15 @@ def _sentencepiece(
         difference = "adds a space after each special token" if adds_space else "adds no space ahead of plain text"
         conditions.append(f"Unlike transformers, llama.cpp {difference}.")
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": adds_space}, conditions
+
+
+def _merged_pieces(description: dict[str, Any], size: int) -> tuple[dict[str, Any], list[str]]:
+    """Gemma 4's, for which llama.cpp follows the merges themselves."""
+    if _space_prefix(description) != "never":
+        raise _unknown("leading space")
+    merges = [" ".join(pair) for pair in description["model"]["merges"]]
+    values = {"model": "gemma4", "merges": merges, "scores": [NO_SCORE] * size}
+    return values | {"add_space_prefix": False, "add_sep_token": False}, []
 
 
 def _tokens_and_types(description: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
@@ -212,7 +242,7 @@ def _as_trained(source: Source, description: dict[str, Any]) -> dict[str, Any]:
     return description | {"model": model, "normalizer": stored["normalizer"], "pre_tokenizer": stored["pre_tokenizer"]}
 
 
-def describe_tokenizer(source: Source, size: int, name: str) -> GgufTokenizer:
+def describe_tokenizer(source: Source, size: int, name: str, architecture: str) -> GgufTokenizer:
     """`size` is the number of the embeddings' rows, and `name` the model's."""
     tokenizer = source.load_tokenizer()
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -220,7 +250,13 @@ def describe_tokenizer(source: Source, size: int, name: str) -> GgufTokenizer:
     if description["model"]["type"] != "BPE" or not description["model"]["merges"]:
         raise _unknown(f"{description['model']['type']} tokenizer")
     tokens, types = _tokens_and_types(description, size)
-    if description["model"]["byte_fallback"]:
+    if description["model"]["byte_fallback"] and architecture == "gemma4":
+        values, conditions = _merged_pieces(description, size)
+        types = [
+            int(TokenType.USER_DEFINED) if token in SHOWN_TOKENS else kind
+            for token, kind in zip(tokens, types, strict=True)
+        ]
+    elif description["model"]["byte_fallback"]:
         values, conditions = _sentencepiece(description, tokens, is_for_chat=bool(tokenizer.chat_template))
     else:
         values, conditions = _byte_level(_as_trained(source, description))

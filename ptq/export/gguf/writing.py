@@ -1,9 +1,8 @@
-"""Write a GGUF file, a tensor at a time."""
+"""Write a GGUF file or its parts, a tensor at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -12,9 +11,10 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 from torch import Tensor
 
-from ptq.export.gguf.placement import Layout, Metadata, Placement
+from ptq.export.gguf.placement import Layout, Metadata
 from ptq.export.gguf.reader import FLOAT_TYPES
-from ptq.formats.scheme import Schemes
+from ptq.export.regrouping import partition
+from ptq.formats.file_names import split_names
 from ptq.util.files import atomic_write
 from ptq.util.messages import progress
 from ptq.util.numbers import padding_to
@@ -22,52 +22,65 @@ from ptq.util.numbers import padding_to
 GGML_TYPES = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
 LENGTH_BYTES = 8  # ahead of a string or an array
 TYPE_BYTES = 4
-FIXED_BYTES = 512  # the magic number, the counts, and the few keys that describe the quantization
+FIXED_BYTES = 512  # the magic number, the counts, and the few keys that describe the quantization and the parts
 TENSOR_ENTRY_BYTES = 80  # at most, besides its name: its shape, type and offset, and padding
 
-
-def _tensor_type(placement: Placement, schemes: Schemes) -> GGMLQuantizationType:
-    scheme = schemes.get(placement.layers[0])
-    return GGMLQuantizationType[scheme.weights.element.name.upper()] if scheme else GGML_TYPES[placement.dtype]
+Types = Mapping[str, str]  # by the file's names, of the tensors that are quantized
+Content = Callable[[str], Iterable[Tensor]]  # of a tensor: its bytes, in any number of pieces
 
 
-def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: GGMLQuantizationType) -> None:
-    byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
-    writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
+def _kind(layout: Layout, name: str, types: Types) -> GGMLQuantizationType:
+    return GGMLQuantizationType[types[name].upper()] if name in types else GGML_TYPES[layout.tensors[name].dtype]
 
 
-def _assemble(placement: Placement, read: Callable[[str], Tensor]) -> Tensor:
-    stacked = torch.cat([read(parameter) for parameter in placement.parameters])
-    if placement.rows is not None:
-        stacked = stacked[placement.rows]
-    if not stacked.is_floating_point():
-        return stacked
-    return (stacked.float() + placement.offset if placement.offset else stacked).to(placement.dtype)
+def tensor_bytes(layout: Layout, name: str, types: Types) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(layout.tensors[name].shape, _kind(layout, name, types)))
 
 
-def write_gguf(path: Path, layout: Layout, extra: Metadata, schemes: Schemes, read: Callable[[str], Tensor]) -> None:
-    """`read` gives a parameter's values, or its rows' blocks if its layer has a scheme."""
+def parts_of(layout: Layout, types: Types, limit: int | None) -> list[list[str]]:
+    """The tensors of each file."""
+    sizes = {name: tensor_bytes(layout, name, types) + len(name) + TENSOR_ENTRY_BYTES for name in layout.tensors}
+    return partition(sizes, limit - FIXED_BYTES, metadata_bytes(layout)) if limit else [list(sizes)]
+
+
+def _write_part(
+    path: Path, layout: Layout, metadata: Metadata, names: Sequence[str], types: Types, content: Content
+) -> None:
     with atomic_write(path) as temporary:
         writer = gguf.GGUFWriter(temporary, layout.architecture)
-        for key, entry in (extra | layout.metadata).items():
+        for key, entry in metadata.items():
             writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
-        for name, tensor in layout.constants.items():
-            _declare(writer, name, tuple(tensor.shape), GGML_TYPES[tensor.dtype])
-        for placement in layout.placements:
-            _declare(writer, placement.name, placement.shape, _tensor_type(placement, schemes))
+        for name in names:
+            kind = _kind(layout, name, types)
+            byte_shape = gguf.quant_shape_to_byte_shape(layout.tensors[name].shape, kind)
+            writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
         with closing(writer):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
         # The writer's own way is numpy's `tofile`, which can drop the error of a full disk.
         with temporary.open("ab") as file:
-            assembled = (
-                _assemble(placement, read) for placement in progress(layout.placements, "Writing the GGUF file")
-            )
-            for tensor in chain(layout.constants.values(), assembled):
+            for name in progress(names, f"Writing {path.name}"):
                 file.write(bytes(padding_to(file.tell(), writer.data_alignment)))
-                file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+                for piece in content(name):
+                    file.write(piece.flatten().contiguous().view(torch.uint8).numpy().data)
             file.write(bytes(padding_to(file.tell(), writer.data_alignment)))
+
+
+def write_gguf(
+    path: Path, layout: Layout, extra: Metadata, types: Types, content: Content, limit: int | None = None
+) -> list[str]:
+    """In parts of at most `limit` bytes, as far as its tensors allow. Returns their names."""
+    parts = parts_of(layout, types, limit)
+    files = split_names(path.name, len(parts))
+    for number, (file, names) in enumerate(zip(files, parts, strict=True)):
+        metadata = {} if number else extra | layout.metadata
+        if len(parts) > 1:
+            metadata["split.no"] = GGUFValue(number, GGUFValueType.UINT16)
+            metadata["split.count"] = GGUFValue(len(parts), GGUFValueType.UINT16)
+            metadata["split.tensors.count"] = GGUFValue(len(layout.tensors), GGUFValueType.INT32)
+        _write_part(path.with_name(file), layout, metadata, names, types, content)
+    return files
 
 
 def _value_bytes(value: object, kind: GGUFValueType | None) -> int:
@@ -83,9 +96,12 @@ def _entry_bytes(key: str, entry: GGUFValue) -> int:
     return size + TYPE_BYTES + LENGTH_BYTES + sum(_value_bytes(item, entry.sub_type) for item in entry.value)
 
 
-def bytes_besides_parameters(layout: Layout) -> int:
+def metadata_bytes(layout: Layout) -> int:
+    return sum(_entry_bytes(key, entry) for key, entry in layout.metadata.items())
+
+
+def bytes_besides_parameters(layout: Layout, types: Types) -> int:
     """At most."""
-    names = [*layout.constants, *(placement.name for placement in layout.placements)]
-    metadata = sum(_entry_bytes(key, entry) for key, entry in layout.metadata.items())
-    constants = sum(tensor.nbytes for tensor in layout.constants.values())
-    return FIXED_BYTES + metadata + constants + sum(len(name) + TENSOR_ENTRY_BYTES for name in names)
+    constants = sum(tensor_bytes(layout, name, types) for name in layout.constants)
+    entries = sum(len(name) + TENSOR_ENTRY_BYTES for name in layout.tensors)
+    return FIXED_BYTES + metadata_bytes(layout) + constants + entries

@@ -192,6 +192,7 @@ class OnnxGenai(Repacker):
     title = "ONNX Runtime's MatMulNBits"
     bit_widths = (2, 4, 8)
     scratch_copies = 2
+    takes_shard_size = False
     is_rehearsed = True
     checks_its_files = True
     holds_embeddings = True

@@ -15,6 +15,7 @@
 //           Their shares go to `scratch`, and a second launch adds them, FINISH octets to a block
 
 #include "pipeline.cuh"
+#include "routing.cuh"
 #include "shares.cuh"
 #include "tensor_cores.cuh"
 #include "weights.cuh"
@@ -44,21 +45,6 @@ struct Tile {
   int panel, stored_panel, first_token, end_token, first_step, end_step;
   int slot = -1;  // in `scratch`, for a streamed share
 };
-
-// The expert, first token and end of the token tile `slot`; no tokens if it is left over. For a whole warp.
-INLINE int3 route(const int* ends, int experts, int slot) {
-  const int lane = threadIdx.x % 32;
-  for (int base = 0; base < experts; base += 32) {
-    const int end = ends[min(base + lane, experts - 1)], first = base + lane ? ends[min(base + lane, experts) - 1] : 0;
-    const int count = (end - first + TOKENS - 1) / TOKENS;
-    int passed = count;
-    UNROLL for (int gap = 1; gap < 32; gap *= 2) passed += __shfl_up_sync(WHOLE_WARP, passed, gap) * (lane >= gap);
-    if (const int owner = __ffs(__ballot_sync(WHOLE_WARP, slot < passed)) - 1; owner >= 0)
-      return {base + owner, __shfl_sync(WHOLE_WARP, first + TOKENS * (slot - passed + count), owner), __shfl_sync(WHOLE_WARP, end, owner)};
-    slot -= __shfl_sync(WHOLE_WARP, passed, 31);
-  }
-  return {};
-}
 
 // Stores a lane's outputs from a unit on. A unit is one warp's share of eight tokens; of that, a lane has
 // two tokens of one row, then of the next.

@@ -10,8 +10,10 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from ptq.export.gguf.contents import tensor_content
 from ptq.export.gguf.gguf_exporter import Gguf
 from ptq.export.gguf.writing import write_gguf
+from ptq.export.shards import SolvedModel
 from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stacked_experts import with_experts_split
@@ -43,6 +45,13 @@ SPLITS = {
     + SPACES,
 }
 SPLITS["dbrx"] = SPLITS["llama-bpe"]
+SPLITS["qwen35"] = SUFFIX + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
+DEEPSEEK_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPE = {"rope_theta": 5000.0, "original_max_position_embeddings": 32}
@@ -51,11 +60,17 @@ GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 9000.0},
 }
+YARN = ROPE | {"rope_type": "yarn", "factor": 8.0}
+SCALED_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+WIDE_EXPERTS = {"moe_intermediate_size": 256}
+RECURRENT = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+QWEN_ROPE = {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+GROUPED = WIDE_EXPERTS | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
 # The tokenizer, and settings that a wrong conversion would get wrong.
 MODELS = {
     "llama": ("llama-bpe", {"rope_parameters": ROPE | LLAMA3_ROPE, "mlp_bias": True}),
     "mistral": ("tekken", {"head_dim": 32, "sliding_window": None}),
-    "qwen2": ("qwen2", {"rope_parameters": ROPE | {"rope_type": "yarn", "factor": 8.0}}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen2", {"head_dim": 128}),
     "qwen3_moe": ("qwen2", {"num_experts": 4, "norm_topk_prob": True, "moe_intermediate_size": 256}),
     "gemma3_text": (
@@ -69,6 +84,14 @@ MODELS = {
     "granite": ("smollm", {"embedding_multiplier": 3.0, "attention_multiplier": 0.05, "logits_scaling": 2.0}),
     "granitemoe": ("smollm", {"embedding_multiplier": 3.0, "attention_multiplier": 0.05, "residual_multiplier": 0.5}),
     "gpt2": ("gpt-2", {}),
+    "ministral3": ("tekken", {"rope_parameters": SCALED_YARN | {"llama_4_scaling_beta": 0.5}, "sliding_window": None}),
+    "qwen3_next": ("qwen2", RECURRENT | WIDE_EXPERTS),
+    "qwen3_5_text": ("qwen35", RECURRENT | {"rope_parameters": QWEN_ROPE}),
+    "qwen3_5_moe_text": ("qwen35", RECURRENT | WIDE_EXPERTS | {"rope_parameters": QWEN_ROPE}),
+    "gemma4_text": ("gemma", {"vocab_size_per_layer_input": VOCABULARY, "global_head_dim": 128}),
+    "gpt_oss": ("gpt-4o", {"max_position_embeddings": 2**17, "intermediate_size": 256}),
+    "deepseek_v3": ("deepseek-v3", GROUPED | {"head_dim": 16, "rope_parameters": SCALED_YARN}),
+    "glm4_moe": ("llama-bpe", GROUPED | {"use_qk_norm": True, "attention_bias": True}),
 }
 
 
@@ -90,11 +113,13 @@ def _byte_level(kind):
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=False)]
     if kind in SPLITS:
         steps = [pre_tokenizers.Split(Regex(SPLITS[kind]), "isolated"), as_bytes]
+    elif kind == "deepseek-v3":
+        steps = [*(pre_tokenizers.Split(Regex(rule), "isolated") for rule in DEEPSEEK_SPLITS), as_bytes]
     elif kind == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     core.pre_tokenizer = pre_tokenizers.Sequence(steps)
     core.decoder = decoders.ByteLevel()
-    if kind == "qwen2":
+    if kind.startswith("qwen"):
         core.normalizer = normalizers.NFC()
     if kind in ("llama-bpe", "tekken"):
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
@@ -134,12 +159,9 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
 
 def write_unquantized(source, path):
     skeleton = with_experts_split(build_skeleton(open_source(ModelRef(source))))
-
-    def read(parameter):
-        (values,) = skeleton.source.read([skeleton.keys[parameter]]).values()
-        return skeleton.oriented(parameter, values)
-
-    write_gguf(path, Gguf(skeleton, Recipe(weights="q8_0")).layout, {}, {}, read)
+    layout = Gguf(skeleton, Recipe(weights="q8_0")).layout
+    nothing_solved = SolvedModel(path.parent, skeleton, {}, False, checkpoint=skeleton.source)
+    write_gguf(path, layout, {}, {}, tensor_content(nothing_solved, layout, {}, torch.device("cpu")))
     return path
 
 

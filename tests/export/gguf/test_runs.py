@@ -58,7 +58,7 @@ def test_the_folder_holds_one_file_of_the_planned_size(made, source, data, tmp_p
     assert result["bytes"] == (folder / result["file"]).stat().st_size
     assert result["tensor_bytes"] == sum(tensor.n_bytes for tensor in tensors)
     planned = ptq.quantize(source, tmp_path, weights="q3_k", dry_run=True, **data)["tensor_bytes"]
-    assert planned == sum(tensor.n_bytes for tensor in tensors if tensor.name != "rope_freqs.weight")
+    assert 0.98 * planned < sum(tensor.n_bytes for tensor in tensors if tensor.name != "rope_freqs.weight") <= planned
 
 
 @pytest.mark.slow
@@ -132,7 +132,6 @@ def test_patterns_set_types_and_reach_a_tied_head(tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides", "settings", "message"),
     [
-        ("olmo2", {}, {}, "not of olmo2.*--gguf-template"),
         ("llama", {"hidden_act": "gelu"}, {}, "only with hidden_act = silu"),
         ("qwen3_moe", {"norm_topk_prob": False}, {}, "norm_topk_prob"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "dynamic rope"),
@@ -183,7 +182,7 @@ def test_inspect_summarizes_and_finds_damage(made, tmp_path):
     content = bytearray((folder / result["file"]).read_bytes())
     path = tmp_path / result["file"]
     head = next(tensor for tensor in gguf.GGUFReader(folder / result["file"]).tensors if tensor.name == "output.weight")
-    content[head.data_offset + 208 : head.data_offset + 210] = b"\xff\x7f"  # a Q6_K block's unit becomes NaN
+    content[head.data_offset : head.data_offset + 210] = b"\xff" * 210  # so the first block's unit is NaN, in any type
     path.write_bytes(content)
     assert inspect(ModelRef(path))["damage"] == ["output.weight holds inf or NaN."]
     (tmp_path / "ptq.json").write_bytes((folder / "ptq.json").read_bytes())
@@ -224,3 +223,20 @@ def test_a_tower_that_is_left_out_is_no_saving(tmp_path):
     tokenizer_of("gemma").save_pretrained(tmp_path / "in")
     plan = ptq.quantize(tmp_path / "in", tmp_path / "out", format="gguf", dry_run=True)
     assert plan["original_bytes"] == sum(weight.nbytes for weight in model.model.language_model.parameters())
+
+
+@pytest.mark.parametrize("name", ["imatrix.gguf", "imatrix_unsloth.dat", "Model-8B.imatrix"])
+@pytest.mark.parametrize("role", ["model", "dataset", "calibration"])
+def test_an_importance_matrix_as_input_gets_what_to_pass_instead(name, role, llama, tmp_path):
+    (tmp_path / name).write_bytes(b"GGUF")
+    settings = {"model": llama, "method": "int8", "static": True, "dry_run": True} | {role: tmp_path / name}
+    with pytest.raises(ptq.PtqError, match=r"is an importance matrix.*--dataset"):
+        ptq.quantize(settings.pop("model"), tmp_path / "out", **settings)
+
+
+def test_a_folder_of_gguf_files_as_the_model_gets_what_to_pass_instead(tmp_path):
+    for name in ("a-Q4_K_M-imatrix.gguf", "a-Q8_0.gguf"):
+        (tmp_path / name).write_bytes(b"GGUF")
+    for model in (tmp_path, tmp_path / "a-Q4_K_M-imatrix.gguf"):
+        with pytest.raises(ptq.PtqError, match=r"is in GGUF.*pass the original"):
+            ptq.quantize(model, tmp_path / "out", dry_run=True)

@@ -1,6 +1,7 @@
 """--gguf-template finds by value what the listed architectures declare, and serves one that is not listed."""
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ from tests.export.gguf.models import (
 )
 from tests.export.gguf.test_llama_cpp import QUANTIZED_TOLERANCE, as_ptq_reads_it
 from tests.sources.test_adapters import train_adapter
-from tests.tiny import tiny_model
+from tests.tiny import gap, tiny_model
 
 RTN = {"method": "rtn", "validate": False}
 
@@ -73,15 +74,17 @@ def test_an_architecture_that_is_not_listed(awq, tmp_path, monkeypatch):
     assert scored["kl"] == pytest.approx(result["validation"]["kl"], rel=0.5)
 
 
-def test_what_matches_nothing_is_copied_and_nothing_is_scaled_into_it(awq, tmp_path):
+def test_what_matches_nothing_is_rounded_as_it_is_and_nothing_is_scaled_into_it(awq, tmp_path):
     source, name = save_model(tmp_path / "in"), "blk.1.ffn_down.weight"
-    template = rewrite(write_unquantized(source, tmp_path / "a.gguf"), name, lambda values: values[:, ::-1])
+    template = rewrite(write_unquantized(source, tmp_path / "a.gguf"), name, lambda values: np.roll(values, 1))
     with pytest.raises(ptq.PtqError, match="AWQ cannot scale"):
         ptq.quantize(source, tmp_path / "out", gguf_template=template, **awq)
     notes = ptq.quantize(source, tmp_path / "out", gguf_template=template, **awq | {"method": "auto"})["notes"]
-    assert any("copied unquantized: model.layers.1.mlp.down_proj" in note for note in notes)
+    assert any(f"cannot follow {name} back" in note for note in notes)
     assert any("no AWQ scaling" in note for note in notes)
-    assert content_of(tmp_path / "out")[1][name] == content_of(tmp_path)[1][name]
+    (tensor,) = (each for each in gguf.GGUFReader(next(tmp_path.glob("out/*.gguf"))).tensors if each.name == name)
+    expected = torch.frombuffer(bytearray(content_of(tmp_path)[1][name][1]), dtype=torch.float32)
+    assert 0 < gap(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).flatten(), expected) < 0.1
 
 
 def test_equal_values_are_settled_by_position_and_name_or_refused(tmp_path):
