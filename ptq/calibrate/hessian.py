@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ptq.kernels.gpu import FIRST_BFLOAT16_CAPABILITY, capability
 from ptq.kernels.weighing import weigh_tokens
+from ptq.util.devices import fastest_dtype
 from ptq.util.distributed import all_gather, all_reduce
 from ptq.util.numbers import ceil_div, odd_stride
 
@@ -54,6 +55,8 @@ class InputStats:
 
 def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """bfloat16 has float32's range, so float16 inputs cannot overflow in it. Before Ampere it has no float32 sums."""
+    if device.type == "cpu":
+        return fastest_dtype(dtype, device)
     is_native = device.type == "cuda" and capability(device) >= FIRST_BFLOAT16_CAPABILITY
     return torch.bfloat16 if is_native and dtype != torch.float32 else torch.float32
 
@@ -62,6 +65,8 @@ def _add_gemm(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += aᵀb, summed in float32."""
     if a.dtype == torch.float32:
         total.addmm_(a.T, b)
+    elif a.is_cpu:  # each batch's sum is then rounded once, which moves H far less than its damping does
+        total.add_(a.T @ b)
     else:
         torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
 

@@ -24,7 +24,7 @@ from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 HEAD_SHARE = 0.8  # of the vector at the last block, which comes from the head; the rest is even in all directions
 HEAD_FALLOFF = 4  # the head's share fades with this power of the depth
 SMALLEST_HEAD_SHARE = 0.01
-ENOUGH_TOKENS = 2**16  # of more, some batches are left out, which costs under 1% of KL
+ENOUGH_TOKENS = {"cpu": 2**13, "cuda": 2**16}  # of more, some batches are left out, which costs about 1% of KL
 MAX_STRIDE = 4
 MAX_OUTPUT_HESSIAN_SIZE = 3  # in hidden sizes: a fused q/k/v
 
@@ -104,7 +104,8 @@ def output_hessian_accumulators(run: BlockRun, inputs: Sequence[SharedInput]) ->
 
 def _batches_to_measure(stream: Stream) -> list[int]:
     """An even sample, with one of each shape."""
-    stride = max(1, min(MAX_STRIDE, stream.token_count * get_world_size() // ENOUGH_TOKENS))
+    enough = ENOUGH_TOKENS["cuda" if stream.device.type == "cuda" else "cpu"]
+    stride = max(1, min(MAX_STRIDE, stream.token_count * get_world_size() // enough))
     first_of_shape: dict[torch.Size, int] = {}
     for index, batch in enumerate(stream.batches):
         first_of_shape.setdefault(batch.tokens.shape, index)

@@ -1,6 +1,7 @@
-"""Quantized Linears on PyTorch's own CPU kernels."""
+"""Linears on PyTorch's own CPU kernels."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +114,27 @@ class TableLinear(QuantizedLinear):
             sums = sums - inputs.sum(2, keepdim=True) * tensors["zeros"]
         out = (sums * scales).sum(1).to(x.dtype)
         return out if self.bias is None else out + self.bias
+
+
+class ReorderedLinear(nn.Module):
+    """A float Linear whose weight is in oneDNN's own layout. For a few tokens it is up to twice as quick."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.reordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), MAX_INT4_TOKENS)
+        self.weight = layer.weight.new_empty(0)  # some models ask it for its dtype
+        self.bias = layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.reordered, self.bias, "none", [], "")
+
+
+def reorder_linears(model: nn.Module, names: Iterable[str]) -> None:
+    """oneDNN is built into PyTorch for x86."""
+    for name in names if INT4_BLOCK_ROWS and torch.backends.mkldnn.is_available() else ():
+        layer = model.get_submodule(name)
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, ReorderedLinear(layer))
 
 
 def _int4_group_size(scheme: Scheme, columns: int) -> int:

@@ -9,7 +9,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from ptq.formats.grid import QParams, QuantSpec, Units, concatenate_qparams
+from ptq.formats.grid import QParams, QuantSpec, Units, concatenate_qparams, dequantize, quantize
 from ptq.kernels import solver, solver_reference
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.solver import MAX_SWEEP_COLUMNS, RangeSearch
@@ -17,6 +17,7 @@ from ptq.methods.factorization import Factors
 from ptq.methods.quantizer import sweep_tiles
 from ptq.methods.ranges import CANDIDATES, RoundedWeight, candidate_qparams, candidate_ratios
 
+COLUMNS_AT_ONCE = 32  # on a CPU; more take more rounds to settle
 SEARCH_ROWS_AT_ONCE = 512  # more leave a CPU's cache, and their large temporaries fragment the heap
 
 
@@ -44,10 +45,22 @@ def tracking_feedback(drift: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
 def _sweep_block(
     weight: Tensor, feedback: Tensor, upper: Tensor, qparams: QParams, spec: QuantSpec
 ) -> tuple[Tensor, Tensor]:
-    """Codes and errors, under one scale to a row or one to a value."""
-    one_candidate = qparams.map(lambda table: table.mT[:, :, None])
-    codes, errors, _ = solver_reference.sweep(weight, feedback, upper, one_candidate, spec.grid.element)
-    return codes[:, :, 0].mT, errors[:, :, 0].mT
+    """Codes and errors, under a scale for each value.
+
+    All columns are rounded at once, again and again. Each round settles at least one more of them, so this ends as a
+    sweep would. It mostly ends after a few rounds, since few codes depend on what is passed on.
+    """
+    scales, zeros = qparams[:2]
+    passes_on = upper.triu(1)
+    values = weight + feedback
+    codes = quantize(values, scales, zeros, spec.grid.element)
+    for _ in range(weight.shape[-1]):
+        errors = weight - dequantize(codes, scales, zeros)
+        previous = codes
+        codes = quantize(values.baddbmm(errors, passes_on), scales, zeros, spec.grid.element)
+        if torch.equal(codes, previous):
+            break
+    return codes, errors
 
 
 def sweep_fixed(
@@ -71,7 +84,7 @@ def sweep_fixed(
             weight[..., columns], carried + feedback[..., columns], upper[:, columns, columns], block_qparams, spec
         )
 
-    sweep_tiles(errors, upper, block_size, round_block)
+    sweep_tiles(errors, upper, min(block_size, COLUMNS_AT_ONCE), round_block)
     return codes
 
 
@@ -80,21 +93,25 @@ def can_search_while_sweeping(spec: QuantSpec) -> bool:
     return spec.calibrator == "mse" and is_small_group and not spec.codec.couples_a_row
 
 
-def _best_qparams(
+def _sweep_best_range(
     weight: Tensor, feedback: Tensor, upper: Tensor, pivots: Tensor, spec: QuantSpec, units: Units | None
-) -> QParams:
+) -> RoundedWeight:
     """For one group of each row."""
     candidates = candidate_qparams(*(weight + feedback).aminmax(dim=-1), spec, units=units)
-
-    def losses_of(rows: slice) -> Tensor:
-        tried = candidates.map(lambda table: table[:, None, rows].mT)
-        _, _, residuals = solver_reference.sweep(weight[:, rows], feedback[:, rows], upper, tried, spec.grid.element)
-        losses = pivots[:, None] @ residuals.square_().flatten(2)
-        return losses.view_as(residuals[:, 0]).mT
-
-    starts = range(0, weight.shape[1], SEARCH_ROWS_AT_ONCE)
-    losses = torch.cat([losses_of(slice(start, start + SEARCH_ROWS_AT_ONCE)) for start in starts], 1)
-    return candidates.select(losses.argmin(-1, keepdim=True))
+    by_candidate = candidates.map(lambda table: table[:, None].mT)
+    choices = []
+    codes = []
+    for start in range(0, weight.shape[1], SEARCH_ROWS_AT_ONCE):
+        rows = slice(start, start + SEARCH_ROWS_AT_ONCE)
+        tried = by_candidate.map(itemgetter((..., rows)))
+        all_codes, _, residuals = solver_reference.sweep(
+            weight[:, rows], feedback[:, rows], upper, tried, spec.grid.element
+        )
+        losses = (pivots[:, None] @ residuals.square_().flatten(2)).view_as(residuals[:, 0])
+        best = losses.mT.argmin(-1, keepdim=True)
+        choices.append(best)
+        codes.append(all_codes.take_along_dim(best.mT[:, None], 2)[:, :, 0].mT)
+    return RoundedWeight(torch.cat(codes, 1), candidates.select(torch.cat(choices, 1)))
 
 
 def sweep_searching(
@@ -122,9 +139,10 @@ def sweep_searching(
         upper = factors.upper[:, columns, columns].contiguous()
         group_feedback = carried + feedback[..., columns]
         group_units = units.map(itemgetter((..., columns.start // group_size))) if units else None
-        qparams = _best_qparams(group, group_feedback, upper, factors.pivots[:, columns], spec, group_units)
-        codes[..., columns], errors[..., columns] = _sweep_block(group, group_feedback, upper, qparams, spec)
-        chosen.append(qparams)
+        best = _sweep_best_range(group, group_feedback, upper, factors.pivots[:, columns], spec, group_units)
+        codes[..., columns] = best.codes
+        errors[..., columns] = group - best.dequantize(spec)
+        chosen.append(best.qparams)
 
     sweep_tiles(errors, factors.upper, group_size, round_group)
     return RoundedWeight(codes, concatenate_qparams(chosen, -1))

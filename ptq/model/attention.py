@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from ptq.formats.grid import fake_quantize
 from ptq.formats.scheme import KV_CACHE_GRID
+from ptq.kernels import cpu_attention
 from ptq.util.messages import PtqError
 
 PREFIX = "ptq_"
@@ -51,10 +52,23 @@ def _attend_eager(module: Any, query: Tensor, key: Tensor, value: Tensor, *args:
     return own_attention(module, query, *_through_cache(module, key, value), *args, **kwargs)
 
 
+def _attend_on_cpu(query: Tensor, key: Any, value: Any, is_causal: bool, scale: float) -> Tensor | None:
+    if query.shape[2] == 1 and hasattr(key, "whole_cache") and hasattr(value, "whole_cache"):
+        return cpu_attention.attend_to_cache(query, key.whole_cache, value.whole_cache, key.shape[2], scale)
+    if is_causal and query.shape[2] == key.shape[2]:
+        return cpu_attention.causal_attention(query, key, value, scale)
+    return None
+
+
 def _attend_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> Any:
     key, value = _through_cache(module, key, value)
+    if attention_mask is None and cpu_attention.gains(query) and kwargs.get("position_bias") is None:
+        is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        output = _attend_on_cpu(query, key, value, is_causal, kwargs.get("scaling") or query.shape[-1] ** -0.5)
+        if output is not None:
+            return output.transpose(1, 2).contiguous(), None
     heads_share_mask = attention_mask is None or attention_mask.shape[1:] == (1, 1, key.shape[2])
     is_plain_decoding = query.shape[2] == 1 and heads_share_mask and kwargs.get("position_bias") is None
     if is_plain_decoding:
@@ -91,6 +105,12 @@ def intercept_attention(model: Any) -> None:
         AttentionInterface.register(PREFIX + name, attend)
         AttentionMaskInterface.register(PREFIX + name, AttentionMaskInterface()[name])
     model.config.get_text_config()._attn_implementation_internal = PREFIX + _implementation(model)
+
+
+def use_quicker_attention(model: Any) -> None:
+    """For decoding on any device, and for whole sequences on a CPU."""
+    if _implementation(model) == "sdpa" and can_intercept(model):
+        intercept_attention(model)
 
 
 @contextmanager

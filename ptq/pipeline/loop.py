@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.copy_text import with_copy_text
 from ptq.calibrate.observe import input_rounding, round_inputs_from_now_on
 from ptq.export.shards import SolvedModel
 from ptq.model.architecture import choose_seq_len
+from ptq.model.attention import use_quicker_attention
 from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton
@@ -105,6 +107,8 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
     """Every rank runs this, on its share of the sequences."""
     skeleton = plan.skeleton
     config = solver_config(plan)
+    if plan.device == CPU and skeleton.dtype == torch.bfloat16:
+        use_quicker_attention(skeleton.model)
     streams = _open_streams(plan, sequences, store)
     tracer = BlockTracer(skeleton, plan.device, with_folds=bool(plan.method.scaling))
     finished = work.finished_blocks()

@@ -37,7 +37,9 @@ def validate(plan: Plan, written: Source, variants: Mapping[str, Source], texts:
     answers = []
     if plan.holds_whole_model:
         prompts = own + built_in_prompts(encoder)[len(own) :]
-        triples = zip(prompts, answer(reference, prompts), answer(model, prompts), strict=True)
+        sources = (plan.original.source, written)
+        quick = [make_runnable(each, plan.device, plan.recipe.dtype, for_speed=True) for each in sources]
+        triples = zip(prompts, *(answer(each, prompts) for each in quick), strict=True)
         answers = [side_by_side(encoder.tokenizer, *triple) for triple in triples]
     windows = all_windows(scores)
     evidence = Evidence(kl_by_position(windows), worst_passages(windows, encoder.tokenizer), answers)

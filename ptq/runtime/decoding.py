@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import GenerationConfig, StaticCache
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticLayer, StaticSlidingWindowLayer
 
@@ -16,6 +17,8 @@ from ptq.model.architecture import find_blocks
 from ptq.model.call import replaced_forward
 from ptq.runtime.plain_blocks import FusedBlocks, find_plain_blocks
 from ptq.util.torch_modes import capture_graph
+
+CPU_CACHE_STEP = 32  # tokens; attention there reads the spare room too
 
 Forward = Callable[[Tensor, Tensor], Tensor]  # of tokens and positions, the last position's logits
 
@@ -32,14 +35,17 @@ class _PreallocatedLayer(DynamicLayer):
         states = (key_states, value_states)
         if not self.is_initialized:
             self.lazy_initialization(*states)
-            # The first pass may hold more than the prompt, as some models put learned tokens ahead of it.
-            capacity = key_states.shape[-2] + self.new_tokens
-            self.buffers = [new.new_empty(*new.shape[:-2], capacity, new.shape[-1]) for new in states]
+            self.buffers = [new[..., :0, :] for new in states]
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
+        if (missing := end - self.buffers[0].shape[-2]) > 0:
+            spare = CPU_CACHE_STEP if key_states.is_cpu else self.new_tokens
+            self.buffers = [pad(buffer, (0, 0, 0, missing + spare)) for buffer in self.buffers]
         for buffer, new in zip(self.buffers, states, strict=True):
             buffer[..., start:end, :] = new
         self.keys, self.values = (buffer[..., :end, :] for buffer in self.buffers)
+        for filled, buffer in zip((self.keys, self.values), self.buffers, strict=True):
+            vars(filled)["whole_cache"] = buffer  # for ptq's attention
         return self.keys, self.values
 
 

@@ -12,10 +12,11 @@ from torch import nn
 from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
 from ptq.formats.scales import scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme, weight_count
+from ptq.kernels.cpu import reorder_linears
 from ptq.kernels.gpu import has_kernels
 from ptq.kernels.linear import ReferenceLinear
 from ptq.model.architecture import parameter_count
-from ptq.model.attention import can_intercept, intercept_attention
+from ptq.model.attention import use_quicker_attention
 from ptq.model.linears import block_linears, expert_owners, names_under
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
@@ -111,8 +112,9 @@ class SamplerModel:
             move_to_kernels(skeleton.model)
         elif self.bits and self.device.type == "cpu":
             move_to_cpu_kernels(skeleton.model)
-        if skeleton.text_config._attn_implementation == "sdpa" and can_intercept(skeleton.model):
-            intercept_attention(skeleton.model)  # for its quicker decoding
+        elif self.device.type == "cpu":
+            reorder_linears(skeleton.model, layers)
+        use_quicker_attention(skeleton.model)
         return skeleton.model
 
     def batch_size(self, model: Any, count: int, seq_len: int) -> int:

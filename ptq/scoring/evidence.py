@@ -14,7 +14,7 @@ from ptq.model.skeleton import build_skeleton
 from ptq.runtime.decoding import end_tokens, graph_decoder, greedy_tokens
 from ptq.runtime.runnable import Runnable
 from ptq.scoring.figures import KL, Scored, Texts
-from ptq.util.messages import PtqError
+from ptq.util.messages import PtqError, progress
 from ptq.util.numbers import shared_length
 
 FIRST_RANGE = 16  # positions; each later range is as long as all before it
@@ -135,7 +135,7 @@ def answer(runnable: Runnable, prompts: Sequence[Tokens]) -> list[Tokens]:
     limit = position_limit(model) or 2**30
     decoder = graph_decoder(model, 1, min(limit, max(map(len, prompts), default=0) + ANSWER_TOKENS))
     answers: list[Tokens] = []
-    for prompt in prompts:
+    for prompt in progress(prompts, "Answering prompts"):
         ids = torch.tensor([prompt], device=runnable.device)
         check_token_ids(ids, skeleton.text_config.vocab_size, "A prompt")
         count = min(ANSWER_TOKENS, limit - len(prompt))
