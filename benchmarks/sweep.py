@@ -103,7 +103,7 @@ def quantized_share_of_blocks(folder: Path) -> float:
     counts = []
     for name in ("in", "default"):
         skeleton = build_skeleton(open_source(ModelRef(folder / name)))
-        parameters = dict(skeleton.blocks.named_parameters(prefix=skeleton.blocks_name))
+        parameters = dict(skeleton.block_parameters())
         keys = {key for name, key in skeleton.keys.items() if name in parameters}
         keys |= {key for key, name in skeleton.converted.items() if name in parameters}
         headers = [skeleton.source.headers[key] for key in keys & skeleton.source.headers.keys()]

@@ -171,7 +171,7 @@ def observe_with_drift(
             original_x, original_residual = wanted[shared]
             token_weights = wanted[shared].token_weights()
             if shared in sensitivities:
-                seq_len = batch.tokens.shape[1]
+                seq_len = max(1, len(x) // batch.inputs.size)
                 token_weights = _blend_sensitivity(token_weights, sensitivities[shared][index], seq_len)
             weighted = accumulators[shared].add(x, token_weights)
             gap = input_gap(x, original_x, input_scales.get(shared.name))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.hessian import HessianAccumulator, inverse_rms, token_norms
 from ptq.calibrate.observe import BlockRun
+from ptq.data.examples import Shapes
 from ptq.model.call import BlockCall, hidden_states_of, on_inputs, on_outputs
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
@@ -47,8 +48,8 @@ def _random_output_gradient(stream: Stream, batch: Batch, generator: torch.Gener
     relative_depth = (stream.position + 1) / len(stream.blocks)
     head_share = HEAD_SHARE * relative_depth**HEAD_FALLOFF
     head = stream.model.get_output_embeddings()
-    if head is not None and head_share > SMALLEST_HEAD_SHARE:
-        tokens = batch.tokens.flatten()
+    if stream.skeleton.is_language_model and head is not None and head_share > SMALLEST_HEAD_SHARE:
+        tokens = batch.tokens.flatten().clamp(max=len(head.weight) - 1)  # an image's token may have no row
         picks = torch.randint(len(tokens), (2, *batch.tokens.shape), generator=generator, device=tokens.device)
         first, second = head.weight[tokens[picks]]
         (from_head,) = torch.autograd.grad(stream.head_input(batch, output), hidden, first - second)
@@ -69,19 +70,22 @@ def backpropagate(
 
     Returns the gradient at each layer's output (with `to_block_input`, also at BLOCK_INPUT), and each input.
     """
-    edges = {}
-    received = {}
+    edges: dict[str, Any] = {}
+    received: dict[str, Tensor] = {}
 
     def keep_edge(name: str, y: Tensor) -> None:
-        edges[name] = torch.autograd.graph.get_gradient_edge(y)  # unlike y, unmoved by later work in place
+        if name not in edges:  # of a layer that runs twice, the first call counts, as it does in its Hessian
+            edges[name] = torch.autograd.graph.get_gradient_edge(y)  # unlike y, unmoved by later work in place
 
-    def keep_input(name: str, x: Tensor) -> None:
-        received[name] = x.detach().flatten(0, -2)
+    def keep_input(name: str, x: Tensor) -> Tensor | None:
+        """Cross-attention's keys and values do not follow from the block's input, and need a gradient of their own."""
+        received.setdefault(name, x.detach().flatten(0, -2))
+        return None if x.requires_grad else x.detach().requires_grad_()
 
     layers = [name for shared in inputs for name in shared.layers]
     with deterministic_gradients():
         hidden = call.hidden_states.detach().requires_grad_()
-        with on_outputs(block, layers, keep_edge), on_inputs(block, [shared.name for shared in inputs], keep_input):
+        with on_outputs(block, layers, keep_edge), on_inputs(block, layers, keep_input):
             output = call.with_hidden_states(hidden).run(block)
         if to_block_input:
             keep_edge(BLOCK_INPUT, hidden)
@@ -92,7 +96,7 @@ def backpropagate(
 def output_hessian_accumulators(run: BlockRun, inputs: Sequence[SharedInput]) -> dict[str, HessianAccumulator]:
     """For each layer that gets a G. An MLP's many outputs are gated one by one, so their G is large and diagonal."""
     weights = {name: weight_of(run.block, name) for shared in inputs if not shared.experts for name in shared.layers}
-    hidden_size = run.stream.model.config.get_text_config().hidden_size
+    hidden_size = run.stream.hidden_size
     intermediate_size = max((weight.shape[1] for weight in weights.values()), default=0)
     accumulators = {}
     for name, weight in weights.items():
@@ -106,9 +110,9 @@ def _batches_to_measure(stream: Stream) -> list[int]:
     """An even sample, with one of each shape."""
     enough = ENOUGH_TOKENS["cuda" if stream.device.type == "cuda" else "cpu"]
     stride = max(1, min(MAX_STRIDE, stream.token_count * get_world_size() // enough))
-    first_of_shape: dict[torch.Size, int] = {}
+    first_of_shape: dict[Shapes, int] = {}
     for index, batch in enumerate(stream.batches):
-        first_of_shape.setdefault(batch.tokens.shape, index)
+        first_of_shape.setdefault(batch.inputs.shapes, index)
     return sorted({*range(0, len(stream.batches), stride), *first_of_shape.values()})
 
 
@@ -116,12 +120,13 @@ def _for_all_batches(measured: Mapping[int, Tensor], batches: Sequence[Batch]) -
     """In a batch that was left out, a token counts as those at its position do on average."""
 
     @cache
-    def typical(shape: torch.Size) -> Tensor:
-        alike = [values.view(shape) for index, values in measured.items() if batches[index].tokens.shape == shape]
-        return torch.cat(alike).mean(0).repeat(shape[0])[:, None]
+    def typical(shapes: Shapes, size: int) -> Tensor:
+        alike = [values.view(size, -1) for index, values in measured.items() if batches[index].inputs.shapes == shapes]
+        return torch.cat(alike).mean(0).repeat(size)[:, None]
 
     return [
-        measured[index] if index in measured else typical(batch.tokens.shape) for index, batch in enumerate(batches)
+        measured[index] if index in measured else typical(batch.inputs.shapes, batch.inputs.size)
+        for index, batch in enumerate(batches)
     ]
 
 
@@ -135,7 +140,7 @@ def measure_sensitivity(run: BlockRun, inputs: Sequence[SharedInput], with_diago
     others = [name for shared in inputs for name in shared.layers if with_diagonals and name not in accumulators]
     diagonals = {name: torch.zeros_like(weight_of(run.block, name)[:, 0], dtype=torch.float32) for name in others}
     by_token: dict[SharedInput, dict[int, Tensor]] = {shared: {} for shared in inputs}
-    generator = torch.Generator(stream.batches[0].tokens.device).manual_seed(get_rank())
+    generator = torch.Generator(stream.device).manual_seed(get_rank())
 
     def add_batch(index: int, batch: Batch) -> None:
         output_gradient = partial(_random_output_gradient, stream, batch, generator)

@@ -12,10 +12,10 @@ from torch import Tensor
 from ptq.calibrate.calibration_file import Calibration, is_calibration_file, write_calibration
 from ptq.calibrate.observe import BlockRun, check_finite_histograms, observe_histograms
 from ptq.data.dataset import Dataset, take_records
+from ptq.data.examples import batch_examples
 from ptq.export.replacing import check_output_file
 from ptq.formats.histogram import Histogram, choose_threshold, squared_error
 from ptq.formats.scheme import ELEMENTS, Grid
-from ptq.model.architecture import choose_seq_len
 from ptq.model.attention import KV_SCALES, can_intercept, intercept_attention
 from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_block, load_outside_blocks
@@ -23,25 +23,27 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream, make_batches
 from ptq.pipeline.sequences import gather_sequences
-from ptq.planning.method import PERCENTILE, SEQ_LEN, TextSize, calibration_samples, open_datasets
+from ptq.planning.method import PERCENTILE, TextSize, calibration_samples, open_datasets
 from ptq.planning.plan import open_original
 from ptq.probing.tracer import BlockTracer
 from ptq.probing.trial import check_streamable, try_model
-from ptq.recipe import Recipe
+from ptq.recipe import Recipe, sources_of
 from ptq.report.histogram_plot import check_plottable, is_plot, plot_histograms
 from ptq.sources.model_ref import ModelRef
 from ptq.sources.source import Source
+from ptq.tasks.task import Samples
+from ptq.tasks.task_choice import choose_task
 from ptq.util.devices import choose_device, tokens_per_batch
 from ptq.util.files import link_chain
 from ptq.util.messages import Notes, PtqError, progress
-from ptq.util.torch_modes import without_cudnn_attention
+from ptq.util.torch_modes import quick_backends
 
 PLOTTED_INPUTS = 12
 MAX_SNR = 1e15  # for an input that rounds exactly
 
 
 @torch.no_grad()
-@without_cudnn_attention()
+@quick_backends()
 def collect(
     model: Any,
     output: str | Path | None = None,
@@ -92,18 +94,22 @@ def collect(
         check_plottable(plot)
         check_output_file(plot, is_plot, overwrite)
     chosen_device = choose_device(device)
-    opened = open_datasets(recipe, given)
     ref = ModelRef(model, revision, trust_remote_code, tokenizer, base)
     skeleton = with_experts_split(open_original(ref, dtype, chosen_device))
-    skeleton = replace(skeleton, kept=try_model(skeleton, Notes()).kept)
+    trial = try_model(skeleton, Notes())
+    skeleton = replace(skeleton, kept=trial.kept)
+    task = choose_task(skeleton, recipe.chat_options, trial.example_tokens)
+    if obstacle := trial.streaming_obstacle or ("self" in sources_of(recipe) and task.need_of_data()):
+        raise PtqError(obstacle)
+    opened = open_datasets(recipe, given, task)
     source = skeleton.source
     _check_spares_inputs([path, Path(plot)] if plot else [path], source, opened.values())
 
     source.fetch()
-    seq_len = choose_seq_len(skeleton.model, seq_len, SEQ_LEN)
-    samples = calibration_samples(recipe, block_linears(skeleton), seq_len, chosen_device)
-    sequences = gather_sequences(skeleton, recipe, opened, TextSize(samples, seq_len), chosen_device).calibration
-    histograms, readers = _observe_model(skeleton, sequences, chosen_device)
+    seq_len = task.seq_len(seq_len)
+    samples = calibration_samples(recipe, task, block_linears(skeleton), seq_len, chosen_device)
+    drawn = gather_sequences(task, recipe, opened, TextSize(samples, seq_len), chosen_device).calibration
+    histograms, readers = _observe_model(skeleton, drawn, chosen_device)
 
     grid = Grid(ELEMENTS[activations], "tensor")
     percentile = percentile or PERCENTILE
@@ -117,8 +123,7 @@ def collect(
     if plot:
         worst = [entry["layers"][0] for entry in inputs[:PLOTTED_INPUTS]]
         plot_histograms(Path(plot), {name: histograms[name] for name in worst}, grid, percentile)
-    tokens = sum(map(len, sequences))
-    return {"output": str(path), "method": method, "type": activations, "tokens": tokens, "layers": inputs}
+    return {"output": str(path), "method": method, "type": activations, "tokens": drawn.token_count, "layers": inputs}
 
 
 def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Iterable[Dataset]) -> None:
@@ -131,14 +136,17 @@ def _check_spares_inputs(outputs: Sequence[Path], source: Source, datasets: Iter
 
 
 def _observe_model(
-    skeleton: Skeleton, sequences: Sequence[Tensor], device: torch.device
+    skeleton: Skeleton, samples: Samples, device: torch.device
 ) -> tuple[dict[str, Histogram], dict[str, list[str]]]:
     """Each input's histogram, and the layers that read it."""
     load_outside_blocks(skeleton, device)
     check_streamable(skeleton, device)
-    if can_intercept(skeleton.model):
+    if skeleton.is_decoder and can_intercept(skeleton.model):
         intercept_attention(skeleton.model)
-    stream = Stream(skeleton, make_batches(sequences, tokens_per_batch(device)), device)
+    tokens = tokens_per_batch(device)
+    stream = Stream(
+        skeleton, [*make_batches(samples.sequences, tokens), *batch_examples(samples.examples, tokens)], device
+    )
     tracer = BlockTracer(skeleton, device, with_folds=False)
     linears = block_linears(skeleton)
     histograms = {}

@@ -15,15 +15,16 @@ from ptq.commands.evaluate import (
     open_candidate,
     read_windows,
 )
-from ptq.data.encoding import Encoder
+from ptq.data.dataset import Dataset
 from ptq.export.replacing import check_output_file
 from ptq.kernels.gpu import has_kernels
-from ptq.model.architecture import choose_seq_len, stored_dtype
+from ptq.model.architecture import choose_seq_len
+from ptq.model.modality import TEXT, modality_of
 from ptq.model.opening import check_base_is_used, open_runnable
+from ptq.probing.trial import Trial, try_model
 from ptq.report.pages import is_comparison, render_comparison
 from ptq.report.phrases import SIGNIFICANCE
-from ptq.report.summary import FEWEST_TOKENS, text_caveats, verdict
-from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
+from ptq.runtime.runnable import Runnable, make_runnable, scoring_dtype
 from ptq.runtime.sampler_model import MAX_MODEL_SHARE
 from ptq.scoring.evidence import (
     Evidence,
@@ -31,22 +32,25 @@ from ptq.scoring.evidence import (
     answer,
     encode_prompt,
     kl_by_position,
-    own_prompts,
     side_by_side,
     whole_model_bytes,
     worst_passages,
 )
-from ptq.scoring.figures import Scored, Scores, all_windows, paired_p_value, score_texts, summarize_scores
-from ptq.scoring.tasks import TaskRequest, TaskRunner, task_rows
+from ptq.scoring.figures import Scored, all_windows, paired_p_value
+from ptq.scoring.harness import TaskRequest, TaskRunner, task_rows
 from ptq.sources.model_ref import ModelRef
 from ptq.sources.source import Source
-from ptq.util.devices import choose_device, free_memory, inference_dtype, requested_dtype, tokens_per_batch
+from ptq.tasks.next_token import FEWEST_TOKENS, NextToken
+from ptq.tasks.task import Draw, HeldOut, Scores, Task
+from ptq.tasks.task_choice import choose_task
+from ptq.util.devices import choose_device, free_memory, requested_dtype, tokens_per_batch
 from ptq.util.files import write_text
-from ptq.util.messages import PtqError, note
+from ptq.util.messages import Notes, PtqError, note
 from ptq.util.numbers import ceil_div
-from ptq.util.torch_modes import without_cudnn_attention
+from ptq.util.torch_modes import quick_backends
 
 DEFAULT_TOKENS = {"cpu": 2**14, "cuda": 2**17}  # of each dataset
+MORE_EXAMPLES = 4  # times those of a validation
 FEWEST_TELLING_WINDOWS = 6  # with fewer, even one that wins them all could have done so by chance
 
 
@@ -62,9 +66,10 @@ def _on_backend(source: Source, device: torch.device, dtype: torch.dtype, backen
     return make_runnable(source, device, dtype, backend if is_quantized else "auto")
 
 
-def _is_enough(windows: Sequence[Scored]) -> bool:
-    tokens = sum(len(each.window.tokens) - 1 for each in windows)
-    return len(windows) >= FEWEST_TELLING_WINDOWS and tokens >= FEWEST_TOKENS
+def _is_enough(scored: Sequence[Any]) -> bool:
+    if isinstance(scored[0], Scored) and sum(len(each.window.tokens) - 1 for each in scored) < FEWEST_TOKENS:
+        return False
+    return len(scored) >= FEWEST_TELLING_WINDOWS
 
 
 def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[str, Any]]:
@@ -73,7 +78,7 @@ def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[st
     found = []
     for dataset in datasets:
         windows = [all_windows(each) if dataset is None else each[dataset] for each in scores]
-        totals = [sum(each.kl_sum for each in own) for own in windows]
+        totals = [sum(each.total_loss for each in own) for own in windows]
         for better, worse in combinations(sorted(range(len(names)), key=totals.__getitem__), 2):
             p_value = paired_p_value(windows[better], windows[worse])
             pair = {"dataset": dataset, "better": names[better], "worse": names[worse]}
@@ -81,9 +86,9 @@ def _differences(names: Sequence[str], scores: Sequence[Scores]) -> list[dict[st
     return found
 
 
-def _notes(figures: dict[str, Any], original: Runnable) -> list[str]:
-    notes = text_caveats(figures, original.skeleton.text_config.vocab_size)
-    if min(each["windows"] for each in figures["datasets"]) < FEWEST_TELLING_WINDOWS:
+def _notes(task: Task, figures: dict[str, Any], scores: Scores) -> list[str]:
+    notes = task.data_caveats(figures)
+    if min(map(len, scores.values())) < FEWEST_TELLING_WINDOWS:
         notes.append(
             f"With under {FEWEST_TELLING_WINDOWS} windows of a dataset, no difference on it can be shown to be real. "
             "Add text, raise --windows or lower --seq-len."
@@ -107,7 +112,38 @@ def _evidence(
     return evidence
 
 
-@without_cudnn_attention()
+def _task_of(original: Runnable, models: Sequence[Runnable]) -> Task:
+    skeleton = original.skeleton
+    for model in models:
+        if model.skeleton.auto_class != skeleton.auto_class and not (
+            model.skeleton.is_language_model and skeleton.is_language_model
+        ):
+            kinds = [f"{each.source.name} is a {type(each.model).__name__}" for each in (model.skeleton, skeleton)]
+            raise PtqError(f"{' and '.join(kinds)}, so they cannot be compared.")
+    trial = Trial({}) if skeleton.is_decoder else try_model(skeleton, Notes())
+    if trial.streaming_obstacle:
+        raise PtqError(trial.streaming_obstacle)
+    return choose_task(skeleton, {}, trial.example_tokens)
+
+
+def _read_texts(task: NextToken, datasets: Sequence[Dataset], wanted: Draw, bos: bool) -> HeldOut:
+    held_out: HeldOut = {}
+    for dataset in datasets:
+        if sight := task.sight(dataset, "test"):
+            held_out |= sight.read_held_out(dataset, wanted)
+        else:
+            texts = read_windows([dataset], task.encoder, wanted.seq_len, wanted.held_out, bos)
+            held_out[dataset.label] = list(texts[dataset.label])
+    return held_out
+
+
+def _read_examples(task: Task, datasets: Sequence[Dataset], wanted: Draw) -> HeldOut:
+    if any(each.label == WIKITEXT for each in datasets) and modality_of(task.skeleton) != TEXT:
+        raise PtqError(str(task.need_of_data()))
+    return {name: examples for each in datasets for name, examples in task.read_held_out(each, wanted).items()}
+
+
+@quick_backends()
 def compare(
     candidates: Sequence[Any],
     reference: Any,
@@ -145,39 +181,45 @@ def compare(
     where = choose_device(device)
     ref = ModelRef(reference, trust_remote_code=trust_remote_code, base=base)
     source = open_runnable(ref)
-    common_dtype = requested_dtype(dtype) or inference_dtype(stored_dtype(source), where, has_kernels(where))
+    common_dtype = requested_dtype(dtype) or scoring_dtype(source, where, has_kernels(where))
     original = _on_backend(source, where, common_dtype, backend)
     sources = [open_candidate(ref.other(each), reference, gguf_template, where) for each in candidates]
     check_base_is_used(ref, source, *sources)
     models = [_on_backend(each, where, common_dtype, backend) for each in sources]
-    for runnable in (original, *models):
-        check_writes_text(runnable.skeleton.model)
-
-    encoder = Encoder(source.load_tokenizer())
-    seq_len = choose_seq_len(original.skeleton.model, seq_len, PAPERS_SEQ_LEN)
-    texts = read_windows(to_score, encoder, seq_len, windows or ceil_div(DEFAULT_TOKENS[where.type], seq_len), bos)
-    prompt_tokens = [encode_prompt(encoder, prompt) for prompt in prompts]
-    scores = score_texts(models, original, texts, tokens_per_batch(where))
-    ranked = sorted(zip(models, scores, strict=True), key=lambda pair: sum(w.kl_sum for w in all_windows(pair[1])))
+    task = _task_of(original, models)
+    if isinstance(task, NextToken):
+        seq_len = choose_seq_len(original.skeleton.model, seq_len, PAPERS_SEQ_LEN)
+        count = windows or ceil_div(DEFAULT_TOKENS[where.type], seq_len)
+        held_out = _read_texts(task, to_score, Draw(0, 0, count, seq_len, 0, where), bos)
+        prompt_tokens = [encode_prompt(task.encoder, prompt) for prompt in prompts] or task.own_prompts(held_out)
+    elif tasks or prompts or bos:
+        raise PtqError(f"--tasks, --prompt and --bos need a decoder-only language model, and {source.name} is none.")
+    else:
+        seq_len = task.seq_len(seq_len)
+        count = windows or MORE_EXAMPLES * task.held_out_count(seq_len, where)
+        held_out = _read_examples(task, to_score, Draw(0, 0, count, seq_len, 0, where))
+    scores = task.score(models, original, held_out, tokens_per_batch(where))
+    ranked = sorted(zip(models, scores, strict=True), key=lambda pair: sum(w.total_loss for w in all_windows(pair[1])))
     models = [model for model, _ in ranked]
     scores = [own_scores for _, own_scores in ranked]
 
-    reference_tasks = runner.run(original, encoder.tokenizer) if runner else None
+    tokenizer = source.load_tokenizer() if isinstance(task, NextToken) else None
+    reference_tasks = runner.run(original, tokenizer) if runner else None
     rows: list[dict[str, Any]] = []
     for model, own_scores in ranked:
-        figures = summarize_scores(model, own_scores)
+        figures = task.summarize(model, own_scores)
         row = {"model": model.skeleton.source.name, "bytes": model.skeleton.source.file_bytes, **figures}
-        own_tasks = task_rows(runner.run(model, encoder.tokenizer), reference_tasks) if runner else []
-        rows.append(row | {"verdict": verdict(figures["kl"]), "tasks": own_tasks})
+        own_tasks = task_rows(runner.run(model, tokenizer), reference_tasks) if runner else []
+        rows.append(row | {"verdict": task.verdict(figures), "tasks": own_tasks})
     result = {
         "reference": source.name,
         "reference_bytes": source.file_bytes,
         "candidates": rows,
         "differences": _differences([row["model"] for row in rows], scores),
-        "notes": _notes(rows[0], original),
+        "notes": _notes(task, rows[0], scores[0]),
         "report": str(report) if report else None,
     }
     if report:
-        evidence = _evidence(models, original, scores, prompt_tokens or own_prompts(texts), encoder.tokenizer)
+        evidence = _evidence(models, original, scores, prompt_tokens, tokenizer) if isinstance(task, NextToken) else []
         write_text(Path(report).expanduser(), render_comparison(result, evidence))
     return result

@@ -16,12 +16,12 @@ from ptq.model.skeleton import build_skeleton, with_own_head
 from ptq.model.stacked_experts import with_experts_split
 from ptq.runtime.runnable import Runnable, check_writes_text, make_runnable
 from ptq.scoring.figures import Texts, make_reference, score_texts, summarize_scores
-from ptq.scoring.tasks import TaskRequest, TaskRunner, task_rows
+from ptq.scoring.harness import TaskRequest, TaskRunner, task_rows
 from ptq.sources.model_ref import ModelRef
 from ptq.sources.source import Source
 from ptq.util.devices import choose_device, dtype_name, tokens_per_batch
 from ptq.util.messages import PtqError, note
-from ptq.util.torch_modes import without_cudnn_attention
+from ptq.util.torch_modes import quick_backends
 
 WIKITEXT = "Salesforce/wikitext,config=wikitext-2-raw-v1,split=test"
 PAPERS_SEQ_LEN = 2048
@@ -94,6 +94,7 @@ def _opening(encoder: Encoder) -> list[int]:
     return [encoder.tokenizer.bos_token_id]
 
 
+@quick_backends()
 def perplexity(
     model: Any,
     *,
@@ -123,7 +124,7 @@ def perplexity(
     return summarize_scores(scored, scores) | {"bos": bos}
 
 
-@without_cudnn_attention()
+@quick_backends()
 def evaluate_tasks(
     ref: ModelRef,
     tasks: Sequence[str],

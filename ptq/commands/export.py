@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ptq.export.exporter import Exporter, MisfitError
+from ptq.export.exporter import Exporter, MisfitError, check_layers
 from ptq.export.output_folder import check_output, clear_work, has_shards, staged_output
 from ptq.export.shards import SolvedModel
 from ptq.formats.compressed_config import READABLE_METHODS, check_config
@@ -51,7 +51,7 @@ def _export(
 ) -> dict[str, Any]:
     shapes = {name: solved.shape_of(name) for name in solved.schemes}
     layers = LayerPlan(shapes, dict(solved.schemes), next(iter(solved.schemes.values())), solved.has_kv_scales)
-    exporter.check(layers)
+    check_layers(exporter, layers)
     disk_bytes = MOST_GROWTH * (1 + exporter.scratch_copies) * source.size
     check_output(solved.folder, source, exporter.model_file, overwrite, disk_bytes)
     if exporter.is_rehearsed and not exporter.checks_its_files:

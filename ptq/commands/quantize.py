@@ -15,11 +15,11 @@ from ptq.data.dataset import take_records
 from ptq.recipe import Recipe, with_overrides
 from ptq.sources.model_ref import ModelRef
 from ptq.util.messages import PtqError, is_main_process
-from ptq.util.torch_modes import without_cudnn_attention
+from ptq.util.torch_modes import quick_backends
 
 
 @torch.no_grad()
-@without_cudnn_attention()
+@quick_backends()
 def quantize(
     model: Any,
     output: str | Path | None = None,

@@ -143,7 +143,7 @@ class Run:
         if sequences.validation:
             validation = validate(plan, written, plan.exporter.variants(solved, written), sequences.validation)
         findings = read_findings(work, plan.skeleton)
-        calibration_tokens = sum(map(len, sequences.calibration[: plan.text.samples]))
+        calibration_tokens = sequences.calibration.for_solver(plan.text.samples).token_count
         result = review(summarize_run(plan, self.forecast, findings, validation, calibration_tokens, written))
         write_reports(work, plan, result, findings.errors, tokens_digest(sequences.calibration), validation)
         return result

@@ -26,7 +26,7 @@ from ptq.sources.model_ref import ModelRef
 from ptq.sources.source import Source
 from ptq.util.devices import choose_device, dtype_name, measure_seconds
 from ptq.util.messages import note
-from ptq.util.torch_modes import capture_graph, without_cudnn_attention
+from ptq.util.torch_modes import capture_graph, quick_backends
 
 TIMED_ROUNDS = 3  # after one that compiles and warms up
 
@@ -97,7 +97,7 @@ def _stream_answer(model: Any, prompt: torch.Tensor, tokens: int, streamer: Text
 
 
 @torch.no_grad()
-@without_cudnn_attention()
+@quick_backends()
 def generate(
     ref: ModelRef,
     prompt: str,
@@ -142,7 +142,7 @@ def _choose_decoder(model: Any, capacity: int, compiled: bool) -> Decoder:
 
 
 @torch.no_grad()
-@without_cudnn_attention()
+@quick_backends()
 def _measure(model: Any, prompt_tokens: int, tokens: int, compiled: bool) -> dict[str, Any]:
     check_writes_text(model)
     check_total_length(model, prompt_tokens + tokens)

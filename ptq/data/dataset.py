@@ -62,6 +62,11 @@ def _names_a_source(record: Any) -> bool:
     return os.path.isfile(record) or (is_one_word and ("/" in record or Path(record).suffix[1:].isalpha()))
 
 
+def _by_content(value: Any) -> str:
+    """An image's own text has its address in memory."""
+    return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
+
+
 def _of_records(records: Any) -> Dataset:
     if isinstance(records, Mapping):
         raise PtqError(f"The dataset has several parts: {', '.join(map(str, records))[:200]}. Pass one of them.")
@@ -71,7 +76,7 @@ def _of_records(records: Any) -> Dataset:
         raise PtqError("A list under dataset= holds the records themselves. Several sources go in datasets=[...].")
     digest = hashlib.sha256()
     for record in records:
-        digest.update(json.dumps(as_plain(record), default=str).encode() + b"\n")
+        digest.update(json.dumps(as_plain(record), default=_by_content).encode() + b"\n")
     name = RECORDS_PREFIX + digest.hexdigest()[:DIGEST_LENGTH]
     return Dataset(name, name, records=records)
 
@@ -168,3 +173,11 @@ def open_dataset(given: Any) -> Dataset:
 def dataset_path(dataset: str) -> str:
     """Without its options. It need not exist."""
     return dataset if Path(dataset).expanduser().exists() else dataset.partition(",")[0]
+
+
+def dataset_title(name: str) -> str:
+    """A local file goes by its own name, without its folders."""
+    if name == "self":
+        return "its own samples"
+    path, comma, options = name.partition(",")
+    return Path(path).name + comma + options if Path(path).suffix or path.startswith(("/", ".", "~")) else name

@@ -83,7 +83,7 @@ class _TopRanked:
         return sorted(self.heap, reverse=True)
 
 
-def _in_pieces(records: Iterable[Record], seq_len: int) -> Iterator[Record]:
+def in_pieces(records: Iterable[Record], seq_len: int) -> Iterator[Record]:
     """So that one huge record is sampled as a file of text is, and never tokenized whole."""
     ids_per_piece = seq_len * max(1, MAX_PIECE_CHARACTERS // 4 // seq_len)
     for record in records:
@@ -111,7 +111,7 @@ def _chat_sequences(chat: Chat, encoder: Encoder, seq_len: int) -> Iterator[list
         opening = encoder.opening
 
 
-def _to_sequences(records: Iterable[Record], encoder: Encoder, seq_len: int) -> Iterator[list[int]]:
+def to_sequences(records: Iterable[Record], encoder: Encoder, seq_len: int) -> Iterator[list[int]]:
     """Texts run on from one to the next. A conversation or a list of ids starts its own sequence."""
     room = seq_len - len(encoder.opening)
     if room < 1:
@@ -143,7 +143,7 @@ def _take(entries: Iterable[Ranked], count: int, encoder: Encoder, seq_len: int)
             used.add(abs(entry.rank))
             yield entry.record
 
-    return list(islice(_to_sequences(records(), encoder, seq_len), count)), used
+    return list(islice(to_sequences(records(), encoder, seq_len), count)), used
 
 
 def draw_sequences(
@@ -157,7 +157,7 @@ def draw_sequences(
     found = read_records(dataset, "train", PASSAGE_CHARACTERS_PER_TOKEN * seq_len)
     size = 0
     record_count = 0
-    for entry in _rank(_in_pieces(announced(found, dataset, encoder), seq_len), seed):
+    for entry in _rank(in_pieces(announced(found, dataset, encoder), seq_len), seed):
         top.add(entry)
         if dataset.is_local or size < small_size:
             bottom.add(entry._replace(rank=-entry.rank))
@@ -168,7 +168,7 @@ def draw_sequences(
     found.close()
 
     if size < small_size:
-        everything = list(_to_sequences([entry.record for entry in top.in_order()], encoder, seq_len))
+        everything = list(to_sequences([entry.record for entry in top.in_order()], encoder, seq_len))
         boundary = len(everything) - min(held_out, max(1, len(everything) // HELD_OUT_SHARE))
         calibration = everything[:boundary][:samples]
         validation = everything[boundary:]

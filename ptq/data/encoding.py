@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ptq.data.chats import Chat, Message
+from ptq.data.examples import Example
 from ptq.util.messages import PtqError, first_line, note
 from ptq.util.numbers import shared_length
 
@@ -150,6 +151,7 @@ class Window(NamedTuple):
 
     tokens: Tensor
     by_assistant: Tensor  # bool, for each token
+    example: Example | None = None  # the chat with images that it is the end of
 
 
 def to_window(tokens: Sequence[int] | Tensor) -> Window:

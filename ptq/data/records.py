@@ -71,7 +71,7 @@ class Found(NamedTuple):
     column: str | None  # where in its row it was, if the row has columns
 
 
-def _to_text(value: str) -> str:
+def to_text(value: str) -> str:
     # A lone surrogate, which JSON can spell, would stop the tokenizer.
     return value.replace("\r\n", "\n").encode(errors="replace").decode()
 
@@ -93,7 +93,7 @@ def _to_record(value: Any, column: str | None, fields: Fields, place: str) -> Re
     elif is_conversation(decoded := decode_turns(value)):
         value = decoded
     if value is None or isinstance(value, str):
-        return _to_text(value or "")
+        return to_text(value or "")
     if isinstance(value, list) and all(type(item) is int for item in value):
         return _to_token_ids(value, fields, place)
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
@@ -121,7 +121,7 @@ def _as_turns(value: Any, role: str) -> list[Any]:
     if is_turn(value):
         return [value]
     if isinstance(value, str) and value.strip():
-        return [{"role": role, "content": _to_text(value)}]
+        return [{"role": role, "content": to_text(value)}]
     return []
 
 
@@ -152,10 +152,10 @@ def _find_exchange(fields: Fields, place: str) -> Found | None:
         return Found("", " and ".join(columns))
     plain_text = None
     if isinstance(fields.get("text"), str):  # the dataset's own rendering
-        plain_text = _to_text(fields["text"])
+        plain_text = to_text(fields["text"])
     elif isinstance(prompt, str) and isinstance(answer, str):
         is_continuation = prompt[-1:].isspace() or answer[:1].isspace()
-        plain_text = _to_text(prompt + ("" if is_continuation else "\n\n") + answer)
+        plain_text = to_text(prompt + ("" if is_continuation else "\n\n") + answer)
     return Found(make_chat(turns, fields, place, plain_text), " and ".join(columns))
 
 
@@ -196,11 +196,11 @@ def _find_completion_request(fields: Fields) -> Found | None:
         request = decode_cell(fields.get(name))
         if isinstance(request, dict) and isinstance(request.get("prompt"), str):
             reply = _logged_reply(fields)
-            return Found(_to_text(request["prompt"] + (reply if isinstance(reply, str) else "")), f"{name}.prompt")
+            return Found(to_text(request["prompt"] + (reply if isinstance(reply, str) else "")), f"{name}.prompt")
     return None
 
 
-def _find_known_form(fields: Fields, place: str) -> Found | None:
+def find_known_form(fields: Fields, place: str) -> Found | None:
     has_messages = any(fields.get(name) for name in CHAT_COLUMNS)
     if fields.get("input_ids") and not has_messages and not any(name in fields for name in ("text", "content")):
         return Found(_to_record(fields["input_ids"], "input_ids", fields, place), "input_ids")
@@ -216,7 +216,7 @@ def _find_known_form(fields: Fields, place: str) -> Found | None:
     return None
 
 
-def _ask_for_column(row: Row, problem: str) -> PtqError:
+def ask_for_column(row: Row, problem: str) -> PtqError:
     names = ", ".join(str(name)[:40] for name in islice(row.value, LISTED_COLUMNS))
     return PtqError(f"{row.place} has {problem}. Add ,column=NAME to the dataset, with one of: {names}.")
 
@@ -229,7 +229,7 @@ def _take_column(row: Row, column: str) -> Found:
         outer, _, name = name.partition(".")
         inner = decode_cell(fields.get(outer))
         if not name or not isinstance(inner, dict):
-            raise _ask_for_column(row, f"no column {column!r}")
+            raise ask_for_column(row, f"no column {column!r}")
         fields = with_plain_names(inner)
     return Found(_to_record(fields[name], name, fields, row.place), column)
 
@@ -254,12 +254,12 @@ def find_records(rows: Iterable[Row], column: str | None) -> Iterator[Found]:
             yield Found(_to_record(row.value, None, {}, row.place), None)
         elif column:
             yield _take_column(row, column)
-        elif found := _find_known_form(with_plain_names(row.value), row.place):
+        elif found := find_known_form(with_plain_names(row.value), row.place):
             yield found
         else:
             if prose_columns is None:
                 sample = list(islice(rows, SAMPLED_ROWS))
                 prose_columns = _prose_columns([row, *sample])
             if len(prose_columns) != 1:
-                raise _ask_for_column(row, "several text columns" if prose_columns else "no column of prose")
+                raise ask_for_column(row, "several text columns" if prose_columns else "no column of prose")
             yield _take_column(row, prose_columns[0])

@@ -12,6 +12,7 @@ from ptq.export.shards import ShardSource, SolvedModel
 from ptq.export.transformers_rules import transformers_obstacle, transformers_refusal, transformers_runtime
 from ptq.export.vllm_rules import (
     BLOCK_SIDE,
+    may_serve,
     split_obstacles,
     vllm_fault,
     vllm_refusal,
@@ -105,6 +106,7 @@ def _check_scheme(scheme: Scheme) -> None:
 
 class CompressedTensors(Exporter):
     publishes_shards = True
+    holds_tower = True
     fused_layers = ALWAYS_FUSED
 
     def plan_layers(self, notes: Notes) -> LayerPlan:
@@ -139,10 +141,10 @@ class CompressedTensors(Exporter):
             own = own._replace(commands=[(TRY_IT, ["ptq", "generate", FOLDER, "--prompt", SAMPLE_PROMPT])])
             if vllm.obstacle:
                 stock = stock._replace(commands=[(SERVE_IT, ["transformers", "serve", FOLDER])])
-        return [own, vllm, stock]
+        return [own, vllm, stock] if may_serve(self.skeleton) else [own, stock]
 
     def split_obstacles(self, layers: LayerPlan) -> dict[int, str | None]:
-        return split_obstacles(self.skeleton, layers, self.recipe.tensor_parallel)
+        return split_obstacles(self.skeleton, layers, self.recipe.tensor_parallel) if self.skeleton.is_decoder else {}
 
     def write(self, solved: SolvedModel) -> None:
         source = solved.skeleton.source

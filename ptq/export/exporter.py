@@ -21,6 +21,7 @@ from ptq.formats.scheme import ELEMENTS, INTEGER_BIT_WIDTHS, Element, Scheme, Sc
 from ptq.layers.layer_plan import LayerPlan, Readers, fused_sets, names_head, plan_layers, with_embeddings
 from ptq.layers.scheme_choice import GROUP_SIZES
 from ptq.model.architecture import position_limit
+from ptq.model.linears import tower_linears
 from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.recipe import Recipe, format_of
 from ptq.sources.folder import FolderSource
@@ -74,6 +75,8 @@ class Exporter(ABC):
     checks_its_files = False  # whether `write` runs them in their runtime
     takes_dtype = False  # whether --dtype is that of its files too
     takes_shard_size = True
+    has_dynamic_activations = True
+    holds_tower = False  # a quantized one
     reads_kept_matrices_itself = False  # from the source, so that the work shards need no copy of them
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers
 
@@ -221,6 +224,12 @@ class Exporter(ABC):
     def variants(self, solved: SolvedModel, written: Source) -> dict[str, Source]:
         """The written model as a runtime changes it on some hardware, by a phrase that says where and how."""
         return {}
+
+
+def check_layers(exporter: Exporter, layers: LayerPlan) -> None:
+    if not exporter.holds_tower and not layers.shapes.keys().isdisjoint(tower_linears(exporter.skeleton)):
+        raise MisfitError(f"--format {exporter.name} has no place for a quantized tower")
+    exporter.check(layers)
 
 
 def config_to_write(skeleton: Skeleton) -> dict[str, Any]:

@@ -193,7 +193,8 @@ def outside_shard(
     skeleton: Skeleton, layers: Mapping[str, QuantizedLayer], with_kept_matrices: bool
 ) -> dict[str, Tensor]:
     """The last shard: `layers`, and all else that is in no block, whether or not the model uses it."""
-    left_out = {*skeleton.keys_under(f"{skeleton.blocks_name}."), *duplicate_tied_keys(skeleton)}
+    left_out = {key for stack in skeleton.stacks for key in skeleton.keys_under(f"{stack}.")}
+    left_out |= set(duplicate_tied_keys(skeleton))
     left_out |= {skeleton.weight_key(name) for name in layers}
     tensors = _copies(
         skeleton.source, [key for key in skeleton.source.headers if key not in left_out], with_kept_matrices
@@ -250,6 +251,8 @@ def unquantized_matrices(skeleton: Skeleton, schemes: Schemes) -> list[str]:
     names += _copied_matrices(skeleton, schemes)
     if not skeleton.is_language_model:
         names.append("lm_head")  # some loaders build one all the same
+    if not skeleton.is_decoder:
+        names.append(r"re:(.*\.)?pooler(\..*)?$")  # likewise
     return list(dict.fromkeys(names))
 
 

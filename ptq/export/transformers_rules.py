@@ -1,14 +1,13 @@
 """What would stop stock transformers from running a compressed-tensors checkpoint. Each rule is tested against it."""
 
-from typing import Any
 
-from transformers import PreTrainedModel
 
 from ptq.export.exporter import Runtime
 from ptq.formats.compressed_config import REFUSAL, format_name, is_packed
 from ptq.formats.scheme import NVFP4, Schemes
 from ptq.formats.w4a8 import rounds_products
 from ptq.layers.layer_plan import LayerPlan
+from ptq.model.architecture import lists_of_blocks, owner_of
 from ptq.model.attention import has_latent
 from ptq.model.experts import Experts
 from ptq.model.keys import conversion_patterns
@@ -17,23 +16,14 @@ from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
 
 
-def _owner_of_blocks(skeleton: Skeleton) -> Any:
-    """The innermost PreTrainedModel around the blocks, whose initializer they get."""
-    owner = skeleton.model
-    module = skeleton.model
-    for part in skeleton.blocks_name.split("."):
-        module = module.get_submodule(part)
-        if isinstance(module, PreTrainedModel):
-            owner = module
-    return owner
-
-
 def _initializer_needs_weights(skeleton: Skeleton, packed_layers: list[str]) -> bool:
     """transformers runs a model's initializer as it loads, and some reach for a weight that packed layers lack."""
-    owner = _owner_of_blocks(skeleton)
-    for index in {0, skeleton.depth - 1}:
-        block = clone_block(skeleton.blocks[index])
-        for name in names_under(skeleton.prefix(index), packed_layers):
+    model = skeleton.model
+    stacks = {*skeleton.stacks, *lists_of_blocks(model)}
+    for path in {f"{stack}.{index}" for stack in stacks for index in (0, len(model.get_submodule(stack)) - 1)}:
+        owner = owner_of(model, path)
+        block = clone_block(model.get_submodule(path))
+        for name in names_under(f"{path}.", packed_layers):
             del block.get_submodule(name).weight
         for module in block.modules():
             if any(isinstance(part, Experts) for part in module.modules()):
@@ -77,7 +67,7 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
     patterns = conversion_patterns(skeleton.model, skeleton.converted)
     if key := next((key for key, pattern in patterns.items() if pattern.endswith(".weight")), None):
         return f"its newer releases fail on unquantized weights that they convert as they load, such as {key}"
-    if has_kv_scales and any(map(has_latent, skeleton.blocks.modules())):
+    if has_kv_scales and any(has_latent(module) for _, module in skeleton.block_modules()):
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
         return "it cannot load quantized Conv1D layers"

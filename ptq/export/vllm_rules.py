@@ -37,7 +37,13 @@ PACKED_EMBEDDINGS = (
     *("llama", "llama4_text", "minimax_m2", "mistral", "nemotron_h", "phi3", "qwen2", "qwen3", "qwen3_moe"),
     *("qwen3_vl_text", "qwen3_vl_moe_text"),
 )
+# Besides decoders, it takes quantized blocks in these.
+SERVED_ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert", "whisper")
 USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
+
+
+def may_serve(skeleton: Skeleton) -> bool:
+    return skeleton.is_decoder or skeleton.model.config.model_type in SERVED_ENCODERS
 
 
 def _is_plain_w2a8(scheme: Scheme) -> bool:
@@ -187,6 +193,8 @@ def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None, co
     experts = expert_owners(skeleton)
     cases = dict.fromkeys((scheme, name in experts) for name, scheme in layers.schemes.items())
     conditions = list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
+    if not skeleton.is_decoder:
+        conditions.append("By its source, vLLM takes this kind of model. It has not been run on one of ptq's.")
     command = ["vllm", "serve", FOLDER, *(["--max-model-len", str(context)] if context else [])]
     if layers.has_kv_scales:
         command += ["--kv-cache-dtype", "fp8"]

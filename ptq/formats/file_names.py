@@ -25,6 +25,15 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v?", "tiktoken.model", "*.tiktoken"),
     *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "emoji.json", *CHAT_TEMPLATES),
+    *(
+        "normalizer.json",
+        "source.spm",
+        "target.spm",
+        "target_vocab.json",
+        "vocab-*.json",
+        "bpe.codes",
+        "entity_vocab.json",
+    ),
 )
 SETTINGS_FILES = (
     *("generation_config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme, Shapes
 from ptq.layers.scheme_choice import choose_scheme, tiny_misfits
-from ptq.model.linears import block_linears, expert_owners, shape_of
+from ptq.model.linears import block_linears, expert_owners, shape_of, tower_linears
 from ptq.model.packed_embedding import can_pack
 from ptq.model.skeleton import Skeleton
 from ptq.model.stacked_experts import stacked_experts
@@ -20,9 +20,11 @@ from ptq.util.numbers import counted, examples
 
 Readers = Iterable[Sequence[str]]  # for each input, the layers that read it
 
+TOWER_SIDE = 64  # vLLM builds a tower's layer in floats unless this divides its sides
 # Fused in every architecture that has them.
 ALWAYS_FUSED = (
     ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -104,11 +106,28 @@ def ignored_modules(skeleton: Skeleton, recipe: Recipe, names: Collection[str]) 
     return {name for pattern in recipe.ignore for name in _matching(skeleton, pattern, names)}
 
 
-def names_head(skeleton: Skeleton, recipe: Recipe) -> bool:
-    """The head is quantized only for a pattern that names nothing else."""
+def _named_apart(skeleton: Skeleton, recipe: Recipe, names: Collection[str]) -> list[str]:
+    """Those that a pattern of the recipe's names, which names no layer of the blocks."""
     shapes = block_linears(skeleton)
     patterns = [pattern for pattern in recipe.layers if not _matching(skeleton, pattern, shapes)]
-    return any(_matching(skeleton, pattern, filter(None, [skeleton.head_name])) for pattern in patterns)
+    named = {name for pattern in patterns for name in _matching(skeleton, pattern, names)}
+    return [name for name in names if name in named]
+
+
+def names_head(skeleton: Skeleton, recipe: Recipe) -> bool:
+    """The head is quantized only for a pattern that names nothing else."""
+    heads = [skeleton.head_name] if skeleton.head_name and skeleton.is_decoder else []
+    return bool(_named_apart(skeleton, recipe, heads))
+
+
+def _requested_tower(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> dict[str, tuple[int, int]]:
+    shapes = tower_linears(skeleton)
+    names = _named_apart(skeleton, recipe, shapes)
+    if odd := [name for name in names if any(side % TOWER_SIDE for side in shapes[name])]:
+        notes.add(
+            f"{counted(len(odd), 'layer')} of the tower stay as they are, as {TOWER_SIDE} does not divide their sides."
+        )
+    return {name: shapes[name] for name in names if name not in odd}
 
 
 def _requested_head(skeleton: Skeleton, recipe: Recipe) -> dict[str, tuple[int, int]]:
@@ -151,17 +170,17 @@ def claim(skeleton: Skeleton, pattern: str, unclaimed: dict[str, tuple[int, int]
 
 
 def _check_fused(skeleton: Skeleton, schemes: dict[str, Scheme], fused: Sequence[Sequence[str]]) -> None:
-    for first, *others in fused_sets(skeleton, block_linears(skeleton), fused):
+    for first, *others in fused_sets(skeleton, block_linears(skeleton) | tower_linears(skeleton), fused):
         for other in others:
             if schemes.get(other) != schemes.get(first):
                 raise PtqError(f"vLLM fuses {first} with {other}, so they must share a scheme, or be ignored together.")
 
 
-def _pattern_recipe(recipe: Recipe, settings: dict[str, Any], is_head: bool) -> Recipe:
-    if is_head:
+def _pattern_recipe(recipe: Recipe, settings: dict[str, Any], is_outside_blocks: bool) -> Recipe:
+    if is_outside_blocks:
         settings = {"activations": "none"} | settings
         if settings["activations"] != "none":
-            raise PtqError("The head's activations cannot be quantized. Take that setting out.")
+            raise PtqError("The head's activations cannot be quantized, nor a tower's. Take that setting out.")
     if settings.get("activations") == "none":
         recipe = replace(recipe, static=False)
     return recipe_for_layers(recipe, settings)
@@ -182,15 +201,19 @@ def with_embeddings(skeleton: Skeleton, layers: LayerPlan, element: str, group_s
 
 
 def plan_layers(skeleton: Skeleton, recipe: Recipe, fused: Sequence[Sequence[str]], notes: Notes) -> LayerPlan:
-    """Of the blocks, and of the head if the recipe names it. The format's runtimes run each `fused` set as one."""
-    shapes = without_ignored(skeleton, recipe, block_linears(skeleton) | _requested_head(skeleton, recipe), notes)
+    """Of the blocks, and of the head and a tower if the recipe names them.
+
+    The format's runtimes run each `fused` set as one.
+    """
+    requested = _requested_head(skeleton, recipe) | _requested_tower(skeleton, recipe, notes)
+    shapes = without_ignored(skeleton, recipe, block_linears(skeleton) | requested, notes)
     unclaimed = dict(shapes)
     pattern_schemes = {}
     claimed_schemes: dict[str, Scheme] = {}
     experts = expert_owners(skeleton).keys()
     for pattern, settings in recipe.layers.items():
         claimed = claim(skeleton, pattern, unclaimed)
-        pattern_recipe = _pattern_recipe(recipe, settings, skeleton.head_name in claimed)
+        pattern_recipe = _pattern_recipe(recipe, settings, not all(map(skeleton.is_in_block, claimed)))
         pattern_schemes[pattern] = choose_scheme(pattern_recipe, claimed, notes, not experts.isdisjoint(claimed))
         claimed_schemes |= dict.fromkeys(claimed, pattern_schemes[pattern])
 

@@ -1,10 +1,10 @@
-"""Build a transformers model on the meta device, and find its head, its decoder blocks and its limits."""
+"""Build a transformers model on the meta device, and find its blocks and its limits."""
 
 from collections import Counter
+from itertools import accumulate
 from typing import Any
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import PreTrainedModel
@@ -14,8 +14,7 @@ from ptq.sources.source import Source
 from ptq.util.messages import PtqError, first_line
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
-SENTENCE_TRANSFORMERS_FILE = "modules.json"
+SMALLEST_STACK_SHARE = 0.05  # of the largest stack; below it are lists of heads and adapters
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -52,7 +51,7 @@ def empty_model(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_c
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     except Exception as error:  # a model's constructor raises whatever its config makes it
         if "Unrecognized configuration class" in str(error):
-            message = f"{config.model_type} is not a decoder-only language model, which is what ptq works on."
+            message = f"transformers has no {auto_class.__name__} for a {config.model_type}, so ptq cannot build it."
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
             message = f"transformers cannot build this {config.model_type} ({cause}). Check config.json."
@@ -78,6 +77,36 @@ def find_blocks(model: Any) -> str:
     if not sizes:
         raise PtqError(f"{type(model).__name__} has no list of decoder blocks, so ptq cannot stream it.")
     return str(max(sizes, key=lambda name: sizes[name]))
+
+
+def _linears(module: nn.Module) -> list[nn.Linear]:
+    return [each for each in module.modules() if isinstance(each, nn.Linear)]
+
+
+def lists_of_blocks(model: nn.Module) -> dict[str, int]:
+    """The outermost lists whose modules each have several Linears, with the number of weights in those."""
+    sizes: dict[str, int] = {}
+    for name, module in model.named_modules():
+        is_outermost = isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{each}." for each in sizes))
+        if is_outermost and min((len(_linears(block)) for block in module.children()), default=0) > 1:
+            sizes[name] = sum(map(parameter_count, _linears(module)))
+    return sizes
+
+
+def find_stacks(model: Any) -> tuple[str, ...]:
+    """The names of the lists of blocks, in a model that is no decoder."""
+    sizes = lists_of_blocks(model)
+    if not sizes:
+        raise PtqError(
+            f"{type(model).__name__} has no list of blocks with Linear layers, which are what ptq quantizes."
+        )
+    return tuple(name for name, size in sizes.items() if size >= SMALLEST_STACK_SHARE * max(sizes.values()))
+
+
+def owner_of(model: Any, name: str) -> Any:
+    """The innermost PreTrainedModel around a module."""
+    modules = [model.get_submodule(path) for path in accumulate(name.split("."), "{}.{}".format)]
+    return next((module for module in reversed(modules) if isinstance(module, PreTrainedModel)), model)
 
 
 def replace_conv1d(model: Any) -> frozenset[str]:
@@ -125,39 +154,3 @@ def choose_seq_len(model: Any, request: int | None, default: int) -> int:
 
 def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def check_is_decoder(config: Any) -> None:
-    if getattr(config, "is_encoder_decoder", False):
-        raise PtqError(f"{config.model_type} is not a decoder-only language model, which is what ptq works on.")
-    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    looks_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "attn_type", "") == "bi"
-    if looks_ahead and not is_causal:
-        raise PtqError(f"{config.model_type} is an encoder, and ptq works on decoder-only models.")
-
-
-def language_model_class(config: Any) -> Any:
-    has_other_parts = config.get_text_config() is not config
-    needs_it = has_other_parts or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if needs_it and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _is_pooling_model(source: Source, config: Any, architecture: str) -> bool:
-    auto_map = getattr(config, "auto_map", None) or {}
-    is_bare_decoder = architecture.endswith("Model") and not architecture.endswith("HeadModel")
-    if is_bare_decoder and not auto_map.get("AutoModelForCausalLM", "").endswith(f".{architecture}"):
-        return True
-    if getattr(config, "use_bidirectional_attention", None) is True:  # in a text config, it is only for a prompt
-        return True
-    return SENTENCE_TRANSFORMERS_FILE in source.assets().copied
-
-
-def other_head_class(source: Source, config: Any) -> Any | None:
-    """The Auto class of a decoder that has a classifier, reward or pooling head. None for a language model."""
-    architecture = str(next(iter(config.architectures or ()), ""))
-    for suffix in CLASSIFIERS:
-        if architecture.endswith(suffix):
-            return getattr(transformers, f"AutoModel{suffix}")
-    return transformers.AutoModel if _is_pooling_model(source, config, architecture) else None

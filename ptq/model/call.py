@@ -1,4 +1,4 @@
-"""One call of a decoder block: its arguments, kept so that it can be run again and again, and watching it run."""
+"""One call of a block: its arguments, kept so that it can be run again and again, and watching it run."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -85,13 +85,19 @@ class BlockCall:
         return size <= MAX_KEPT_SIZE * self.hidden_states.nbytes
 
     @property
+    def _hidden_states_keyword(self) -> str:
+        if "hidden_states" in self.kwargs:
+            return "hidden_states"
+        return next(name for name, value in self.kwargs.items() if isinstance(value, Tensor))
+
+    @property
     def hidden_states(self) -> Tensor:
-        return self.args[0] if self.args else self.kwargs["hidden_states"]
+        return self.args[0] if self.args else self.kwargs[self._hidden_states_keyword]
 
     def with_hidden_states(self, hidden_states: Tensor) -> "BlockCall":
         if self.args:
             return BlockCall((hidden_states, *self.args[1:]), self.kwargs)
-        return BlockCall((), self.kwargs | {"hidden_states": hidden_states})
+        return BlockCall((), self.kwargs | {self._hidden_states_keyword: hidden_states})
 
     def shared_state(self) -> dict[int | str, MutableMapping[Any, Any]]:
         """By position or keyword, the mappings that blocks fill for later blocks, such as shared keys and values."""

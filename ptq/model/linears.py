@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from ptq.formats.scheme import Shapes
+from ptq.model.architecture import lists_of_blocks
 from ptq.model.experts import Experts, is_fused_experts
 from ptq.model.skeleton import Skeleton
 
@@ -90,8 +91,21 @@ def block_linears(skeleton: Skeleton) -> dict[str, tuple[int, int]]:
 
     return {
         name: (module.out_features, module.in_features)
-        for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+        for name, module in skeleton.block_modules()
         if isinstance(module, nn.Linear) and name not in kept and is_stored_plainly(name)
+    }
+
+
+def tower_linears(skeleton: Skeleton) -> dict[str, tuple[int, int]]:
+    """Those in the blocks of a decoder's vision or audio tower."""
+    towers = [
+        name for name in lists_of_blocks(skeleton.model) if skeleton.is_multimodal and name not in skeleton.stacks
+    ]
+    return {
+        name: (module.out_features, module.in_features)
+        for tower in towers
+        for name, module in skeleton.model.get_submodule(tower).named_modules(prefix=tower)
+        if type(module) is nn.Linear and f"{name}.weight" in skeleton.keys and not skeleton.is_in_block(name)
     }
 
 

@@ -275,5 +275,5 @@ def load_whole_model(skeleton: Skeleton, device: torch.device, backend: str = "r
     """The skeleton's model with all of its weights. The skeleton cannot stream afterwards."""
     load_outside_blocks(skeleton, device, backend)
     for index in range(skeleton.depth):
-        skeleton.blocks[index] = load_block(skeleton, index, device, backend)
+        skeleton.set_block(index, load_block(skeleton, index, device, backend))
     return skeleton.model

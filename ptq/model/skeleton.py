@@ -1,5 +1,6 @@
 """A model without its weights, together with the source that has them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -7,16 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.model.architecture import (
-    check_is_decoder,
-    empty_model,
-    find_blocks,
-    language_model_class,
-    other_head_class,
-    replace_conv1d,
-    stored_dtype,
-)
+from ptq.model.architecture import empty_model, find_blocks, find_stacks, parameter_count, replace_conv1d, stored_dtype
 from ptq.model.keys import map_keys
+from ptq.model.model_class import ENCODER_DECODERS, LANGUAGE_MODELS, auto_class_of, is_decoder, language_model_class
 from ptq.sources.regrouped import UntiedSource
 from ptq.sources.source import Source
 from ptq.util.messages import PtqError
@@ -26,23 +20,74 @@ from ptq.util.messages import PtqError
 class Skeleton:
     source: Source
     model: Any  # parameters on the meta device; Conv1D and fused experts replaced by Linears
-    blocks_name: str
+    auto_class: str  # the name of the one in transformers that loads it
+    stacks: tuple[str, ...]  # the names of its lists of blocks, in running order; a decoder has one
     keys: dict[str, str]  # parameter -> the checkpoint's key, where they match one to one
     converted: dict[str, str]  # key -> the parameter that transformers converts it into
     transposed: frozenset[str]  # weights that the checkpoint holds as [in, out]
     quantization: dict[str, Any] | None  # the checkpoint's quantization_config
     stored_dtype: torch.dtype
-    is_language_model: bool  # or else it has a classifier, reward or pooling head
     foreign_experts: frozenset[str]  # modules whose experts are stored one by one, which transformers cannot load
     kept: dict[str, str] = field(default_factory=dict)  # Linears that must not be quantized, and why
 
+    @cached_property
+    def is_decoder(self) -> bool:
+        return is_decoder(self.model.config)
+
     @property
-    def blocks(self) -> nn.ModuleList:
-        return self.model.get_submodule(self.blocks_name)
+    def is_language_model(self) -> bool:
+        return self.is_decoder and self.auto_class in LANGUAGE_MODELS
+
+    @property
+    def is_sequence_to_sequence(self) -> bool:
+        return not self.is_decoder and self.auto_class in ENCODER_DECODERS
+
+    @property
+    def blocks_name(self) -> str:
+        """Of a decoder's one stack."""
+        (name,) = self.stacks
+        return name
+
+    @cached_property
+    def block_names(self) -> list[str]:
+        return [f"{stack}.{index}" for stack in self.stacks for index in self.model.get_submodule(stack)._modules]
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """Of all stacks."""
+        return [block for stack in self.stacks for block in self.model.get_submodule(stack)]
 
     @property
     def depth(self) -> int:
-        return len(self.blocks)
+        return len(self.block_names)
+
+    def block_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for stack in self.stacks:
+            yield from self.model.get_submodule(stack).named_modules(prefix=stack)
+
+    def block_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        for stack in self.stacks:
+            yield from self.model.get_submodule(stack).named_parameters(prefix=stack)
+
+    def set_block(self, index: int, block: nn.Module) -> None:
+        self.model.set_submodule(self.block_names[index], block)
+
+    def stack_of(self, block: int) -> range:
+        """The blocks that are in one list with this one."""
+        start = block - int(self.block_names[block].rpartition(".")[2])
+        stack = self.model.get_submodule(self.block_names[block].rpartition(".")[0])
+        return range(start, start + len(stack))
+
+    def hidden_size(self, block: int = -1) -> int:
+        """Outside decoders, configs name it in many ways, and it may change from block to block."""
+        if self.is_decoder:
+            return self.text_config.hidden_size
+        return next(filter(None, (getattr(each, "in_features", 0) for each in self.blocks[block].modules())))
+
+    @property
+    def vocabulary_size(self) -> int:
+        """0 for a model that reads and writes no text."""
+        return getattr(self.text_config, "vocab_size", None) or 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,7 +100,8 @@ class Skeleton:
 
     @property
     def is_multimodal(self) -> bool:
-        return self.text_config is not self.model.config
+        """Whether it is a decoder with a vision or audio tower."""
+        return self.is_decoder and self.text_config is not self.model.config
 
     @property
     def tied(self) -> dict[str, str]:
@@ -87,14 +133,15 @@ class Skeleton:
 
     @cached_property
     def embedding_matrix(self) -> str | None:
-        embeddings = self.model.get_input_embeddings()
+        """None outside decoders, whose embeddings alone can be quantized."""
+        embeddings = self.model.get_input_embeddings() if self.is_decoder else None
         return self._stored_twin(next((name for name, each in self.model.named_modules() if each is embeddings), None))
 
     def is_in_block(self, name: str) -> bool:
-        return name.startswith(f"{self.blocks_name}.")
+        return name.startswith(tuple(f"{stack}." for stack in self.stacks))
 
     def prefix(self, block: int) -> str:
-        return f"{self.blocks_name}.{block}."
+        return f"{self.block_names[block]}."
 
     def weight_key(self, layer: str) -> str:
         return self.keys.get(f"{layer}.weight", f"{layer}.weight")
@@ -122,27 +169,34 @@ class Skeleton:
         return parents
 
 
+def _drop_unstored_pooler(model: Any, source: Source) -> None:
+    """Many embedders are saved without the pooler that their class has, and never use it."""
+    pooler = getattr(model, "pooler", None)
+    has_weights = isinstance(pooler, nn.Module) and parameter_count(pooler) > 0
+    if has_weights and not any("pooler." in key for key in source.headers):
+        model.pooler = None
+
+
 def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_language_model: bool = False) -> Skeleton:
     """`dtype` is what to compute in, by default the checkpoint's own."""
     config = source.load_config()
-    check_is_decoder(config)
-    other_class = None if as_language_model else other_head_class(source, config)
+    auto_class = language_model_class(config) if as_language_model else auto_class_of(source, config)
     quantization = vars(config).pop("quantization_config", None)
     checkpoint_dtype = stored_dtype(source)
-    auto_class = other_class or language_model_class(config)
     model = empty_model(auto_class, config, dtype or checkpoint_dtype, source.trust_remote_code)
+    _drop_unstored_pooler(model, source)
     transposed = replace_conv1d(model)
     keys, converted, foreign_experts = map_keys(model, source.headers)
     return Skeleton(
         source=source,
         model=model,
-        blocks_name=find_blocks(model),
+        auto_class=auto_class.__name__,
+        stacks=(find_blocks(model),) if is_decoder(config) else find_stacks(model),
         keys=keys,
         converted=converted,
         transposed=transposed,
         quantization=quantization,
         stored_dtype=checkpoint_dtype,
-        is_language_model=other_class is None,
         foreign_experts=foreign_experts,
     )
 
@@ -166,9 +220,14 @@ def stored_twice(skeleton: Skeleton) -> list[tuple[str, str]]:
 def with_own_head(skeleton: Skeleton) -> Skeleton:
     """transformers does not tie a head that is stored with other values, whatever the config says. Others would."""
     source = skeleton.source
-    if not source.is_fetched or all(torch.equal(*source.read(pair).values()) for pair in stored_twice(skeleton)):
-        return skeleton
-    return with_untied_head(skeleton)
+    pairs = stored_twice(skeleton) if source.is_fetched else []
+    own = {copy for copy, original in pairs if not torch.equal(*source.read([copy, original]).values())}
+    if own and skeleton.is_decoder:
+        return with_untied_head(skeleton)
+    # Other models tie more than the head, and T5 reads another setting from that switch. Their config stays as it is.
+    for name in [name for name in skeleton.tied if skeleton.keys.get(name) in own]:
+        del skeleton.model.all_tied_weights_keys[name]
+    return skeleton
 
 
 def check_complete(skeleton: Skeleton) -> None:

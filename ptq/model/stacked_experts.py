@@ -85,7 +85,7 @@ def _refs(skeleton: Skeleton, owner: str, form: FusedForm) -> dict[str, TensorRe
 
 
 def stacked_experts(skeleton: Skeleton) -> list[str]:
-    return [name for name, module in skeleton.blocks.named_modules(prefix=skeleton.blocks_name) if fused_form(module)]
+    return [name for name, module in skeleton.block_modules() if fused_form(module)]
 
 
 def with_experts_split(skeleton: Skeleton, left_stacked: Collection[str] = ()) -> Skeleton:

@@ -1,92 +1,55 @@
-"""Carry batches of tokens through a model one block at a time.
+"""Carry batches through a model one block at a time.
 
 To learn a block's arguments, the model's own forward is entered again, with every earlier block
 returning the saved output at once. The model thus builds each mask and rotary table itself.
 """
 
-import math
-import weakref
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count, groupby
-from pathlib import Path
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
+from ptq.data.examples import Example, as_example
+from ptq.model.activation_store import ActivationStore, Fetch
+from ptq.model.architecture import owner_of
 from ptq.model.call import BlockCall, OutputCache, StopForward, hidden_states_of, replaced_forward, returning
 from ptq.model.skeleton import Skeleton
-from ptq.util.devices import CPU
-from ptq.util.files import save_tensors
-from ptq.util.messages import PtqError
-
-Fetch = Callable[[], Any]
-
-
-class ActivationStore:
-    """Where activations wait between blocks: on the device while there is room, then in host memory, then on disk."""
-
-    def __init__(self, device_bytes: float = math.inf, host_bytes: float = 0, folder: Path = Path()) -> None:
-        self.free = {"device": device_bytes, "host": host_bytes}
-        self.has_overflowed = False  # whether anything has had to leave the device
-        self.paths = (folder / str(number) for number in count())
-
-    def keep(self, value: Any, device: torch.device) -> Fetch:
-        """Returns a function that gives the value back on the device. Dropping the function frees its room."""
-        size = sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-        if size <= self.free["device"]:
-            return self._reserve("device", size, lambda: value)
-        self.has_overflowed = True
-        if size <= self.free["host"]:
-            on_host = _copy_to(value, CPU)
-            return self._reserve("host", size, lambda: _copy_to(on_host, device))
-        return _spill(value, next(self.paths), device)
-
-    def _reserve(self, place: str, size: int, fetch: Fetch) -> Fetch:
-        self.free[place] -= size
-        weakref.finalize(fetch, self._release, place, size)
-        return fetch
-
-    def _release(self, place: str, size: int) -> None:
-        self.free[place] += size
-
-
-def _copy_to(value: Any, device: torch.device) -> Any:
-    """A non-blocking copy from a GPU goes to pinned memory, which is many times faster. Only the GPU may read it."""
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True, copy=True), value)
-
-
-def _spill(value: Any, path: Path, device: torch.device) -> Fetch:
-    leaves, structure = tree_flatten(value)
-    # Copies, since safetensors refuses tensors that share memory.
-    tensors = {str(index): leaf.to(CPU, copy=True) for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    save_tensors(path, tensors)
-    others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-    def fetch() -> Any:
-        restored = list(others)
-        for index, tensor in load_file(path).items():
-            restored[int(index)] = tensor.to(device, copy=True)
-        return tree_unflatten(restored, structure)
-
-    weakref.finalize(fetch, path.unlink, missing_ok=True)
-    return fetch
+from ptq.util.messages import PtqError, progress
 
 
 def _no_block_passed() -> tuple[None, dict[Any, Any]]:
     return None, {}
 
 
+def _cloned(value: Any) -> Any:
+    return tree_map_only(Tensor, torch.clone, value)
+
+
+def _returning_copies(fetch: Fetch) -> Callable[..., Any]:
+    """Between its blocks, a model may add an image's features to an output in place."""
+    fetch_once = cache(fetch)
+    return lambda *_, **__: _cloned(fetch_once()[0])
+
+
 @dataclass
 class Batch:
-    tokens: Tensor
+    inputs: Example
     fetch: Fetch = _no_block_passed  # gives the last block's output, and the blocks' shared state
     cache: OutputCache = field(default_factory=dict)  # within the next block
     call: BlockCall | None = None  # of the next block; it is kept because making a mask leaves a GPU idle
+    passed_stacks: tuple[tuple[range, Fetch], ...] = ()  # each with the `fetch` of its last block
+    entry: Fetch | None = None  # the arguments of the model around this stack, so that no tower or encoder runs again
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.inputs.tensors["input_ids"]
 
     def output(self) -> Any:
         """Of the last block passed."""
@@ -117,29 +80,88 @@ def batch_axis(hidden_states: Tensor, tokens: Tensor) -> int:
     return 1 if has_leading_axis else 0
 
 
+def without_cache(skeleton: Skeleton) -> dict[str, bool]:
+    """Arguments of the model. One that never generates may not know the keyword."""
+    return {"use_cache": False} if skeleton.is_decoder or skeleton.model.config.is_encoder_decoder else {}
+
+
 class Stream:
     """Batches waiting at the entrance of one block. What is outside the blocks must be loaded."""
 
     def __init__(
         self,
         skeleton: Skeleton,
-        batches: Sequence[Tensor],
+        batches: Sequence[Tensor | Example],
         device: torch.device,
         store: ActivationStore | None = None,
         caching: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """With `caching`, a block's arguments and its finished children's outputs stay on the device."""
+        """With `caching`, a block's arguments and its finished children's outputs stay on the device.
+
+        `dtype` is for a model whose weights are not in that of its config.
+        """
+        self.dtype = dtype or skeleton.dtype
+        self.skeleton = skeleton
         self.model = skeleton.model
-        self.blocks = list(skeleton.blocks)
+        self.blocks = skeleton.blocks
         self.device = device
         self.store = store or ActivationStore()
         self.caching = caching
-        self.batches = [Batch(tokens.to(device)) for tokens in batches]
+        self.batches = [Batch(as_example(inputs).with_tokens_on(device)) for inputs in batches]
         self.position = 0
+
+    def fork(self) -> "Stream":
+        """Another stream from the model's entrance. A tower sees each image once for both."""
+        for batch in progress([batch for batch in self.batches if batch.inputs.load_images], "Encoding images"):
+            self.call_for(batch)
+        other = copy.copy(self)
+        other.batches = [Batch(batch.inputs, entry=batch.entry) for batch in self.batches]
+        return other
 
     @property
     def token_count(self) -> int:
-        return sum(batch.tokens.numel() for batch in self.batches)
+        return sum(batch.inputs.token_count for batch in self.batches)
+
+    @property
+    def stack(self) -> range:
+        """That of the next block, or else the last."""
+        return self.skeleton.stack_of(min(self.position, len(self.blocks) - 1))
+
+    @property
+    def hidden_size(self) -> int:
+        return self.skeleton.hidden_size(min(self.position, len(self.blocks) - 1))
+
+    @property
+    def _owner(self) -> nn.Module:
+        return owner_of(self.model, self.skeleton.block_names[self.stack.start])
+
+    @contextmanager
+    def _skipping_passed_blocks(self, batch: Batch, fetch: Fetch) -> Iterator[None]:
+        with ExitStack() as patches:
+            for blocks, own_fetch in (*batch.passed_stacks, (range(self.stack.start, self.position), fetch)):
+                is_plain = self.skeleton.is_decoder and not batch.inputs.load_images
+                forward = returning(own_fetch()[0]) if is_plain else _returning_copies(own_fetch)
+                patches.enter_context(replaced_forward([self.blocks[index] for index in blocks], forward))
+            yield
+
+    def _run_model(self, inputs: Example, **options: Any) -> Any:
+        return self.model(**inputs.arguments(self.device, self.dtype), **without_cache(self.skeleton), **options)
+
+    def _enter(self, batch: Batch) -> None:
+        """Run the model's own code up to the next block."""
+
+        def keep_entry(_: nn.Module, args: Any, kwargs: Any) -> None:
+            batch.entry = self.store.keep(_cloned((args, kwargs)), self.device)
+
+        if batch.entry:
+            args, kwargs = _cloned(batch.entry())
+            self._owner(*args, **kwargs)
+        elif (batch.inputs.load_images or batch.passed_stacks) and self._owner is not self.model:
+            with self._owner.register_forward_pre_hook(keep_entry, with_kwargs=True):
+                self._run_model(batch.inputs)
+        else:
+            self._run_model(batch.inputs)
 
     def call_for(self, batch: Batch) -> BlockCall:
         """The arguments that the next block gets for this batch."""
@@ -150,10 +172,12 @@ class Stream:
             raise StopForward(BlockCall(args, kwargs, batch.cache if self.caching else None))
 
         output, shared_state = batch.fetch()
-        passed = self.blocks[: self.position]
         try:
-            with replaced_forward(passed, returning(output)), replaced_forward([self.blocks[self.position]], capture):
-                self.model(input_ids=batch.tokens, use_cache=False)
+            with (
+                self._skipping_passed_blocks(batch, returning((output, shared_state))),
+                replaced_forward([self.blocks[self.position]], capture),
+            ):
+                self._enter(batch)
         except StopForward as stop:
             call: BlockCall = stop.args[0]
             stop.__traceback__ = None  # its frames hold the embeddings, in a cycle
@@ -176,6 +200,9 @@ class Stream:
         batch.fetch = self.store.keep((output, shared_state), self.device)
         batch.cache = {}
         batch.call = None
+        if self.position + 1 == self.stack.stop < len(self.blocks):
+            batch.passed_stacks += ((self.stack, batch.fetch),)
+            batch.entry = None
 
     def advance(self, block: nn.Module) -> None:
         for batch in self.batches:
@@ -196,8 +223,17 @@ class Stream:
         verdicts = [hidden_states_of(batch.output()).isfinite().all() for batch in self.batches]
         return bool(torch.stack(verdicts).all())
 
+    def model_output(self, batch: Batch, **options: Any) -> Any:
+        """Once all blocks are passed."""
+        entry = batch.entry
+        with self._skipping_passed_blocks(batch, batch.fetch):
+            if not (entry and batch.inputs.load_images):
+                return self._run_model(batch.inputs, **options)
+            with self._owner.register_forward_pre_hook(lambda *_: _cloned(entry()), with_kwargs=True):
+                return self._run_model(as_example(batch.tokens), **options)
+
     def head_input(self, batch: Batch, output: Any) -> Tensor:
-        """What the head would receive if `output` were the last block's."""
+        """What a language model's head would receive if `output` were the last block's."""
         inputs: list[Tensor] = []
 
         def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:

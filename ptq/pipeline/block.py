@@ -142,9 +142,8 @@ def _observe_stage(
     stats = observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens, rounding)
     check_finite_stats(job.prefix, stats, config.compute_dtype)
 
-    hidden_size = job.stream.model.config.get_text_config().hidden_size
     output_sizes = [len(weight_of(job.block, name)) for name in stage[0].layers]
-    if output_sizes == [hidden_size] and not stage[0].residual:
+    if output_sizes == [job.stream.hidden_size] and not stage[0].residual:
         findings.add_fallback(NO_RESIDUAL, [shared.name for shared in stage])
     return stats
 

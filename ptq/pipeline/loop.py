@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from ptq.calibrate.copy_text import with_copy_text
 from ptq.calibrate.observe import input_rounding, round_inputs_from_now_on
+from ptq.data.examples import batch_examples
 from ptq.export.shards import SolvedModel
+from ptq.model.activation_store import ActivationStore
 from ptq.model.architecture import choose_seq_len
 from ptq.model.attention import use_quicker_attention
 from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton
-from ptq.model.stream import ActivationStore, Stream, make_batches
+from ptq.model.stream import Stream, make_batches
 from ptq.pipeline.block import solve_block
 from ptq.pipeline.head import solve_outside_blocks
 from ptq.pipeline.job import BlockJob, Solution, solver_config
@@ -30,6 +32,7 @@ from ptq.probing.tracer import BlockTracer
 from ptq.probing.trial import check_streamable
 from ptq.recipe import sources_of
 from ptq.runtime.sampling import with_long_sequences
+from ptq.tasks.task import Samples
 from ptq.util.devices import CPU
 from ptq.util.distributed import get_world_size, rank_slice
 from ptq.util.host import release_freed_memory
@@ -40,12 +43,12 @@ from ptq.util.torch_modes import float32_matmul_precision
 ROOM_FOR_CACHING = 2.5  # times the hidden states: what the device must have free to cache within a block too
 
 
-def _check_enough_text(plan: Plan, sequences: Sequence[Tensor]) -> None:
+def _check_enough_text(plan: Plan, samples: Samples) -> None:
     fewest = get_world_size()
     if plan.method.tune:
         fewest = max(fewest, 2)  # one is held out
-    if len(sequences) < fewest:
-        raise PtqError(f"This run needs at least {fewest} sequences, and has {len(sequences)}. Raise --samples.")
+    if (count := len(samples.sequences) or len(samples.examples)) < fewest:
+        raise PtqError(f"This run needs at least {fewest} sequences, and has {count}. Raise --samples.")
 
 
 def solved_model(plan: Plan, folder: Path) -> SolvedModel:
@@ -54,30 +57,30 @@ def solved_model(plan: Plan, folder: Path) -> SolvedModel:
     return SolvedModel(folder, plan.skeleton, schemes, has_kv_scales=bool(plan.recipe.kv_cache))
 
 
-def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
+def run_plan(plan: Plan, drawn: Samples, work: Work) -> Plan:
     """Returns the plan as it was carried out: with any bit widths that measurement chose."""
-    sequences = drawn[: plan.text.samples]  # the rest are for tuning
-    if sequences:
-        _check_enough_text(plan, sequences)
-        tokens = counted(sum(map(len, sequences)), "token")
+    samples = drawn.for_solver(plan.text.samples)
+    if samples.size:
+        _check_enough_text(plan, samples)
+        tokens = counted(samples.token_count, "token")
         sources = " and ".join(sources_of(plan.recipe))
-        note(f"Calibrating on {tokens} in {counted(len(sequences), 'sequence')} from {sources}.")
+        note(f"Calibrating on {tokens} in {counted(samples.size, 'sequence')} from {sources}.")
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         plan = with_learned_rotation(plan, store, work)
         # It copies tensors from the source as it now is.
         work = Work(work.folder, plan.skeleton, plan.device, not plan.exporter.reads_kept_matrices_itself)
         load_outside_blocks(plan.skeleton, plan.device)
-        if sequences or plan.recipe.validate:
+        if samples.size or plan.recipe.validate:
             check_streamable(plan.skeleton, plan.device)
         if plan.method.chooses_schemes:
-            plan = replace(plan, layers=choose_bit_widths(plan, sequences, store))
+            plan = replace(plan, layers=choose_bit_widths(plan, samples.sequences, store))
         if not work.is_tuned():
-            quantize_layers(plan, sequences, store, work)
+            quantize_layers(plan, samples, store, work)
         if work.folder:
             solved = solved_model(plan, work.folder)
             if plan.method.tune:
-                outcome = tune(solved, drawn, plan.text, store, plan.device)
+                outcome = tune(solved, drawn.sequences, plan.text, store, plan.device)
                 note(outcome)
                 plan.notes.add(outcome, for_readers=True)
             plan.exporter.export(solved)
@@ -85,14 +88,14 @@ def run_plan(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Plan:
     return plan
 
 
-def measure_ahead(plan: Plan, drawn: Sequence[Tensor], work: Work) -> Choices:
+def measure_ahead(plan: Plan, drawn: Samples, work: Work) -> Choices:
     """What a run of this plan would choose its bit widths by. The plan cannot be run afterwards."""
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         plan = with_learned_rotation(plan, store, work)
         load_outside_blocks(plan.skeleton, plan.device)
         check_streamable(plan.skeleton, plan.device)
-        choices = measure_choices(plan, drawn[: plan.text.samples], store)
+        choices = measure_choices(plan, drawn.sequences[: plan.text.samples], store)
     plan.skeleton.model.to("meta")
     return choices
 
@@ -103,19 +106,19 @@ class Streams:
     original: Stream | None  # through the original model, for tracking
 
 
-def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore, work: Work) -> None:
-    """Every rank runs this, on its share of the sequences."""
+def quantize_layers(plan: Plan, samples: Samples, store: ActivationStore, work: Work) -> None:
+    """Every rank runs this, on its share of the samples."""
     skeleton = plan.skeleton
     config = solver_config(plan)
-    if plan.device == CPU and skeleton.dtype == torch.bfloat16:
+    if plan.device == CPU and skeleton.dtype == torch.bfloat16 and skeleton.is_decoder:
         use_quicker_attention(skeleton.model)
-    streams = _open_streams(plan, sequences, store)
+    streams = _open_streams(plan, samples, store)
     tracer = BlockTracer(skeleton, plan.device, with_folds=bool(plan.method.scaling))
     finished = work.finished_blocks()
     has_work_left = finished < skeleton.depth or plan.head
     blocks = prefetch_blocks(skeleton, plan.device) if has_work_left else ()
     # Beside a GPU, the large last shard is written while the blocks are solved.
-    saves_outside_early = plan.device != CPU and not (plan.head or plan.embeddings)
+    saves_outside_early = plan.device != CPU and not (plan.head or plan.embeddings or plan.tower_layers)
 
     with work.saving_in_background():
         for index, block in enumerate(progress(blocks, "Quantizing", skeleton.depth)):
@@ -133,20 +136,23 @@ def quantize_layers(plan: Plan, sequences: Sequence[Tensor], store: ActivationSt
     work.save_outside(solve_outside_blocks(plan, streams.quantized, config))
 
 
-def _open_streams(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Streams:
-    if not sequences:
-        return Streams(None, None)
-    if adds_copy_text(plan.method, plan.layers):
+def _text_batches(plan: Plan, sequences: Sequence[Tensor]) -> list[Tensor]:
+    if sequences and adds_copy_text(plan.method, plan.layers):
         vocabulary = plan.skeleton.model.get_input_embeddings().num_embeddings
         sequences = with_copy_text(sequences, vocabulary, plan.recipe.seed)
     if sources_of(plan.recipe) == ("self",):
         longest = min(choose_seq_len(plan.skeleton.model, None, LONG_SEQ_LEN), plan.memory.batch_tokens)
         sequences = with_long_sequences(sequences, max(1, longest // plan.text.seq_len))
-    batches = make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)
+    return make_batches(sequences[rank_slice(len(sequences))], plan.memory.batch_tokens)
+
+
+def _open_streams(plan: Plan, samples: Samples, store: ActivationStore) -> Streams:
+    if not samples.size:
+        return Streams(None, None)
+    examples = batch_examples(samples.examples[rank_slice(len(samples.examples))], plan.memory.batch_tokens)
     caching = store.free["device"] >= ROOM_FOR_CACHING * plan.memory.stored_bytes / get_world_size()
-    quantized = Stream(plan.skeleton, batches, plan.device, store, caching)
-    original = Stream(plan.skeleton, batches, plan.device, store, caching) if plan.method.track else None
-    return Streams(quantized, original)
+    quantized = Stream(plan.skeleton, [*_text_batches(plan, samples.sequences), *examples], plan.device, store, caching)
+    return Streams(quantized, quantized.fork() if plan.method.track else None)
 
 
 def _can_store(skeleton: Skeleton, prefix: str, fold: Fold) -> bool:

@@ -23,10 +23,11 @@ from ptq.layers.layer_plan import LayerPlan
 from ptq.methods.bit_allocation import allocate
 from ptq.methods.pricing import MatrixSensitivity, importance_after_feedback, price
 from ptq.methods.two_sided import uncompensated_share
+from ptq.model.activation_store import ActivationStore
 from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import load_block
-from ptq.model.stream import ActivationStore, Batch, Stream, batch_axis, by_sequence, make_batches
+from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.pipeline.job import solver_config
 from ptq.planning.forecast import without_numbers
 from ptq.planning.method import Method

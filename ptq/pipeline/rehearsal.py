@@ -8,13 +8,15 @@ import torch
 
 from ptq.export.output_folder import SHARD_PATTERN
 from ptq.formats.scheme import Schemes
-from ptq.model.architecture import head_size, language_model_class
+from ptq.model.architecture import head_size
+from ptq.model.model_class import language_model_class
 from ptq.model.skeleton import Skeleton
 from ptq.pipeline.loop import run_plan, solved_model
 from ptq.pipeline.work import Work
 from ptq.planning.plan import make_plan
 from ptq.recipe import Recipe
 from ptq.sources.model_ref import ModelRef
+from ptq.tasks.task import Samples
 from ptq.util.messages import PtqError, first_line, note, without_notes
 
 DEPTH = 6  # enough for each kind of block that takes turns with others
@@ -90,7 +92,7 @@ def rehearse(skeleton: Skeleton, format: str, schemes: Schemes) -> None:
             tokenizer = source.load_tokenizer() if has_tokenizer else None
             ref = ModelRef(make_stand_in(skeleton), trust_remote_code=source.trust_remote_code, tokenizer=tokenizer)
             plan = make_plan(ref, _quick_recipe(skeleton, format, schemes), {})
-            plan = run_plan(plan, [], Work(Path(folder), plan.skeleton, plan.device))
+            plan = run_plan(plan, Samples(), Work(Path(folder), plan.skeleton, plan.device))
             solved = solved_model(plan, Path(folder))
             for shard in solved.folder.glob(SHARD_PATTERN):  # a runtime would take these too
                 shard.unlink()

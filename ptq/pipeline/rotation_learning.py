@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ptq.formats.scheme import weight_count
 from ptq.methods.learned_rotation import MAX_WEIGHTS, learn_rotations, unit_vectors
+from ptq.model.activation_store import ActivationStore
 from ptq.model.call import returning
 from ptq.model.linears import names_under
-from ptq.model.stream import ActivationStore
 from ptq.pipeline.work import Work
 from ptq.planning.plan import Plan
 from ptq.sources.rotated import STREAM, VALUES_AT_ONCE, Rotate, RotatedSource

@@ -1,36 +1,37 @@
-"""The sequences that a run calibrates on, and others that it validates on."""
+"""What a run calibrates on, and what it validates on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ptq.data.dataset import Dataset
-from ptq.data.drawing import draw_sequences, evaluation_windows
-from ptq.data.encoding import Encoder, Window, check_token_ids, to_window
-from ptq.model.skeleton import Skeleton
-from ptq.planning.method import HELD_OUT_TOKENS, TextSize
+from ptq.planning.method import TextSize
 from ptq.planning.plan import Plan
 from ptq.recipe import Recipe, sources_of
-from ptq.runtime.sampling import SampleRequest, sample_from_model, vary_starts
+from ptq.tasks.task import Draw, HeldOut, Samples, Task
 
 EVAL_DATASET_FACTOR = 4  # a dataset given for validation is read this much further
-HELD_OUT_SEED_OFFSET = 2**31 + 1  # a CPU's generator uses only a seed's low 32 bits
 
 
 class Sequences(NamedTuple):
-    calibration: list[Tensor]
-    validation: dict[str, list[Window]]  # by dataset
+    calibration: Samples
+    validation: HeldOut
 
     def part(self, index: int, count: int) -> "Sequences":
         return self._replace(validation={name: windows[index::count] for name, windows in self.validation.items()})
 
 
+def _in_turns(shares: Iterable[Sequence[Any]]) -> list[Any]:
+    """The solver takes only the first sequences, if tuning wants more."""
+    return [each for turn in zip_longest(*shares) for each in turn if each is not None]
+
+
 def gather_sequences(
-    skeleton: Skeleton,
+    task: Task,
     recipe: Recipe,
     datasets: Mapping[str, Dataset],
     text: TextSize,
@@ -39,51 +40,34 @@ def gather_sequences(
     keep_in: Path | None = None,
 ) -> Sequences:
     """Sampling the model's own text may take `memory_limit`, and keeps that text in the folder `keep_in`."""
-    samples = text.sequences_to_draw
-    seq_len = text.seq_len
-    held_out = text.held_out_parts * max(2, HELD_OUT_TOKENS[device.type] // seq_len) if recipe.validate else 0
-    if not samples and not held_out:
-        return Sequences([], {})
-    encoder = Encoder(skeleton.source.load_tokenizer(), recipe.chat_options)
-
-    def draw(dataset: str, samples: int, held_out: int) -> tuple[list[Tensor], list[Window]]:
-        if not samples and not held_out:
-            return [], []
-        if dataset != "self":
-            return draw_sequences(datasets[dataset], encoder, samples, held_out, seq_len, recipe.seed)
-        requests = [
-            SampleRequest(samples, recipe.seed, with_documents=True),
-            SampleRequest(held_out, recipe.seed + HELD_OUT_SEED_OFFSET),
-        ]
-        sampled = sample_from_model(skeleton, encoder, requests, seq_len, device, memory_limit, keep_in)
-        return vary_starts(sampled[:samples], encoder.opening, recipe.seed), list(map(to_window, sampled[samples:]))
-
+    held_out = text.held_out_parts * task.held_out_count(text.seq_len, device) if recipe.validate else 0
+    only_held_out = Draw(0, 0, held_out, text.seq_len, recipe.seed, device, memory_limit, keep_in)
     sources = sources_of(recipe)
     shares = []
-    validation = {}
+    validation: HeldOut = {}
     for index, source in enumerate(sources):
+        samples, sequences = (
+            len(range(index, count, len(sources))) for count in (text.samples, text.sequences_to_draw)
+        )
         is_validated = recipe.eval_dataset in (None, source)
-        share, windows = draw(source, len(range(index, samples, len(sources))), held_out if is_validated else 0)
-        shares.append(share)
-        if windows:
-            validation[source] = windows
-    if recipe.eval_dataset and recipe.eval_dataset not in sources:
-        name = recipe.eval_dataset
-        if name == "self":
-            validation[name] = draw(name, 0, held_out)[1]
-        else:
-            validation[name] = evaluation_windows(datasets[name], encoder, seq_len, EVAL_DATASET_FACTOR * held_out)
-    # The sources take turns, since the solver takes only the first sequences if tuning wants more.
-    calibration = [sequence for turn in zip_longest(*shares) for sequence in turn if sequence is not None]
-    held_out_tokens = [window.tokens for windows in validation.values() for window in windows]
-    check_token_ids(calibration + held_out_tokens, skeleton.text_config.vocab_size)
-    return Sequences(calibration, validation)
+        wanted = replace(only_held_out, samples=samples, sequences=sequences, held_out=held_out * is_validated)
+        if wanted.sequences or wanted.held_out:
+            share, others = task.draw(datasets.get(source), wanted)
+            shares.append(share)
+            validation |= others
+    if recipe.eval_dataset == "self" and "self" not in sources:
+        validation = task.draw(None, only_held_out)[1]
+    elif recipe.eval_dataset and recipe.eval_dataset not in sources:
+        wanted = replace(only_held_out, held_out=EVAL_DATASET_FACTOR * held_out)
+        validation = task.read_held_out(datasets[recipe.eval_dataset], wanted)
+    calibration = Samples(_in_turns(each.sequences for each in shares), _in_turns(each.examples for each in shares))
+    return Sequences(calibration, {name: each for name, each in validation.items() if each})
 
 
 def plan_sequences(plan: Plan, keep_in: Path | None) -> Sequences:
     text = plan.text
     limit = plan.memory.tensor_limit(plan.device)
     return plan.memo.get(
-        ("sequences", text.sequences_to_draw, text.seq_len, text.held_out_parts, limit),
-        lambda: gather_sequences(plan.original, plan.recipe, plan.datasets, text, plan.device, limit, keep_in),
+        ("sequences", text.samples, text.sequences_to_draw, text.seq_len, text.held_out_parts, limit),
+        lambda: gather_sequences(plan.task, plan.recipe, plan.datasets, text, plan.device, limit, keep_in),
     )

@@ -20,10 +20,10 @@ from ptq.formats.grid import QuantizedTensor
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import Grid, Schemes
 from ptq.formats.trellis import TrellisTensor, padded_size
+from ptq.model.activation_store import ActivationStore
 from ptq.model.linears import fuse_norms, is_norm
 from ptq.model.loader import load_block
 from ptq.model.skeleton import Skeleton
-from ptq.model.stream import ActivationStore
 
 
 @dataclass(frozen=True)

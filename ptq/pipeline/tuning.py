@@ -14,12 +14,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ptq.data.examples import as_example
 from ptq.export.shards import SolvedModel, restore_weights, shard_paths
+from ptq.model.activation_store import ActivationStore
 from ptq.model.attention import masks_as_outside_graphs
 from ptq.model.call import hidden_states_of
 from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import build_skeleton
-from ptq.model.stream import ActivationStore, Batch, Snapshot, Stream, by_sequence, make_batches
+from ptq.model.stream import Batch, Snapshot, Stream, by_sequence, make_batches
 from ptq.pipeline.tunable_block import TunableBlock
 from ptq.pipeline.work import TUNED
 from ptq.planning.method import TextSize
@@ -117,7 +119,7 @@ def _backward_in_a_graph(student: _Student, example: Batch) -> Callable[[Batch],
         return [leaf for leaf in tree_leaves((batch.tokens, batch.output())) if isinstance(leaf, Tensor)]
 
     output = tree_map_only(Tensor, torch.clone, example.output())
-    fixed = Batch(example.tokens.clone(), lambda: (output, {}))
+    fixed = Batch(as_example(example.tokens.clone()), lambda: (output, {}))
     with masks_as_outside_graphs():
         graph = capture_graph(partial(student.backward, fixed), student.teacher.device)
 

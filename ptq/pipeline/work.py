@@ -1,10 +1,9 @@
 """A run's work folder, and going on from it after an interruption, but only under the same conditions."""
 
-import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import takewhile
@@ -16,6 +15,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ptq.data.examples import tensors_digest
 from ptq.export.output_folder import clear_work, has_shards
 from ptq.export.shards import block_shard, outside_shard, restore_block, shard_paths
 from ptq.formats.grid import QuantizedLayer
@@ -26,9 +26,19 @@ from ptq.pipeline.sequences import Sequences, plan_sequences
 from ptq.planning.plan import Plan
 from ptq.recipe import as_requested, settings_of
 from ptq.sources.weight_files import read_headers
+from ptq.tasks.task import Samples
 from ptq.util.devices import CPU
 from ptq.util.distributed import broadcast, get_world_size
-from ptq.util.files import WriteTensors, background_writer, checksum, json_digest, read_json, write_json, write_tensors
+from ptq.util.files import (
+    WriteTensors,
+    background_writer,
+    checksum,
+    json_digest,
+    read_json,
+    visible_files,
+    write_json,
+    write_tensors,
+)
 from ptq.util.messages import PtqError, note
 from ptq.util.numbers import examples
 from ptq.version import __version__
@@ -166,8 +176,9 @@ class Work:
             yield Path(folder)
 
 
-def tokens_digest(sequences: Sequence[Tensor]) -> str:
-    return json_digest([hashlib.sha256(sequence.numpy().tobytes()).hexdigest() for sequence in sequences])
+def tokens_digest(samples: Samples) -> str:
+    sequences = [tensors_digest([sequence]) for sequence in samples.sequences]
+    return json_digest(sequences + [example.digest for example in samples.examples])
 
 
 def _size_and_time(path: Path) -> list[int]:
@@ -196,6 +207,8 @@ def request_digest(plan: Plan) -> str:
     """It is the same for a later command that asks for the same result."""
     settings = settings_of(as_requested(plan.recipe))
     files = [each.path for each in plan.datasets.values() if each.path.is_file()]
+    folders = [each.path for each in plan.datasets.values() if each.records is None and each.path.is_dir()]
+    files += [folder / name for folder in folders for name in visible_files(folder)]
     files += [Path(name).expanduser() for name in (plan.recipe.calibration, plan.recipe.gguf_template) if name]
     return json_digest([settings, plan.original.source.stamp(), list(map(_size_and_time, files))])
 

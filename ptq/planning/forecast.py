@@ -14,7 +14,6 @@ from ptq.methods.learned_rotation import MAX_WEIGHTS, STRIDE
 from ptq.methods.refine import ROUNDS
 from ptq.model.linears import expert_owners, routers
 from ptq.model.skeleton import Skeleton
-from ptq.planning.method import HELD_OUT_TOKENS
 from ptq.planning.plan import Plan, with_effort
 from ptq.planning.sizes import Target, kept_tensors
 from ptq.recipe import EFFORTS, sources_of
@@ -197,12 +196,14 @@ def _multiply_adds(plan: Plan) -> float:
         token_passes += TARGET_TOKEN_PASSES
     weights = _weights_per_token(plan.skeleton, plan.layers.shapes)
     total = weights * token_passes
-    config = plan.skeleton.text_config
+    hidden_size = plan.skeleton.hidden_size()
     if plan.is_rotated:
         learned_from = min(weight_count(plan.layers.shapes), MAX_WEIGHTS[plan.device.type])
-        total += 2 * plan.method.rotation_steps * learned_from * config.hidden_size / STRIDE
+        total += 2 * plan.method.rotation_steps * learned_from * hidden_size / STRIDE
     if plan.recipe.validate:
-        scoring = 2 * HELD_OUT_TOKENS[plan.device.type] * (weights + config.vocab_size * config.hidden_size)
+        tokens = plan.task.held_out_tokens(plan.text.seq_len, plan.device)
+        head = plan.skeleton.vocabulary_size * hidden_size if plan.skeleton.head_name else 0
+        scoring = 2 * tokens * (weights + head)
         total += scoring if on_gpu else 4 * scoring  # a CPU scores in float32
     return total
 

@@ -13,7 +13,7 @@ from ptq.calibrate.copy_text import SEQUENCES_PER_COPY_TEXT
 from ptq.formats.scheme import Shapes, weight_count
 from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import parameter_count
-from ptq.model.linears import expert_owners, output_projections
+from ptq.model.linears import expert_owners, output_projections, tower_linears
 from ptq.model.skeleton import Skeleton
 from ptq.planning.method import Method, TextSize, adds_copy_text
 from ptq.recipe import Recipe
@@ -31,6 +31,7 @@ MAX_ROW_SLICES = 32  # of a layer; each factorizes H anew
 EXPERT_BATCH_FACTOR = 8  # each expert gets only a share of a batch, and that too should fill a GPU
 TRELLIS_SQUARES = 5  # copies of a Hessian, while it is scaled, mixed and factorized again
 TRELLIS_SEARCH_BYTES = {"cpu": 200 * MIB, "cuda": 600 * MIB}
+WHOLE_MODEL_FACTOR = 1.25  # with its cache
 HOST_SHARE = 0.4  # of free host memory; pinned memory comes in powers of two, so it may take twice that
 
 
@@ -114,7 +115,7 @@ def _block_bytes(
     search_bytes: int,
 ) -> _BlockBytes:
     """Only a trellis has `search_bytes`."""
-    hidden_size = skeleton.text_config.hidden_size
+    hidden_size = skeleton.hidden_size(index)
     itemsize = skeleton.dtype.itemsize
     parameters = parameter_count(skeleton.blocks[index])
     owners = expert_owners(skeleton)
@@ -167,7 +168,7 @@ def _largest_block(skeleton: Skeleton) -> int:
 
 def _validation_bytes(skeleton: Skeleton, seq_len: int, device: torch.device) -> int:
     itemsize = inference_dtype(skeleton.stored_dtype, device, on_kernels=True).itemsize
-    logits = seq_len * skeleton.text_config.vocab_size
+    logits = seq_len * skeleton.vocabulary_size
     per_model = _outside_parameters(skeleton) + _largest_block(skeleton) + 2 * logits
     comparing = 5 * FLOAT32 * min(logits, LOGITS_AT_ONCE[device.type])
     return 2 * per_model * itemsize + comparing
@@ -177,13 +178,13 @@ def _tuning_bytes(skeleton: Skeleton, seq_len: int, scale_count: int) -> int:
     itemsize = skeleton.dtype.itemsize
     both_heads = 2 * _outside_parameters(skeleton) * itemsize
     dequantized_block = _largest_block(skeleton) * (14 + 2 * itemsize)  # with its gradients
-    logits = 7 * FLOAT32 * seq_len * skeleton.text_config.vocab_size
+    logits = 7 * FLOAT32 * seq_len * skeleton.vocabulary_size
     adam_state = 4 * FLOAT32 * scale_count
     return both_heads + max(dequantized_block, logits) + adam_state
 
 
 def _stored_bytes(skeleton: Skeleton, layers: LayerPlan, method: Method, text: TextSize, bytes_per_code: float) -> int:
-    sequence_bytes = text.seq_len * skeleton.text_config.hidden_size * skeleton.dtype.itemsize
+    sequence_bytes = text.seq_len * skeleton.hidden_size() * skeleton.dtype.itemsize * len(skeleton.stacks)
     streams = 2 if method.track else 1
     added = text.samples // SEQUENCES_PER_COPY_TEXT if adds_copy_text(method, layers) else 0
     solving = streams * (text.samples + added) * sequence_bytes
@@ -244,11 +245,17 @@ def plan_memory(
     if outer_weights:
         slice_bytes = max(block.per_weight for block in blocks) * outer_weights_at_once
         quantizing = max(quantizing, outside_bytes + BYTES_PER_ROUNDED_WEIGHT * outer_weights + slice_bytes)
+        if text.samples:  # a tower's Hessians are all summed at once
+            columns = [layers.shapes[name][1] for name in tower_linears(skeleton) if name in layers.shapes]
+            quantizing = max(quantizing, outside_bytes + slice_bytes + FLOAT32 * sum(size**2 for size in columns))
     if method.tune:
         step_bytes = text.tokens_per_step * max(block.per_token for block in blocks)
         tuning = _tuning_bytes(skeleton, text.seq_len, weight_count(layers.shapes) // group_size) + step_bytes
         quantizing = max(quantizing, tuning)
     validating = _validation_bytes(skeleton, text.seq_len, device) if recipe.validate else 0
+    if skeleton.is_sequence_to_sequence and (text.samples or recipe.validate):  # the whole model writes its outputs
+        writing = WHOLE_MODEL_FACTOR * parameter_count(skeleton.model) * skeleton.dtype.itemsize
+        quantizing = max(quantizing, int(writing))
     working_bytes = overhead + int(slack * max(quantizing, validating))
     if limit and working_bytes > limit:
         remedy = "pass --no-validate" if validating > quantizing else "use --method rtn, which needs the least"

@@ -8,7 +8,7 @@ import torch
 
 from ptq.calibrate.calibration_file import Calibration
 from ptq.data.dataset import Dataset, open_dataset
-from ptq.data.reading import check_dataset
+from ptq.data.reading import can_read_ahead
 from ptq.export.exporter import Exporter
 from ptq.formats.scheme import NVFP4, Scheme, Shapes, largest_input_size, weight_count
 from ptq.layers.layer_plan import LayerPlan
@@ -17,13 +17,12 @@ from ptq.model.skeleton import Skeleton
 from ptq.probing.rotation_search import NotRotatableError, find_rotation
 from ptq.recipe import Recipe, sources_of
 from ptq.sources.rotated import RotatedSource
+from ptq.tasks.task import Task
 from ptq.util.messages import Notes, PtqError
 from ptq.util.numbers import ceil_div
 
-SEQ_LEN = 512
 TOKENS_PER_COLUMN = 18  # of the largest input size
 FEWEST_TOKENS_ON_GPU = 2**18
-HELD_OUT_TOKENS = {"cpu": 2**12, "cuda": 2**15}  # of each dataset
 LONG_SEQ_LEN = 2048
 LOW_EFFORT_SHARE = 4  # it takes one part in so many of the default's text
 MAX_EFFORT_TOKENS = 2**20
@@ -70,10 +69,10 @@ class TextSize:
         return max(self.samples, min(limit // self.seq_len, self.tuning_steps * self.sequences_per_step))
 
 
-def calibration_samples(recipe: Recipe, shapes: Shapes, seq_len: int, device: torch.device) -> int:
+def calibration_samples(recipe: Recipe, task: Task, shapes: Shapes, seq_len: int, device: torch.device) -> int:
     if recipe.samples:
         return recipe.samples
-    tokens = TOKENS_PER_COLUMN * largest_input_size(shapes)
+    tokens = max(TOKENS_PER_COLUMN * largest_input_size(shapes), task.fewest_samples(device) * seq_len)
     if device.type == "cuda":
         tokens = max(tokens, FEWEST_TOKENS_ON_GPU)
     if recipe.effort == "low":
@@ -83,13 +82,14 @@ def calibration_samples(recipe: Recipe, shapes: Shapes, seq_len: int, device: to
     return ceil_div(tokens, seq_len)
 
 
-def open_datasets(recipe: Recipe, given: Mapping[str, Dataset]) -> dict[str, Dataset]:
+def open_datasets(recipe: Recipe, given: Mapping[str, Dataset], task: Task) -> dict[str, Dataset]:
     """By label, all but the model's own samples. `given` are records from Python. One in no known form is refused."""
     datasets = {}
     for label, split in ({recipe.eval_dataset: "test"} | dict.fromkeys(sources_of(recipe), "train")).items():
         if label and label != "self":
             datasets[label] = given.get(label) or open_dataset(label)
-            check_dataset(datasets[label], split)
+            if can_read_ahead(datasets[label]):
+                task.check_dataset(datasets[label], split)
     return datasets
 
 
@@ -201,7 +201,7 @@ def _choose_tuning(recipe: Recipe, layers: LayerPlan, is_language_model: bool, n
     reasons = {
         "its gradient cannot pass rounded activations": stops_gradient,
         "a calibration file holds no text": recipe.calibration,
-        "this model predicts no tokens": not is_language_model,
+        "this is no decoder-only language model": not is_language_model,
         f"{bits}-bit weights leave it nothing to gain": bits >= 8,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
@@ -275,7 +275,7 @@ def _scheme_gains(scheme: Scheme) -> bool:
 
 def plan_rotation(skeleton: Skeleton, recipe: Recipe, scheme: Scheme, device: torch.device, notes: Notes) -> Skeleton:
     """The skeleton to quantize, which is the same one unless it is rotated. By default it is, where that is free."""
-    is_free = not skeleton.tied and not recipe.calibration
+    is_free = skeleton.is_decoder and not skeleton.tied and not recipe.calibration
     is_default = recipe.method in METHODS_THAT_RESCALE and is_free and _scheme_gains(scheme)
     if not (is_default if recipe.rotate is None else recipe.rotate):
         return skeleton

@@ -2,29 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import nn
 
 from ptq.calibrate.calibration_file import Calibration, read_calibration
 from ptq.data.dataset import Dataset
-from ptq.data.encoding import Encoder
-from ptq.export.exporter import Exporter
+from ptq.export.exporter import Exporter, check_layers
 from ptq.formats.registry import exporter_class
 from ptq.formats.scheme import weight_count
 from ptq.kernels.gpu import slow_gpu_notes
 from ptq.kernels.support import is_emulated
 from ptq.layers.layer_plan import LayerPlan, ignored_modules
-from ptq.model.architecture import choose_seq_len, stored_dtype
+from ptq.model.architecture import stored_dtype
 from ptq.model.attention import intercept_attention
-from ptq.model.linears import block_linears, names_under, routers
+from ptq.model.linears import block_linears, names_under, routers, tower_linears
 from ptq.model.opening import check_base_is_used, open_unquantized
 from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_own_head, with_untied_head
 from ptq.model.stacked_experts import stacked_experts, with_experts_split
 from ptq.planning.memory import OVERHEAD, MemoryPlan, plan_memory
 from ptq.planning.method import (
-    SEQ_LEN,
     Method,
     TextSize,
     calibration_samples,
@@ -35,10 +33,10 @@ from ptq.planning.method import (
 from ptq.probing.trial import try_model
 from ptq.recipe import Recipe, format_of, sources_of, with_overrides
 from ptq.runtime.sampler_model import SamplerModel
-from ptq.runtime.sampling import check_can_sample
 from ptq.sources.model_ref import ModelRef
 from ptq.sources.rotated import RotatedSource
-from ptq.sources.source import Source
+from ptq.tasks.task import Task
+from ptq.tasks.task_choice import choose_task
 from ptq.util.devices import choose_device, fastest_dtype, requested_dtype
 from ptq.util.memo import Memo
 from ptq.util.messages import Notes, PtqError
@@ -72,9 +70,9 @@ def skipped_weight_notes(skeleton: Skeleton, layers: LayerPlan) -> list[str]:
         notes.append(f"{counted(len(names), 'layer')} stay as they are, since {reason}: {examples(names)}.")
     linears = block_linears(skeleton)
     large = max(weight_count(layers.shapes, [name]) for name in layers.shapes if name in linears) / 2
-    sizes = {name: value.numel() for name, value in skeleton.blocks.named_parameters(prefix=skeleton.blocks_name)}
+    sizes = {name: value.numel() for name, value in skeleton.block_parameters()}
     explained = {f"{name}.weight" for name in (*linears, *skeleton.kept)}
-    modules = skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+    modules = skeleton.block_modules()
     in_linears = {
         f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear) and name not in router_names
     }
@@ -110,6 +108,7 @@ class Plan:
     recipe: Recipe
     skeleton: Skeleton  # of the weights to quantize
     original: Skeleton  # the same, unless those are rotated or untied
+    task: Task
     device: torch.device
     exporter: Exporter
     layers: LayerPlan
@@ -128,6 +127,8 @@ class Plan:
     @property
     def holds_whole_model(self) -> bool:
         """Whether the run has room for that anyway: to sample text, or within what a block needs."""
+        if not self.original.is_language_model:
+            return False
         sampler = SamplerModel(self.original, self.device, self.memory.tensor_limit(self.device))
         if _samples_own_text(self.recipe, self.text):
             return sampler.bits is None
@@ -144,6 +145,11 @@ class Plan:
         """Their matrix, if it is to be quantized and is not the head's too."""
         name = self.skeleton.embedding_matrix
         return name if name in self.layers.shapes and name != self.head else None
+
+    @cached_property
+    def tower_layers(self) -> list[str]:
+        """Those that are to be quantized."""
+        return [name for name in tower_linears(self.skeleton) if name in self.layers.shapes]
 
 
 def open_original(ref: ModelRef, dtype: str, device: torch.device) -> Skeleton:
@@ -179,12 +185,29 @@ def _samples_own_text(recipe: Recipe, text: TextSize) -> bool:
     return for_validation or (text.samples > 0 and "self" in sources_of(recipe))
 
 
-def _for_another_head(skeleton: Skeleton, recipe: Recipe, notes: Notes) -> Recipe:
-    """A classifier or an embedding model predicts no tokens, so it has no KL."""
-    what = f"{skeleton.source.name} is a {type(skeleton.model).__name__}, which predicts no tokens"
-    if recipe.max_kl is not None or recipe.eval_dataset or recipe.tune or recipe.has_target:
-        raise PtqError(f"{what}. --max-kl, --eval-dataset, --tune and a target all need a language model.")
-    notes.add(f"{what}. Its head is not quantized, and nothing is validated: test it on your task.", for_readers=True)
+def _check_settings_apply(recipe: Recipe, task: Task) -> None:
+    skeleton = task.skeleton
+    refused: dict[str, object] = {}
+    if not skeleton.is_language_model:
+        refused |= {"--tune": recipe.tune, "A target": recipe.has_target}
+    if not task.has_kl:
+        refused["--max-kl"] = recipe.max_kl is not None
+    if not skeleton.is_decoder:
+        refused |= {"--kv-cache": recipe.kv_cache, "--embeddings": recipe.embeddings, "--rotate": recipe.rotate}
+        refused |= {"--context": recipe.context, "--tensor-parallel": recipe.tensor_parallel}
+    if flag := next((flag for flag, is_given in refused.items() if is_given), None):
+        what = f"{skeleton.source.name} is a {type(skeleton.model).__name__}"
+        raise PtqError(f"{flag} needs a decoder-only language model, and {what}. Leave it out.")
+
+
+def _with_data_it_has(recipe: Recipe, task: Task, text: TextSize, notes: Notes) -> Recipe:
+    """A run that would need data only to validate goes without."""
+    need = task.need_of_data()
+    if not need or not _samples_own_text(recipe, text):
+        return recipe
+    if text.samples or recipe.max_kl is not None or recipe.eval_dataset or recipe.datasets:
+        raise PtqError(need)
+    notes.add(f"Nothing is validated. {need}")
     return with_overrides(recipe, {"validate": False})
 
 
@@ -198,17 +221,19 @@ def _with_head_as_asked(skeleton: Skeleton, recipe: Recipe, format: type[Exporte
     return with_untied_head(skeleton)
 
 
-def _check_tokenizer(source: Source, chat_options: Mapping[str, Any], reads_text: bool, notes: Notes) -> None:
+def _check_reader(task: Task, reads_data: bool, notes: Notes) -> None:
+    if reads_data or not task.skeleton.is_decoder:
+        task.check_reader()
+        return
     try:
-        Encoder(source.load_tokenizer(), chat_options if reads_text else None)
+        task.skeleton.source.load_tokenizer()
     except PtqError as error:
-        if reads_text:
-            raise
         notes.add(f"The result will have no tokenizer. {error}")
 
 
 def _plan_work(
     recipe: Recipe,
+    task: Task,
     exporter: Exporter,
     layers: LayerPlan,
     calibration: Calibration | None,
@@ -217,15 +242,19 @@ def _plan_work(
 ) -> tuple[Method, TextSize]:
     """All that the effort decides."""
     method = choose_method(recipe, exporter, layers, calibration, notes)
-    seq_len = choose_seq_len(exporter.skeleton.model, recipe.seq_len, SEQ_LEN)
-    samples = calibration_samples(recipe, layers.shapes, seq_len, device) if _needs_text(recipe, layers, method) else 0
+    seq_len = task.seq_len(recipe.seq_len)
+    if recipe.seq_len not in (None, seq_len):
+        notes.add(f"--seq-len has no effect: each sample is one image or sound, of about {seq_len:,} tokens.")
+    samples = 0
+    if _needs_text(recipe, layers, method):
+        samples = calibration_samples(recipe, task, layers.shapes, seq_len, device)
     return method, TextSize(samples, seq_len, method.tune, recipe.effort == "max")
 
 
 def with_effort(plan: Plan, effort: str) -> Plan:
     """For estimating its time."""
     recipe = with_overrides(plan.recipe, {"effort": effort})
-    method, text = _plan_work(recipe, plan.exporter, plan.layers, plan.calibration, plan.device, Notes())
+    method, text = _plan_work(recipe, plan.task, plan.exporter, plan.layers, plan.calibration, plan.device, Notes())
     return replace(plan, recipe=recipe, method=method, text=text)
 
 
@@ -235,30 +264,29 @@ def make_plan(ref: ModelRef, recipe: Recipe, given: Mapping[str, Dataset]) -> Pl
         if f"{WITHHELD}/text-" in str(value):
             raise PtqError(f"The record withholds the text of the chat option {name}. Give it with --chat-option.")
     notes = Notes()
-    datasets = open_datasets(recipe, given)
     device = choose_device(recipe.device)
     skeleton = open_original(ref, recipe.dtype, device)
     calibration = read_calibration(recipe.calibration) if recipe.calibration else None
     skeleton = with_experts_split(skeleton, _experts_left_stacked(skeleton, recipe, calibration))
     trial = try_model(skeleton, notes)
     original = replace(skeleton, kept=trial.kept)
-    if not original.is_language_model:
-        recipe = _for_another_head(original, recipe, notes)
+    task = choose_task(original, recipe.chat_options, trial.example_tokens)
+    _check_settings_apply(recipe, task)
 
     format = exporter_class(format_of(recipe))
     skeleton = _with_head_as_asked(original, recipe, format, notes)
     exporter: Exporter = format(skeleton, recipe)
     layers = exporter.plan_layers(notes)
-    exporter.check(layers)
+    check_layers(exporter, layers)
     skeleton = plan_rotation(skeleton, recipe, layers.default_scheme, device, notes)
-    method, text = _plan_work(recipe, exporter, layers, calibration, device, notes)
+    method, text = _plan_work(recipe, task, exporter, layers, calibration, device, notes)
+    recipe = _with_data_it_has(recipe, task, text, notes)
     if recipe.kv_cache:
         intercept_attention(skeleton.model)
-    if text.samples and "self" in sources_of(recipe):
-        check_can_sample(original)
     if trial.streaming_obstacle and (text.samples or recipe.validate):
         raise PtqError(trial.streaming_obstacle)
-    _check_tokenizer(skeleton.source, recipe.chat_options, text.samples > 0 or recipe.validate, notes)
+    _check_reader(task, text.samples > 0 or recipe.validate, notes)
+    datasets = open_datasets(recipe, given, task)
     memory = plan_memory(skeleton, recipe, layers, method, text, device)
 
     notes.add(*skeleton.source.notes, for_readers=True)
@@ -269,5 +297,5 @@ def make_plan(ref: ModelRef, recipe: Recipe, given: Mapping[str, Dataset]) -> Pl
         notes.add(*SamplerModel(original, device, memory.tensor_limit(device)).notes())
     notes.add(*slow_gpu_notes(device))
     return Plan(
-        recipe, skeleton, original, device, exporter, layers, method, text, memory, calibration, datasets, notes
+        recipe, skeleton, original, task, device, exporter, layers, method, text, memory, calibration, datasets, notes
     )

@@ -35,7 +35,9 @@ def original_bytes(exporter: Exporter) -> int:
     return source.size - sum(map(source.stored_size, source.headers.keys() - held))
 
 
-def serving_needs(exporter: Exporter, weight_bytes: int) -> dict[str, int]:
+def serving_needs(exporter: Exporter, weight_bytes: int) -> dict[str, int] | None:
+    if not exporter.skeleton.is_decoder:
+        return None
     cache, working = exporter.serving_overhead(exporter.context)
     return {"context": exporter.context, "kv_cache_bytes": cache, "total_bytes": weight_bytes + cache + working}
 

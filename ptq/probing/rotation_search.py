@@ -182,6 +182,8 @@ def _by_key(skeleton: Skeleton, steps: Steps) -> Rotation:
 
 def find_rotation(skeleton: Skeleton) -> Rotation:
     """The head must be untied. Reads no weights. Raises NotRotatableError."""
+    if not skeleton.is_decoder:
+        raise NotRotatableError("it is no decoder")
     if shared := next(iter(skeleton.tied), None):
         raise NotRotatableError(f"{shared} is shared with another layer")
     ends = _ends_of_stream(skeleton)

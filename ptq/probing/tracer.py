@@ -17,6 +17,7 @@ from ptq.model.architecture import choose_seq_len
 from ptq.model.call import BlockCall, on_inputs
 from ptq.model.experts import Experts
 from ptq.model.loader import clone_block
+from ptq.model.modality import probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream
 from ptq.probing.folds import Fold, find_folds
@@ -143,13 +144,18 @@ def trace_block(block: nn.Module, call: BlockCall, layers: Collection[str], with
     return BlockStructure(tuple(stages), tuple(folds), _repeated_modules(probe, call))
 
 
+def _random_tokens(skeleton: Skeleton) -> Tensor:
+    shape = (PROBE_SEQUENCES, choose_seq_len(skeleton.model, None, PROBE_LENGTH))
+    return torch.randint(skeleton.vocabulary_size, shape, generator=torch.Generator().manual_seed(0))
+
+
 class BlockTracer:
-    """Follows a model block by block with a few random tokens, and traces each new kind of block."""
+    """Follows a model block by block with a small made-up input, and traces each new kind of block."""
 
     def __init__(self, skeleton: Skeleton, device: torch.device, with_folds: bool) -> None:
-        shape = (PROBE_SEQUENCES, choose_seq_len(skeleton.model, None, PROBE_LENGTH))
-        tokens = torch.randint(skeleton.text_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-        self.stream = Stream(skeleton, [tokens], device)
+        self.stream = Stream(
+            skeleton, [_random_tokens(skeleton) if skeleton.is_decoder else probe_example(skeleton)], device
+        )
         self.with_folds = with_folds
         self.structures: dict[tuple[str, ...], BlockStructure] = {}
 

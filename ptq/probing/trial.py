@@ -1,7 +1,7 @@
 """Run the model's code on a small stand-in, so that what would go wrong with its real weights shows in the plan.
 
-The stand-in's weights are random and float32. Each Linear has a low rank, and of the blocks built alike only one or
-two run.
+The stand-in's weights are random and float32. Each Linear has a low rank, and of a decoder's blocks that are built
+alike only one or two run.
 """
 
 import copy
@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PretrainedConfig
 
+from ptq.data.examples import as_example
 from ptq.model.call import BlockCall, hidden_states_of, on_inputs, replaced_forward, returning
 from ptq.model.linears import expert_owners, is_plain_linear, names_under
 from ptq.model.loader import assign, clone_block, load_block
+from ptq.model.modality import modality_of, probe_example
 from ptq.model.skeleton import Skeleton
-from ptq.model.stream import Stream
+from ptq.model.stream import Stream, without_cache
 from ptq.probing.tracer import block_signature, randomize_
 from ptq.util.devices import CPU
 from ptq.util.messages import Notes, PtqError, first_line
@@ -37,7 +39,9 @@ MAX_VALUES = 2**29  # of a parameter that cannot be made small
 DESCRIPTIONS = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
 OWN_CODE = "they compute more than a matrix product"
 WEIGHT_IS_READ = "the model uses their weights outside them"
-NEVER_CALLED = "text never reaches them"
+NEVER_CALLED = "no input reaches them"
+OUT_OF_ORDER = "does not run each block once, in order"
+MIXES_OUTPUTS = "mixes the outputs of several blocks"
 
 
 def _stand_in(index: int, real_output: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +59,13 @@ def _run_with(skeleton: Skeleton, forwards: list[Callable[..., Any]], tokens: Te
 
 def _agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=1e-2, atol=1e-4, equal_nan=True)
+
+
+def _cannot_stream(skeleton: Skeleton, cause: str) -> str:
+    return (
+        f"{type(skeleton.model).__name__} {cause}, so ptq cannot calibrate or score it a block at a time. "
+        "`ptq quantize --method rtn --no-validate` needs neither."
+    )
 
 
 def streaming_obstacle(skeleton: Skeleton, first_block: nn.Module, device: torch.device) -> str | None:
@@ -79,19 +90,19 @@ def streaming_obstacle(skeleton: Skeleton, first_block: nn.Module, device: torch
     streamed_result = _run_with(skeleton, [returning(batch.output())] * skeleton.depth, tokens)
 
     if [index for index, _ in own_calls] != list(range(skeleton.depth)):
-        cause = "does not run each block once, in order"
+        cause = OUT_OF_ORDER
     else:
         pairs = [(own, streamed) for (_, own), (_, streamed) in zip(own_calls, streamed_calls, strict=True)]
         if all(_agree(*pair) for pair in [*pairs, (own_result, streamed_result)]):
             return None
-        cause = "mixes the outputs of several blocks"
-    return (
-        f"{type(skeleton.model).__name__} {cause}, so ptq cannot calibrate or score it a block at a time. "
-        "`ptq quantize --method rtn --no-validate` needs neither."
-    )
+        cause = MIXES_OUTPUTS
+    return _cannot_stream(skeleton, cause)
 
 
 def check_streamable(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
+    """For a decoder, whose trial may have been left out. Any other model has passed its own."""
+    if not skeleton.is_decoder:
+        return
     if obstacle := streaming_obstacle(skeleton, load_block(skeleton, 0, device, backend), device):
         raise PtqError(obstacle)
 
@@ -171,7 +182,7 @@ class ProbeModel:
         self.kinds = []  # for each block, the one that runs in its place
         for index, block in enumerate(skeleton.blocks):
             alike = running[block_signature(block)]
-            if len(alike) < blocks_per_kind:
+            if len(alike) < blocks_per_kind or not skeleton.is_decoder:
                 alike.append(index)
             self.kinds.append(alike[-1])
         self.blocks = {index: clone_block(skeleton.blocks[index]) for index in sorted(set(self.kinds))}
@@ -179,12 +190,18 @@ class ProbeModel:
 
         configs = [getattr(module, "config", None) for module in skeleton.model.modules()]
         shared: dict[int, Any] = {id(config): config for config in configs if isinstance(config, PretrainedConfig)}
-        self.model = copy.deepcopy(skeleton.model, shared | {id(skeleton.blocks): nn.ModuleList()})
+        shared |= {id(skeleton.model.get_submodule(stack)): nn.ModuleList() for stack in skeleton.stacks}
+        self.model = copy.deepcopy(skeleton.model, shared)
         for module in (self.model, *self.blocks.values()):
             _make_small_and_random_(module, generator)
-        blocks = self.model.get_submodule(skeleton.blocks_name)
-        blocks.extend(self.blocks.get(index, block) for index, block in enumerate(skeleton.blocks))
-        self.tokens = torch.randint(min(VOCABULARY, skeleton.text_config.vocab_size), (1, TOKENS), generator=generator)
+        for index, (name, block) in enumerate(zip(skeleton.block_names, skeleton.blocks, strict=True)):
+            self.model.get_submodule(name.rpartition(".")[0]).append(self.blocks.get(index, block))
+        if skeleton.is_decoder:
+            tokens = torch.randint(min(VOCABULARY, skeleton.vocabulary_size), (1, TOKENS), generator=generator)
+            self.example = as_example(tokens)
+        else:
+            self.example = probe_example(skeleton)
+        self.arguments = self.example.arguments(CPU, torch.float32) | without_cache(skeleton)
 
     def run(self, watch: Callable[[int, BlockCall], None] | None = None) -> Tensor:
         """The model's output. `watch` gets each running block's index and arguments."""
@@ -204,7 +221,7 @@ class ProbeModel:
             stack.enter_context(replaced_forward(self.skipped, pass_on))
             for index, block in self.blocks.items():
                 stack.enter_context(block.register_forward_hook(partial(after_block, index), with_kwargs=True))
-            return hidden_states_of(self.model(input_ids=self.tokens, use_cache=False))
+            return hidden_states_of(self.model(**self.arguments))
 
     def real_name(self, parameter: str) -> str:
         """Of the model's own parameter that one of the probe's stands for."""
@@ -216,6 +233,7 @@ class ProbeModel:
 class Trial(NamedTuple):
     kept: dict[str, str]  # the Linears that cannot be replaced, and why
     streaming_obstacle: str | None = None
+    example_tokens: int = 0  # that the first block gets of the probe, in a model that is no decoder
 
 
 def _irreplaceable(skeleton: Skeleton, probe: ProbeModel) -> dict[str, str]:
@@ -233,14 +251,44 @@ def _irreplaceable(skeleton: Skeleton, probe: ProbeModel) -> dict[str, str]:
     }
 
 
+def _try_decoder(skeleton: Skeleton, probe: ProbeModel) -> Trial:
+    obstacle = streaming_obstacle(replace(skeleton, model=probe.model), probe.blocks[0], CPU)
+    return Trial(_irreplaceable(skeleton, probe), obstacle)
+
+
+def _streams_alike(skeleton: Skeleton, probe: ProbeModel, expected: Tensor) -> bool:
+    stream = Stream(replace(skeleton, model=probe.model), [probe.example], CPU, caching=False, dtype=torch.float32)
+    try:
+        with probing():
+            for block in probe.blocks.values():
+                stream.advance(block)
+            return _agree(hidden_states_of(stream.model_output(stream.batches[0])), expected)
+    except ProbeError:  # an earlier block's output is used, and has another shape
+        return False
+
+
+def _try_stacks(skeleton: Skeleton, probe: ProbeModel) -> Trial:
+    """The whole probe runs, and is compared with one that is streamed."""
+    calls: list[tuple[int, Tensor]] = []
+    expected = probe.run(lambda index, call: calls.append((index, call.hidden_states)))
+    obstacle = None
+    if [index for index, _ in calls] != list(range(skeleton.depth)):
+        obstacle = _cannot_stream(skeleton, OUT_OF_ORDER)
+    elif not _streams_alike(skeleton, probe, expected):
+        obstacle = _cannot_stream(skeleton, MIXES_OUTPUTS)
+    return Trial(_irreplaceable(skeleton, probe), obstacle, calls[0][1].numel() // skeleton.hidden_size(0))
+
+
 def try_model(skeleton: Skeleton, notes: Notes) -> Trial:
-    modules = skeleton.blocks.named_modules(prefix=skeleton.blocks_name)
+    modules = skeleton.block_modules()
     kept = {name: OWN_CODE for name, module in modules if isinstance(module, nn.Linear) and not is_plain_linear(module)}
     try:
         with probing():
-            probe = ProbeModel(skeleton)
-            obstacle = streaming_obstacle(replace(skeleton, model=probe.model), probe.blocks[0], CPU)
-            return Trial(kept | _irreplaceable(skeleton, probe), obstacle)
+            trial = (_try_decoder if skeleton.is_decoder else _try_stacks)(skeleton, ProbeModel(skeleton))
     except ProbeError as error:
+        if not skeleton.is_decoder:
+            what = f"{type(skeleton.model).__name__} on {modality_of(skeleton)} input alone"
+            raise PtqError(f"ptq cannot run a {what}: {error}.") from error
         notes.add(f"The model was not tried ahead, since {error}. Any fault will show as it runs.")
         return Trial(kept)
+    return trial._replace(kept=kept | trial.kept)

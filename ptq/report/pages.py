@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ptq.export.exporter import asset_name
 from ptq.formats.file_names import LADDER_PLOT, MODEL_CARD, RECORD, REPORT
+from ptq.model.linears import names_under
 from ptq.planning.forecast import without_numbers
 from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS
 from ptq.report import phrases, variants
@@ -92,17 +93,17 @@ class Point(NamedTuple):
     label: str
 
 
-def _points_by_kind(layers: Mapping[str, Mapping[str, Any]], blocks_name: str) -> dict[str, dict[int, Point]]:
+def _points_by_kind(layers: Mapping[str, Mapping[str, Any]], stacks: Sequence[str]) -> dict[str, dict[int, Point]]:
     """For each kind of layer, a point for each block. Of experts, the worst stands for all."""
     kinds: dict[str, dict[int, Point]] = defaultdict(dict)
-    for name, layer in layers.items():
-        if not name.startswith(f"{blocks_name}."):
-            continue
-        number, _, inner_name = name.removeprefix(f"{blocks_name}.").partition(".")
-        error = layer["error"] ** 0.5
-        point = Point(error, f"{name}, {layer['type']}: {error:.2%}")
-        points = kinds[without_numbers(inner_name)]
-        points[int(number)] = max(point, points.get(int(number), point))
+    for stack in stacks:
+        for name in names_under(f"{stack}.", layers):
+            number, _, inner_name = name.partition(".")
+            layer = layers[f"{stack}.{name}"]
+            error = layer["error"] ** 0.5
+            point = Point(error, f"{stack}.{name}, {layer['type']}: {error:.2%}")
+            points = kinds[without_numbers(inner_name) if len(stacks) == 1 else f"{stack}.*.{inner_name}"]
+            points[int(number)] = max(point, points.get(int(number), point))
     return kinds
 
 
@@ -126,8 +127,8 @@ def _render_page(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def render_report(title: str, record: Mapping[str, Any], blocks_name: str, evidence: Evidence | None) -> str:
-    plots = _points_by_kind(record["layers"], blocks_name)
+def render_report(title: str, record: Mapping[str, Any], stacks: Sequence[str], evidence: Evidence | None) -> str:
+    plots = _points_by_kind(record["layers"], stacks)
     depth = 1 + max(max(points) for points in plots.values())
     largest_error = max(point.error for points in plots.values() for point in points.values())
     return _render_page(
@@ -145,7 +146,7 @@ def render_report(title: str, record: Mapping[str, Any], blocks_name: str, evide
 
 
 def render_comparison(result: Mapping[str, Any], evidence: Sequence[Evidence]) -> str:
-    """`evidence` is for each of the result's candidates."""
+    """`evidence` is for each of the result's candidates, if they are language models."""
     candidates = result["candidates"]
     largest = max(candidate["bytes"] for candidate in candidates)
     unit, unit_name = (1e9, "GB") if largest >= 1e9 else (1e6, "MB")

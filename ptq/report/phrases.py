@@ -7,6 +7,8 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
+from ptq.data.dataset import dataset_title as dataset_title
+from ptq.report.measures import is_by_example, measure_rows, measure_summary, measure_table
 from ptq.util.numbers import counted, format_memory, format_size
 
 Result = Mapping[str, Any]
@@ -17,10 +19,20 @@ GPTQ_SETTINGS = ("track", "act_order")
 SIGNIFICANCE = 0.05
 
 
+def grounds(scores: Result) -> str:
+    """What follows a verdict."""
+    if is_by_example(scores):
+        return f" ({measure_summary(scores)})"
+    text = f", at a KL of {scores['kl']:.3g}"
+    if "kl_with_images" in scores:
+        text += f": {scores['kl_with_images']:.3g} with images, and {scores['kl_without_images']:.3g} without"
+    return text
+
+
 def verdict_line(result: Result) -> str:
     if not result["validation"]:
         return "Not validated."
-    sentences = [f"Verdict: {result['verdict']}, at a KL of {result['validation']['kl']:.3g}."]
+    sentences = [f"Verdict: {result['verdict']}{grounds(result['validation'])}."]
     if result["verdict"] in VERDICT_ADVICE:
         sentences.append(VERDICT_ADVICE[result["verdict"]])
     if not result["passed"]:
@@ -43,12 +55,13 @@ def failure_line(result: Result) -> str:
     return f"The KL of {kl:.4f} is over --max-kl. The files are kept. {advice}"
 
 
-def serving_line(result: Result) -> str:
-    serving = result["serving"]
-    return (
+def serving_lines(result: Result) -> list[str]:
+    if not (serving := result["serving"]):
+        return []
+    return [
         f"Serving {counted(serving['context'], 'token')} takes about {format_memory(serving['total_bytes'])}, "
         f"of which the KV cache is {format_memory(serving['kv_cache_bytes'])}."
-    )
+    ]
 
 
 def remedy_lines(result: Result, model: str, folder: str) -> list[str]:
@@ -101,25 +114,20 @@ def upload_command(folder: str) -> tuple[str, str]:
     return "Upload it", shlex.join(["hf", "upload", PurePath(folder).name or "my-model", folder])
 
 
-def dataset_title(name: str) -> str:
-    """A local file goes by its own name, without its folders."""
-    if name == "self":
-        return "its own samples"
-    path, comma, options = name.partition(",")
-    return PurePath(path).name + comma + options if PurePath(path).suffix or path.startswith(("/", ".", "~")) else name
-
-
 def score_rows(scores: Result) -> list[tuple[str, Result]]:
     """Each dataset's figures, and those of its assistant's turns."""
     rows = []
     for each in scores["datasets"]:
         rows.append((dataset_title(each["dataset"]), each))
-        if each["assistant"]:
+        if each.get("assistant"):
             rows.append(("  the assistant's turns", each["assistant"]))
     return rows
 
 
 def score_table(scores: Result) -> list[list[str]]:
+    if is_by_example(scores):
+        cells = [([name, f"{each['examples']:,}"], each) for name, each in score_rows(scores)]
+        return measure_table(["Data", "Examples"], cells)
     if "kl" not in scores:
         rows = [[name, f"{each['tokens']:,}", f"{each['perplexity']:.3f}"] for name, each in score_rows(scores)]
         return [["Text", "Tokens", "Perplexity"], *rows]
@@ -145,20 +153,30 @@ def task_table(rows: list[Result]) -> list[list[str]]:
     return table
 
 
+def _ranking_by_token(result: Result, name: str, scores: list[Result]) -> tuple[str, list[list[str]]]:
+    table = [["Model", "Size", "KL", "Top token agrees", "Perplexity"]]
+    for candidate, each in sorted(zip(result["candidates"], scores, strict=True), key=lambda pair: pair[1]["kl"]):
+        figures = [mean_kl(each), f"{each['top1_agreement']:.1%}", f"{each['perplexity']:.3f}"]
+        table.append([candidate["model"], format_size(candidate["bytes"]), *figures])
+    original = format_size(result["reference_bytes"])
+    table.append(["The original", original, "", "", f"{scores[0]['reference_perplexity']:.3f}"])
+    return f"On {name}, {counted(scores[0]['tokens'], 'token')}", table
+
+
+def _ranking_by_example(result: Result, name: str, scores: list[Result]) -> tuple[str, list[list[str]]]:
+    ranked = sorted(zip(result["candidates"], scores, strict=True), key=lambda pair: pair[1]["loss"])
+    rows = [([candidate["model"], format_size(candidate["bytes"])], each) for candidate, each in ranked]
+    rows.append((["The original", format_size(result["reference_bytes"])], {}))
+    return f"On {name}, {counted(scores[0]['examples'], 'example')}", measure_table(["Model", "Size"], rows)
+
+
 def ranking_tables(result: Result) -> list[tuple[str, list[list[str]]]]:
     """For each dataset, and its assistant's turns: a heading, and the candidates best first."""
-    tables = []
-    candidates = result["candidates"]
-    for rows in zip(*(score_rows(candidate) for candidate in candidates), strict=True):
-        name, first = rows[0]
-        table = [["Model", "Size", "KL", "Top token agrees", "Perplexity"]]
-        for candidate, (_, each) in sorted(zip(candidates, rows, strict=True), key=lambda pair: pair[1][1]["kl"]):
-            figures = [mean_kl(each), f"{each['top1_agreement']:.1%}", f"{each['perplexity']:.3f}"]
-            table.append([candidate["model"], format_size(candidate["bytes"]), *figures])
-        original = format_size(result["reference_bytes"])
-        table.append(["The original", original, "", "", f"{first['reference_perplexity']:.3f}"])
-        tables.append((f"On {name.strip()}, {counted(first['tokens'], 'token')}", table))
-    return tables
+    ranking = _ranking_by_example if is_by_example(result["candidates"][0]) else _ranking_by_token
+    return [
+        ranking(result, rows[0][0].strip(), [scores for _, scores in rows])
+        for rows in zip(*map(score_rows, result["candidates"]), strict=True)
+    ]
 
 
 def difference_lines(result: Result) -> list[str]:
@@ -193,28 +211,41 @@ def mean_kl(scores: Result) -> str:
     return f"{scores['kl']:.4f} ± {scores['kl_standard_error']:.4f}"
 
 
+def loss_label(scores: Result) -> str:
+    return "KL" if "kl" in scores else {"embedding": "1 - cosine", "scores": "Squared error"}[scores["task"]]
+
+
+def mean_loss(scores: Result) -> str:
+    return mean_kl(scores) if "kl" in scores else f"{scores['loss']:.3g}"
+
+
 def size_figures(result: Result) -> list[tuple[str, str]]:
-    serving = result["serving"]
-    return [
+    rows = [
         ("Size", f"{format_size(result['bytes'])}, from {format_size(result['original_bytes'])}"),
         ("Bits per quantized weight", f"{result['bits_per_weight']:.2f}"),
         ("Bits per weight, whole model", f"{result['model_bits_per_weight']:.2f}"),
-        (f"Memory to serve {counted(serving['context'], 'token')}", f"about {format_memory(serving['total_bytes'])}"),
-        ("Calibration tokens", f"{result['calibration_tokens']:,}"),
     ]
+    if serving := result["serving"]:
+        memory = format_memory(serving["total_bytes"])
+        rows.append((f"Memory to serve {counted(serving['context'], 'token')}", f"about {memory}"))
+    return [*rows, ("Calibration tokens", f"{result['calibration_tokens']:,}")]
 
 
 def figures(result: Result) -> list[tuple[str, str]]:
     """A run's figures, as labels and values."""
     rows = size_figures(result)
-    if scores := result["validation"]:
-        text = " and ".join(dataset_title(each["dataset"]) for each in scores["datasets"])
+    if not (scores := result["validation"]):
+        return rows
+    if is_by_example(scores):
+        rows += measure_rows(scores)
+        amount = counted(scores["examples"], "example")
+    else:
         rows += [
             ("Perplexity", f"{scores['perplexity']:.3f}, from {scores['reference_perplexity']:.3f}"),
             ("KL, nats per token", mean_kl(scores)),
             ("KL, 99th percentile", f"{scores['kl_99th_percentile']:.3f}"),
             ("Top token agrees", f"{scores['top1_agreement']:.1%}"),
-            ("Validated on", f"{scores['tokens']:,} tokens of {text}"),
-            ("Backend", f"{scores['backend']}, in {scores['dtype']}"),
         ]
-    return rows
+        amount = counted(scores["tokens"], "token")
+    data = " and ".join(dataset_title(each["dataset"]) for each in scores["datasets"])
+    return [*rows, ("Validated on", f"{amount} of {data}"), ("Backend", f"{scores['backend']}, in {scores['dtype']}")]

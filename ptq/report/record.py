@@ -19,11 +19,11 @@ from ptq.export.shards import duplicate_tied_keys
 from ptq.formats.file_names import LADDER_PLOT, MODEL_CARD, RECORD, REPORT, REPORT_FILES, unsplit_name
 from ptq.formats.scheme import Scheme
 from ptq.migrations import RECORD_VERSION, current_record
-from ptq.model.architecture import language_model_class, other_head_class
 from ptq.pipeline.validation import Validation
 from ptq.pipeline.work import request_digest
 from ptq.planning.plan import Plan
 from ptq.recipe import DATASET_SETTINGS, PATH_SETTINGS, Recipe, as_requested, settings_of, with_goal
+from ptq.report.measures import MEASURES, is_by_example
 from ptq.report.pages import render_export_card, render_ladder, render_model_card, render_report
 from ptq.report.phrases import runtime_warnings
 from ptq.report.variants import Variant, pick, recorded_variants, variant_of
@@ -136,7 +136,12 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def recorded_validation(record: dict[str, Any]) -> dict[str, Any] | None:
     validation = object_at(object_at(record, "result"), "validation")
-    is_whole = all(isinstance(validation.get(key), float | int) for key in SHOWN_FIGURES)
+    shown = (
+        ("loss", "examples", *(key for key in MEASURES if validation.get(key) is not None))
+        if is_by_example(validation)
+        else SHOWN_FIGURES
+    )
+    is_whole = all(isinstance(validation.get(key), float | int) for key in shown)
     return validation if is_whole and isinstance(validation.get("kl_standard_error", ""), float | None) else None
 
 
@@ -234,12 +239,10 @@ def write_reports(
     }
     record, withheld = public_record(whole_record, filter(None, (source.name, source.origin.base)))
     remember(record, withheld)
-    config = skeleton.model.config
-    auto_class = other_head_class(source, config) or language_model_class(config)
     keeps_channels = not (plan.is_rotated or plan.method.scaling)
     pages = {
-        MODEL_CARD: render_model_card(source, record, keeps_channels, auto_class.__name__),
-        REPORT: render_report(source.origin.title, record, skeleton.blocks_name, evidence),
+        MODEL_CARD: render_model_card(source, record, keeps_channels, skeleton.auto_class),
+        REPORT: render_report(source.origin.title, record, skeleton.stacks, evidence),
     }
     if len(rungs) > 1:
         listed = {unsplit_name(each["file"]) for each in rungs}

@@ -2,78 +2,45 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from ptq.export.exporter import TRY_IT, Exporter
 from ptq.formats.scheme import weight_count
 from ptq.layers.layer_plan import LayerPlan
-from ptq.model.skeleton import Skeleton
 from ptq.pipeline.job import Findings
 from ptq.pipeline.validation import Validation
 from ptq.planning.forecast import Forecast
 from ptq.planning.method import calibration_samples
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import bits_per_weight, model_weight_count, original_bytes, serving_needs
-from ptq.report.phrases import dataset_title, is_fit_to_serve
+from ptq.report.phrases import dataset_title, grounds, is_fit_to_serve
+from ptq.report.variants import GOOD_VERDICTS
 from ptq.scoring.evidence import Passage
 from ptq.sources.source import Source
+from ptq.tasks.task import GRADES, Figures, Task
 from ptq.util.devices import dtype_name
-from ptq.util.numbers import counted
 
-# By the highest KL. Perplexity rises by about e^KL, so these are rises of up to 1%, 5%, 16% and 65%.
-VERDICTS = {0.01: "nearly lossless", 0.05: "small loss", 0.15: "noticeable loss", 0.5: "heavy loss"}
-GOOD_ENOUGH_KL = 0.05
 LOSS_PER_BIT = 4  # the factor by which one bit less raises the KL
 SPARE_BITS = 0.1
 MOST_BITS = 8.5
 FEW_BITS = "too few bits for this model"
 ERROR_BAR = 2  # standard errors either way
-FEWEST_TOKENS = 1000
-NONSENSE_PERPLEXITY = 500
-NONSENSE_SHARE = 0.25  # of the vocabulary's size, which is the perplexity of a guess
-
-Figures = Mapping[str, Any]
 WORST_LAYERS = 5
 
 
-def verdict(kl: float) -> str:
-    return next((words for highest, words in VERDICTS.items() if kl <= highest), "ruined")
-
-
-def text_caveats(figures: Figures, vocabulary: int) -> list[str]:
-    """Those that hold for any model scored on this text."""
-    found = []
-    for each in figures["datasets"]:
-        name = dataset_title(each["dataset"])
-        if each["tokens"] < FEWEST_TOKENS:
-            found.append(f"Only {counted(each['tokens'], 'token')} of {name} were scored: too few to rely on.")
-        if each["reference_perplexity"] > min(NONSENSE_PERPLEXITY, NONSENSE_SHARE * vocabulary):
-            found.append(
-                f"The original itself scores a perplexity of {each['reference_perplexity']:,.0f} on {name}, so "
-                "agreeing with it there says little. Check the model, its tokenizer and the text."
-            )
-    return found
-
-
-def unseen_caveats(variant_kls: Mapping[str, float], is_multimodal: bool) -> list[str]:
-    """Of the uses that the verdict does not speak for."""
-    found = [f'{where}, it is "{verdict(kl)}", at a KL of {kl:.3g}.' for where, kl in variant_kls.items()]
-    if is_multimodal:
-        found.append("No image or sound was seen, in calibration or in validation: the verdict is of text alone.")
-    return found
-
-
-def caveats(figures: Figures, vocabulary: int) -> list[str]:
-    found = text_caveats(figures, vocabulary)
-    if figures["kl_standard_error"] is None:
+def caveats(task: Task, figures: Figures) -> list[str]:
+    found = task.data_caveats(figures)
+    if "kl" in figures and figures["kl_standard_error"] is None:
         return [*found, "One window gives no error bar."]
-    best, worst = (verdict(figures["kl"] + sign * ERROR_BAR * figures["kl_standard_error"]) for sign in (-1, 1))
-    if best != worst:
-        found.append(f'The error bar spans two grades, from "{best}" to "{worst}".')
-    worst_dataset = max(figures["datasets"], key=lambda each: each["kl"])
-    if (grade := verdict(worst_dataset["kl"])) != verdict(figures["kl"]):
+    if "kl" in figures:
+        bar = (figures | {"kl": figures["kl"] + sign * ERROR_BAR * figures["kl_standard_error"]} for sign in (-1, 1))
+        best, worst = map(task.verdict, bar)
+        if best != worst:
+            found.append(f'The error bar spans two grades, from "{best}" to "{worst}".')
+    worst_dataset = max(figures["datasets"], key=lambda each: GRADES.index(task.verdict(each)))
+    if GRADES.index(grade := task.verdict(worst_dataset)) > GRADES.index(task.verdict(figures)):
         found.append(f'On {dataset_title(worst_dataset["dataset"])} alone it is "{grade}".')
     return found
 
@@ -87,20 +54,25 @@ def _more_bits(plan: Plan) -> str | None:
     return plan.exporter.more_bits(element)
 
 
-def _weaknesses(plan: Plan, kl: float, calibration_tokens: int) -> list[tuple[Any, str, str | None]]:
+def _weaknesses(
+    plan: Plan, verdict: str, calibration_tokens: int, saw_images: bool
+) -> list[tuple[Any, str, str | None]]:
     """Whether each holds, its cause and its flags, the likeliest first."""
     recipe = plan.recipe
     with_default_text = replace(recipe, samples=None)
-    usual_samples = calibration_samples(with_default_text, plan.layers.shapes, plan.text.seq_len, plan.device)
+    usual_samples = calibration_samples(
+        with_default_text, plan.task, plan.layers.shapes, plan.text.seq_len, plan.device
+    )
     usual_tokens = usual_samples * plan.text.seq_len
     more_text = f"--samples {usual_samples}"
     if calibration_tokens < plan.text.tokens:  # the dataset ran out
-        more_text += " --dataset self"
+        has_own_text = not plan.task.need_of_data() and not saw_images
+        more_text += " --dataset self" if has_own_text else " --dataset MORE_DATA"
     has_text = not recipe.calibration
     is_weight_only = not plan.layers.default_scheme.activations
     is_weak = recipe.method in ("rtn", "awq", "gptq") or not recipe.track
-    is_static = has_text and recipe.static
-    can_work_harder = has_text and is_weight_only and recipe.effort != "max"
+    is_static = has_text and recipe.static and plan.exporter.has_dynamic_activations
+    can_work_harder = has_text and is_weight_only and recipe.effort != "max" and plan.skeleton.is_language_model
     little_text = f"little text: {calibration_tokens:,} tokens, where the default is {usual_tokens:,}"
     full_method = "--method auto" if recipe.track else "--method auto --track"
     return [
@@ -108,18 +80,18 @@ def _weaknesses(plan: Plan, kl: float, calibration_tokens: int) -> list[tuple[An
         (has_text and is_weak, "a weaker method than the default", full_method),
         (has_text and recipe.effort == "low", "low effort", "--effort default"),
         (is_static, "static activation scales", "--dynamic"),
-        (verdict(kl) != "noticeable loss", FEW_BITS, _more_bits(plan)),
+        (verdict != "noticeable loss", FEW_BITS, _more_bits(plan)),
         (can_work_harder, "rounding that more text and tuning would lessen", "--effort max"),
         (True, FEW_BITS, _more_bits(plan)),
     ]
 
 
-def remedy(plan: Plan, kl: float, calibration_tokens: int) -> dict[str, str] | None:
+def remedy(plan: Plan, figures: Figures, passed: bool, calibration_tokens: int) -> dict[str, str] | None:
     """The likeliest cause of a loss, and the flags that would mend it on top of the run's record."""
-    max_kl = plan.recipe.max_kl
-    if kl <= GOOD_ENOUGH_KL and (max_kl is None or kl <= max_kl):
+    verdict = plan.task.verdict(figures)
+    if verdict in GOOD_VERDICTS and passed:
         return None
-    for holds, cause, flags in _weaknesses(plan, kl, calibration_tokens):
+    for holds, cause, flags in _weaknesses(plan, verdict, calibration_tokens, "kl_with_images" in figures):
         if holds and flags:
             return {"cause": cause, "flags": flags}
     return None
@@ -127,7 +99,7 @@ def remedy(plan: Plan, kl: float, calibration_tokens: int) -> dict[str, str] | N
 
 def _passing_bytes(plan: Plan, written: Source, kl: float) -> int | None:
     """About what would bring the KL under the limit. None if no integers would."""
-    if not plan.recipe.max_kl or plan.layers.default_scheme.activations:
+    if not plan.recipe.max_kl or plan.layers.default_scheme.activations or not plan.skeleton.is_language_model:
         return None
     more_bits = math.log(kl / plan.recipe.max_kl, LOSS_PER_BIT) + SPARE_BITS
     if bits_per_weight(plan.exporter, plan.layers, plan.layers.shapes) + more_bits > MOST_BITS:
@@ -135,13 +107,15 @@ def _passing_bytes(plan: Plan, written: Source, kl: float) -> int | None:
     return written.file_bytes + math.ceil(more_bits * weight_count(plan.layers.shapes) / 8)
 
 
-def _passage(passage: Passage) -> dict[str, Any]:
-    return {"context": passage.context, "text": "".join(text for text, _ in passage.pieces), "kl": passage.kl}
+def _passage(passage: Passage, figures: Figures) -> dict[str, Any]:
+    text = "".join(text for text, _ in passage.pieces)
+    return {"context": passage.context, "text": text, "kl" if "kl" in figures else "loss": passage.kl}
 
 
-def _caveats(skeleton: Skeleton, validated: Validation) -> list[str]:
-    unseen = unseen_caveats(validated.variant_kls, skeleton.is_multimodal)
-    return unseen + caveats(validated.figures, skeleton.text_config.vocab_size)
+def _caveats(task: Task, validated: Validation) -> list[str]:
+    variants = validated.variant_figures.items()
+    elsewhere = [f'{where}, it is "{task.verdict(figures)}"{grounds(figures)}.' for where, figures in variants]
+    return elsewhere + caveats(task, validated.figures)
 
 
 def summarize_format(
@@ -167,6 +141,7 @@ def _summarize_work(plan: Plan, layers: LayerPlan, quantized: Collection[str], t
     weights = model_weight_count(plan.exporter)
     rotation = "a learned rotation" if plan.method.rotation_steps else "rotation"
     return {
+        "task": plan.task.name,
         "method": f"{rotation}, {plan.method}" if plan.is_rotated else str(plan.method),
         "layers": len(quantized),
         "bits_per_weight": bits_per_weight(plan.exporter, layers, quantized),
@@ -204,7 +179,7 @@ def summarize_run(
     type_counts = Counter(plan.layers.schemes[name].weights.element.name for name in quantized)
     worst = sorted(quantized, key=lambda name: -findings.errors[name])[:WORST_LAYERS]
     validation = validated.figures if validated else None
-    grade = verdict(validation["kl"]) if validation else None
+    grade = plan.task.verdict(validation) if validation else None
     passed = plan.recipe.max_kl is None or (validation is not None and validation["kl"] <= plan.recipe.max_kl)
     is_fit = is_fit_to_serve({"passed": passed, "verdict": grade})
     return {
@@ -216,10 +191,10 @@ def summarize_run(
         "calibration_tokens": tokens,
         "validation": validation,
         "verdict": grade,
-        "caveats": _caveats(plan.skeleton, validated) if validated else [],
-        "remedy": remedy(plan, validation["kl"], tokens) if validation else None,
+        "caveats": _caveats(plan.task, validated) if validated else [],
+        "remedy": remedy(plan, validation, passed, tokens) if validation else None,
         "answers": validated.evidence.answers if validated else [],
-        "passages": [_passage(each) for each in validated.evidence.passages] if validated else [],
+        "passages": [_passage(each, validated.figures) for each in validated.evidence.passages] if validated else [],
         "writes_text": plan.skeleton.is_language_model,
         "kv_cache": plan.recipe.kv_cache,
         "passed": passed,

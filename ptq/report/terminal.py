@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ptq.report import phrases, variants
+from ptq.report.measures import is_by_example, measure_summary
 from ptq.report.phrases import Result
 from ptq.util.numbers import counted, format_duration, format_memory, format_size
 
@@ -41,6 +42,8 @@ def _protocol(scores: Result) -> list[str]:
 
 
 def _divergence(scores: Result) -> str:
+    if is_by_example(scores):
+        return measure_summary(scores)
     return (
         f"KL {phrases.mean_kl(scores)} nats per token (99th percentile {scores['kl_99th_percentile']:.3f}); "
         f"the top token agrees {scores['top1_agreement']:.1%} of the time"
@@ -92,6 +95,8 @@ def _passage_lines(result: Result) -> list[str]:
     """The report is published, so passages of the user's own text are shown only here."""
     if not result["passages"] or result["validation"]["dataset"] == "self":
         return []
+    if is_by_example(result["validation"]):
+        return ["", "Where it differs most:", *(f"  {each['text']!r}" for each in result["passages"])]
     passages = (
         f"  {each['context'][-SHOWN_CONTEXT:] + each['text']!r}  KL {each['kl']:.2f}" for each in result["passages"]
     )
@@ -111,7 +116,7 @@ def quantize_text(model: str, result: Result) -> str:
         ["", "original", "quantized"],
         ["Size", format_size(result["original_bytes"]), format_size(result["bytes"])],
     ]
-    if scores:
+    if scores and not is_by_example(scores):
         rows.append(["Perplexity", f"{scores['reference_perplexity']:.3f}", f"{scores['perplexity']:.3f}"])
     headline = (
         f"Wrote {result['output']} in {result['seconds']:.0f} s: {counted(result['layers'], 'layer')} with "
@@ -119,7 +124,9 @@ def quantize_text(model: str, result: Result) -> str:
         f"{result['model_bits_per_weight']:.2f} over the whole model"
     )
     lines = [headline, "", _table(rows), ""]
-    if scores:
+    if scores and is_by_example(scores):
+        lines += [_table(phrases.score_table(scores)), "", _backend(scores)]
+    elif scores:
         lines += [_divergence(scores), *_protocol(scores)]
     if len(result["layers_by_type"]) > 1:
         lines.append("Layers: " + ", ".join(f"{count} in {name}" for name, count in result["layers_by_type"].items()))
@@ -133,7 +140,7 @@ def quantize_text(model: str, result: Result) -> str:
         "",
         *phrases.runtime_warnings(result),
         *result["conditions"],
-        phrases.serving_line(result),
+        *phrases.serving_lines(result),
     ]
     lines.append(f"{phrases.verdict_line(result)} See {result['output']}/report.html")
     lines += result["caveats"]
@@ -183,7 +190,7 @@ def dry_run_text(result: Result) -> str:
         "",
         needs,
         f"By --effort: {efforts}.",
-        phrases.serving_line(result),
+        *phrases.serving_lines(result),
         *phrases.runtime_lines(result),
         *phrases.other_notes(result),
         result["advice"],

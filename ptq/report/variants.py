@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ptq.report.phrases import Result, is_fit_to_serve, mean_kl
+from ptq.report.phrases import Result, is_fit_to_serve, loss_label, mean_loss
 from ptq.util.numbers import counted, format_memory, format_size
 
 KEPT_KEYS = ("bytes", "serving", "validation", "verdict", "passed", "commands")
@@ -46,17 +46,23 @@ def by_size(variants: Sequence[Variant]) -> list[Variant]:
 
 
 def _memory(variant: Variant) -> str:
-    return format_memory(variant["serving"]["total_bytes"])
+    """Only a decoder has a cache to count."""
+    return format_memory(variant["serving"]["total_bytes"] if variant["serving"] else variant["bytes"])
 
 
 def table(variants: Sequence[Variant]) -> list[list[str]]:
-    is_scored = any(each.get("validation") for each in variants)
-    context = variants[0]["serving"]["context"]
-    rows = [["File", "Size", f"Memory for {counted(context, 'token')}", *(["KL", "Verdict"] if is_scored else [])]]
+    scored = next((each["validation"] for each in variants if each.get("validation")), None)
+    context = (variants[0]["serving"] or {}).get("context")
+    heading = ["File", "Size", *([f"Memory for {counted(context, 'token')}"] if context else [])]
+    rows = [[*heading, *([loss_label(scored), "Verdict"] if scored else [])]]
     for each in by_size(variants):
-        own_context = "" if each["serving"]["context"] == context else f" for {each['serving']['context']:,}"
-        scores = [mean_kl(each["validation"]), each["verdict"]] if each.get("validation") else ["", ""]
-        rows.append([each["file"], format_size(each["bytes"]), _memory(each) + own_context, *scores[: 2 * is_scored]])
+        row = [each["file"], format_size(each["bytes"])]
+        if context:
+            own_context = each["serving"]["context"]
+            row.append(_memory(each) + ("" if own_context == context else f" for {own_context:,}"))
+        if scored:
+            row += [mean_loss(each["validation"]), each["verdict"]] if each.get("validation") else ["", ""]
+        rows.append(row)
     return rows
 
 
@@ -87,7 +93,7 @@ class Plot(NamedTuple):
 
 
 def plot(variants: Sequence[Variant]) -> Plot | None:
-    scored = [each for each in by_size(variants) if each["validation"]]
+    scored = [each for each in by_size(variants) if "kl" in (each["validation"] or {})]
     if len(scored) < 2:
         return None
     powers = [math.log10(max(each["validation"]["kl"], SMALLEST_KL)) for each in scored]

@@ -15,6 +15,7 @@ from ptq.kernels.linear import DenseLinear, KernelLinear, QuantizedLinear, Refer
 from ptq.kernels.trellis_linear import KernelTrellis
 from ptq.model.call import on_inputs
 from ptq.model.experts import Experts, sort_by_expert
+from ptq.model.model_class import is_decoder
 from ptq.util.devices import CPU, free_memory
 from ptq.util.messages import note
 from ptq.util.numbers import counted, format_memory
@@ -245,7 +246,7 @@ def move_to_kernels(model: Any) -> None:
     """`model` is on the reference backend. Each layer is freed as soon as it is repacked."""
     for name in [name for name, module in model.named_modules() if isinstance(module, Experts)]:
         model.set_submodule(name, _pack_experts(model.get_submodule(name)))
-    for names in _layers_sharing_an_input(model):
+    for names in _layers_sharing_an_input(model) if is_decoder(model.config) else ():  # it gains at few tokens
         _fuse_siblings(model, names)
     for name in reference_layers(model):
         model.set_submodule(name, PackedLinear(_fuse([[model.get_submodule(name)]])))

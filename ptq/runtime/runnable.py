@@ -9,6 +9,7 @@ from ptq.kernels.gpu import kernel_obstacle, slow_gpu_notes
 from ptq.model.architecture import position_limit, stored_dtype
 from ptq.model.attention import WRAPPED, intercept_attention, is_intercepted
 from ptq.model.loader import load_whole_model
+from ptq.model.model_class import is_decoder
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.fusion import PackedLinear, move_to_cpu_kernels, move_to_kernels, reference_layers
 from ptq.sources.source import Source
@@ -44,6 +45,13 @@ def _choose_backend(request: str, device: torch.device, dtype: torch.dtype | Non
     return "reference"
 
 
+def scoring_dtype(source: Source, device: torch.device, on_kernels: bool) -> torch.dtype:
+    stored = stored_dtype(source)
+    dtype = inference_dtype(stored, device, on_kernels)
+    may_overflow = dtype == torch.float16 != stored and source.load_config().is_encoder_decoder  # as T5 does
+    return torch.bfloat16 if may_overflow else dtype
+
+
 def make_runnable(
     source: Source, device: torch.device, dtype: str | torch.dtype, backend: str = "auto", *, for_speed: bool = False
 ) -> Runnable:
@@ -58,7 +66,7 @@ def make_runnable(
     if compute_dtype is None and for_speed and device.type == "cpu":
         compute_dtype = fastest_dtype(stored_dtype(source), device)
     elif compute_dtype is None:
-        compute_dtype = inference_dtype(stored_dtype(source), device, on_kernels=backend == "cuda")
+        compute_dtype = scoring_dtype(source, device, on_kernels=backend == "cuda")
     return Runnable(build_skeleton(source, compute_dtype), backend, device)
 
 
@@ -100,12 +108,22 @@ def load_for_inference(runnable: Runnable, attention: str | None = None) -> Any:
     return model
 
 
+def load_dequantized(runnable: Runnable) -> Any:
+    """A whole model of its own. For a few tokens, dequantizing once is quicker than readying any kernel."""
+    skeleton = build_skeleton(runnable.skeleton.source, runnable.skeleton.dtype)
+    model = load_whole_model(skeleton, runnable.device, backend="cpu")  # which dequantizes, on any device
+    model.generation_config = skeleton.source.load_generation_config() or model.generation_config
+    return model
+
+
 def describe_placement(model: Any) -> dict[str, str]:
     backends = (module.packed.backend for module in model.modules() if isinstance(module, PackedLinear))
     return {"backend": next(backends, "dense"), "device": str(model.device), "dtype": dtype_name(model.config.dtype)}
 
 
 def check_writes_text(model: Any) -> None:
+    if not is_decoder(model.config):
+        raise PtqError(f"{type(model).__name__} is no decoder-only language model. Score it with `ptq compare`.")
     if not model.can_generate():
         raise PtqError(f"{type(model).__name__} has no language-model head, so it predicts no tokens.")
 

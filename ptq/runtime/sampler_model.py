@@ -107,7 +107,7 @@ class SamplerModel:
         for index, block in enumerate(prefetch_blocks(skeleton, self.device)):
             if self.bits:
                 self._round_(block, names_under(skeleton.prefix(index), layers))
-            skeleton.blocks[index] = block
+            skeleton.set_block(index, block)
         if self.bits and self.can_use_kernels:
             move_to_kernels(skeleton.model)
         elif self.bits and self.device.type == "cpu":

@@ -65,12 +65,11 @@ class SampleRequest(NamedTuple):
     with_documents: bool = False  # whether a chat model writes plain documents too
 
 
-def check_can_sample(skeleton: Skeleton) -> None:
+def can_sample(skeleton: Skeleton) -> bool:
     """A classifier whose embeddings were tied still has the head that it was trained with."""
     config = skeleton.text_config
-    is_bidirectional = getattr(config, "use_bidirectional_attention", None) is True
-    if not skeleton.is_language_model and (is_bidirectional or not getattr(config, "tie_word_embeddings", False)):
-        raise PtqError(f"{skeleton.source.name} cannot write text to calibrate on. Pass some: --dataset FILE.")
+    is_causal = skeleton.is_decoder and getattr(config, "use_bidirectional_attention", None) is not True
+    return skeleton.is_language_model or (is_causal and getattr(config, "tie_word_embeddings", False))
 
 
 def _prompt(encoder: Encoder, config: Any) -> list[int]:
@@ -165,7 +164,6 @@ def sample_from_model(
 
     Requests share no batch, since a batch's size changes how its sums are rounded, and so in the end its text.
     """
-    check_can_sample(skeleton)
     prompt = _prompt(encoder, skeleton.text_config)
     if len(prompt) >= seq_len:
         raise PtqError(f"The chat template alone takes {len(prompt)} tokens. Raise --seq-len.")

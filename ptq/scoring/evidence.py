@@ -9,10 +9,8 @@ from transformers import GenerationConfig
 from ptq.data.chats import Chat
 from ptq.data.encoding import Encoder, Window, check_token_ids
 from ptq.model.architecture import parameter_count, position_limit
-from ptq.model.loader import load_whole_model
-from ptq.model.skeleton import build_skeleton
 from ptq.runtime.decoding import end_tokens, graph_decoder, greedy_tokens
-from ptq.runtime.runnable import Runnable
+from ptq.runtime.runnable import Runnable, load_dequantized
 from ptq.scoring.figures import KL, Scored, Texts
 from ptq.util.messages import PtqError, progress
 from ptq.util.numbers import shared_length
@@ -128,16 +126,14 @@ def whole_model_bytes(model: Runnable) -> int:
 
 @torch.no_grad()
 def answer(runnable: Runnable, prompts: Sequence[Tokens]) -> list[Tokens]:
-    """Takes `whole_model_bytes`. For so few tokens, dequantizing once is quicker than readying any kernel."""
-    skeleton = build_skeleton(runnable.skeleton.source, runnable.skeleton.dtype)
-    model = load_whole_model(skeleton, runnable.device, backend="cpu")  # which dequantizes, on any device
-    model.generation_config = greedy(skeleton.source.load_generation_config() or model.generation_config)
+    model = load_dequantized(runnable)
+    model.generation_config = greedy(model.generation_config)
     limit = position_limit(model) or 2**30
     decoder = graph_decoder(model, 1, min(limit, max(map(len, prompts), default=0) + ANSWER_TOKENS))
     answers: list[Tokens] = []
     for prompt in progress(prompts, "Answering prompts"):
         ids = torch.tensor([prompt], device=runnable.device)
-        check_token_ids(ids, skeleton.text_config.vocab_size, "A prompt")
+        check_token_ids(ids, runnable.skeleton.vocabulary_size, "A prompt")
         count = min(ANSWER_TOKENS, limit - len(prompt))
         if count <= 0:
             answers.append([])

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ptq.data.encoding import Window, check_token_ids
+from ptq.data.examples import Example
+from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
-from ptq.model.stream import ActivationStore, Snapshot, Stream, make_batches
+from ptq.model.stream import Snapshot, Stream, make_batches
 from ptq.probing.trial import check_streamable
 from ptq.runtime.runnable import Runnable, make_runnable
 from ptq.sources.source import Source
@@ -33,7 +35,7 @@ def make_reference(source: Source, model: Runnable) -> Runnable:
     return make_runnable(source, model.device, model.skeleton.dtype)
 
 
-def _open_stream(model: Runnable, batches: Sequence[Tensor]) -> tuple[Skeleton, Stream]:
+def _open_stream(model: Runnable, batches: Sequence[Tensor | Example]) -> tuple[Skeleton, Stream]:
     """On a skeleton of its own, so that dropping the stream frees the model's head and embeddings."""
     skeleton = build_skeleton(model.skeleton.source, model.skeleton.dtype)
     load_outside_blocks(skeleton, model.device, model.backend)
@@ -41,7 +43,7 @@ def _open_stream(model: Runnable, batches: Sequence[Tensor]) -> tuple[Skeleton, 
     return skeleton, Stream(skeleton, batches, model.device)
 
 
-def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
+def run_blocks(model: Runnable, batches: Sequence[Tensor | Example], bar: Any) -> Stream:
     skeleton, stream = _open_stream(model, batches)
     for index in range(skeleton.depth):
         stream.advance(load_block(skeleton, index, model.device, model.backend))
@@ -50,17 +52,17 @@ def _run_blocks(model: Runnable, batches: Sequence[Tensor], bar: Any) -> Stream:
                 f"Block {index} of {skeleton.source.name} gives values that are not finite in "
                 f"{dtype_name(skeleton.dtype)}. Check its weights, or try --dtype bfloat16."
             )
-        bar.update(sum(map(len, batches)))
+        bar.update(sum(batch.inputs.size for batch in stream.batches))
     return stream
 
 
 def _run_blocks_once(model: Runnable, batches: Sequence[Tensor], bar: Any, memo: Memo | None) -> Stream:
     """The last hidden states wait in the memo, on the host."""
     if memo is None:
-        return _run_blocks(model, batches, bar)
+        return run_blocks(model, batches, bar)
 
     def run() -> Snapshot:
-        position, fetches = _run_blocks(model, batches, bar).snapshot()
+        position, fetches = run_blocks(model, batches, bar).snapshot()
         host = ActivationStore(0, math.inf)
         return Snapshot(position, [host.keep(fetch(), model.device) for fetch in fetches])
 
@@ -74,7 +76,7 @@ def _run_blocks_once(model: Runnable, batches: Sequence[Tensor], bar: Any, memo:
 def streamed_logits(model: Runnable, tokens: Tensor) -> Tensor:
     """Of one sequence."""
     with progress(None, "Running", model.skeleton.depth) as bar:
-        ((_, logits),) = _run_blocks(model, [tokens[None]], bar).logits()
+        ((_, logits),) = run_blocks(model, [tokens[None]], bar).logits()
     return logits
 
 
@@ -90,24 +92,25 @@ def _score_tokens(targets: Tensor, logits: Tensor, reference_logits: Tensor | No
     return torch.stack([loss, reference_loss, kl, agrees])
 
 
-def _score_window(tokens: Tensor, logits_by_model: Sequence[Tensor]) -> Tensor:
+def score_window(tokens: Tensor, logits_by_model: Sequence[Tensor]) -> Tensor:
     targets = tokens[1:]
     step = max(1, LOGITS_AT_ONCE[tokens.device.type] // logits_by_model[0].shape[-1])
     parts = []
     for start in range(0, len(targets), step):
         end = min(start + step, len(targets))
         parts.append(_score_tokens(targets[start:end], *(logits[start:end] for logits in logits_by_model)))
-    return torch.cat(parts, 1).cpu()
+    scores = torch.cat(parts, 1).cpu()
+    if not scores.isfinite().all():
+        dtype = dtype_name(logits_by_model[0].dtype)
+        raise PtqError(f"The logits are not finite in {dtype}. Check the weights, or try --dtype bfloat16.")
+    return scores
 
 
 def _score_model(model: Runnable, reference: Stream | None, batches: Sequence[Tensor], bar: Any) -> Iterator[Tensor]:
     """The reference's logits are made anew from its last hidden states, as they are far too large to keep."""
-    streams = [stream.logits() for stream in (_run_blocks(model, batches, bar), reference) if stream]
+    streams = [stream.logits() for stream in (run_blocks(model, batches, bar), reference) if stream]
     for outputs in zip(*streams, strict=True):
-        scores = _score_window(outputs[0][0], [logits for _, logits in outputs])
-        if not scores.isfinite().all():
-            dtype = dtype_name(model.skeleton.dtype)
-            raise PtqError(f"The logits are not finite in {dtype}. Check the weights, or try --dtype bfloat16.")
+        scores = score_window(outputs[0][0], [logits for _, logits in outputs])
         bar.update(HEAD_STEPS)
         yield scores
 
@@ -153,7 +156,7 @@ class Scored(NamedTuple):
     scores: Tensor
 
     @property
-    def kl_sum(self) -> float:
+    def total_loss(self) -> float:
         return self.scores[KL].double().sum().item()
 
 
@@ -184,7 +187,7 @@ def _means(by_token: Tensor) -> dict[str, Any]:
     return figures
 
 
-def _figures(name: str, scored: Sequence[Scored]) -> dict[str, Any]:
+def pooled_figures(name: str, scored: Sequence[Scored]) -> dict[str, Any]:
     by_token = torch.cat([each.scores for each in scored], 1).double()
     by_assistant = torch.cat([each.window.by_assistant[1:] for each in scored])
     figures = {"dataset": name, **_means(by_token), "windows": len(scored)}
@@ -197,27 +200,27 @@ def _figures(name: str, scored: Sequence[Scored]) -> dict[str, Any]:
     return figures | {"assistant": _means(by_token[:, by_assistant]) if by_assistant.any() else None}
 
 
-def all_windows(scores: Scores) -> list[Scored]:
+def all_windows(scores: Mapping[str, Sequence[Any]]) -> list[Any]:
     return [each for scored in scores.values() for each in scored]
+
+
+def placement(model: Runnable) -> dict[str, Any]:
+    return {"backend": model.backend, "device": str(model.device), "dtype": dtype_name(model.skeleton.dtype)}
 
 
 def summarize_scores(model: Runnable, scores: Scores) -> dict[str, Any]:
     """The figures over all tokens, and under `datasets` those of each."""
-    return _figures(" and ".join(scores), all_windows(scores)) | {
-        "backend": model.backend,
-        "device": str(model.device),
-        "dtype": dtype_name(model.skeleton.dtype),
-        "datasets": [_figures(name, scored) for name, scored in scores.items()],
-    }
+    datasets = [pooled_figures(name, scored) for name, scored in scores.items()]
+    return pooled_figures(" and ".join(scores), all_windows(scores)) | placement(model) | {"datasets": datasets}
 
 
-def paired_p_value(first: Sequence[Scored], second: Sequence[Scored]) -> float:
-    """How often chance would part two equally good models' KL this far, on these windows.
+def paired_p_value(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """How often chance would part two equally good models' loss this far, on these windows or examples.
 
     If they were equal, each window's difference could as well have the other sign. That assumes no distribution.
     """
     pairs = zip(first, second, strict=True)
-    differences = torch.tensor([one.kl_sum - other.kl_sum for one, other in pairs], dtype=torch.float64)
+    differences = torch.tensor([one.total_loss - other.total_loss for one, other in pairs], dtype=torch.float64)
     generator = torch.Generator().manual_seed(0)
     totals = torch.zeros(SIGN_FLIPS, dtype=torch.float64)
     for difference in differences:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -25,6 +26,7 @@ from ptq.util.privacy import CREDENTIAL_KEY
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 COPY_TOKENIZER = "Copy the original model's tokenizer files into its folder."
+COPY_PROCESSOR = "Copy the original model's preprocessor_config.json into its folder."
 PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
 
 
@@ -105,6 +107,15 @@ class FolderSource(Source):
 
     def load_tokenizer(self) -> Any:
         return read_tokenizer(self, self.folder)
+
+    def load_processor(self, auto_class: str) -> Any:
+        try:
+            return getattr(transformers, auto_class).from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code
+            )
+        except Exception as error:  # as with tokenizers
+            remedy = "Install what it names." if isinstance(error, ImportError) else COPY_PROCESSOR
+            raise PtqError(f"{self.name} has no usable processor ({first_line(error)}). {remedy}") from error
 
     def load_generation_config(self) -> Any | None:
         return read_generation_config(self.name, self.folder)

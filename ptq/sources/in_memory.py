@@ -101,6 +101,11 @@ class MemorySource(FolderSource):
             raise PtqError("A model in memory comes without its tokenizer. Pass that too, as tokenizer=.")
         return super().load_tokenizer()
 
+    def load_processor(self, auto_class: str) -> Any:
+        if not self.has_tokenizer:
+            raise PtqError("A model in memory comes without its processor. Pass that too, as tokenizer=.")
+        return super().load_processor(auto_class)
+
     def stamp(self) -> Any:
         digest = hashlib.sha256()
         for part in self.parts.values():

@@ -73,6 +73,10 @@ class Source(ABC):
     def load_tokenizer(self) -> Any: ...
 
     @abstractmethod
+    def load_processor(self, auto_class: str) -> Any:
+        """What prepares images or sound, by the name of the class in transformers that loads it."""
+
+    @abstractmethod
     def load_generation_config(self) -> Any | None: ...
 
     @abstractmethod
@@ -135,6 +139,9 @@ class WrappedSource(Source):
 
     def load_tokenizer(self) -> Any:
         return self.inner.load_tokenizer()
+
+    def load_processor(self, auto_class: str) -> Any:
+        return self.inner.load_processor(auto_class)
 
     def load_generation_config(self) -> Any | None:
         return self.inner.load_generation_config()

@@ -25,12 +25,12 @@ def first_line(error: BaseException, limit: int = 200) -> str:
     return text.splitlines()[0].rstrip(".")[:limit]
 
 
-def require(package: str, purpose: str) -> Any:
-    """Import a package that only some runs need."""
+def require(package: str, purpose: str, distribution: str | None = None) -> Any:
+    """Import a package that only some runs need. `distribution` is its name for pip, if that is another."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise PtqError(f"{purpose} needs `pip install {package.partition('.')[0]}`.") from error
+        raise PtqError(f"{purpose} needs `pip install {distribution or package.partition('.')[0]}`.") from error
 
 
 def is_main_process() -> bool:

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -41,7 +42,30 @@ def exact_matmuls() -> Iterator[None]:
 
 
 @contextmanager
-def without_cudnn_attention() -> Iterator[None]:
+def _matmuls_on_onednn() -> Iterator[None]:
+    """On AMD's CPUs with AVX-512, MKL's float32 products take 2.5 times as long as oneDNN's.
+
+    PyTorch chooses oneDNN if that may round to bfloat16, which it does only with AMX. So these stay exact.
+    """
+    matmul: Any = torch.backends.mkldnn.matmul
+    previous = matmul.fp32_precision
+    if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
+        matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
+
+
+@contextmanager
+def quick_backends() -> Iterator[None]:
+    """For a whole command."""
+    with _without_cudnn_attention(), _matmuls_on_onednn():
+        yield
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
     """cuDNN takes 50 ms or more to plan each new length: for every ragged sequence, and every sampled token."""
     previous = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)

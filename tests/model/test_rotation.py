@@ -7,11 +7,11 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForSequenceCla
 
 import ptq
 from ptq.methods.learned_rotation import learn_rotations, unit_vectors
+from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_whole_model
 from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton, with_untied_head
 from ptq.model.stacked_experts import with_experts_split
-from ptq.model.stream import ActivationStore
 from ptq.pipeline import loop
 from ptq.pipeline.rotation_learning import with_learned_rotation
 from ptq.pipeline.work import Work

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ptq
-from ptq.model.stream import ActivationStore
+from ptq.model.activation_store import ActivationStore
 from ptq.planning.memory import OVERHEAD, MemoryPlan
 from tests.tiny import contents, save_tiny
 

@@ -61,7 +61,7 @@ class Gguf(Exporter):
         self.tower: Converter | None = None
         self.ollama = ollama_settings(skeleton.source)
         placed = self.layout.parameters
-        in_blocks = [name for name, _ in skeleton.blocks.named_parameters(prefix=skeleton.blocks_name)]
+        in_blocks = [name for name, _ in skeleton.block_parameters()]
         if unplaced := [name for name in in_blocks if name not in placed]:
             self.scaling_obstacle = f"the template's form of {examples(unplaced)} could not follow it"
 

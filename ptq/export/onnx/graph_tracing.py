@@ -61,7 +61,8 @@ class _Step(nn.Module):
 def _hollow_model(source: Source, dtype: torch.dtype, depth: int | None) -> Any:
     skeleton = build_skeleton(source, dtype)
     model = skeleton.model
-    del skeleton.blocks[depth or skeleton.depth :]
+    for stack in skeleton.stacks:
+        del model.get_submodule(stack)[depth or skeleton.depth :]
     skeleton.text_config._attn_implementation_internal = "eager"
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         assign(model, name, torch.zeros(1, dtype=parameter.dtype).expand(parameter.shape))

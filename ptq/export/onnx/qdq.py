@@ -159,6 +159,7 @@ class OnnxQdq(Repacker):
     bit_widths = (4,)
     checks_its_files = True
     takes_dtype = True
+    has_dynamic_activations = False
     takes_shard_size = False
 
     def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
