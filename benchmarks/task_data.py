@@ -23,7 +23,7 @@ PHOTOGRAPHS = {
 }
 COUNTS = {
     "train": {"passages": 3000, "queries": 300, "prompts": 1000, "images": 400, "sounds": 80, "chats": 200},
-    "test": {"passages": 500, "queries": 50, "prompts": 128, "images": 128, "sounds": 32, "chats": 48},
+    "test": {"passages": 256, "queries": 32, "prompts": 128, "images": 128, "sounds": 32, "chats": 48},
 }
 PASSAGES_PER_QUERY = 8
 INSTRUCTIONS = (
@@ -87,7 +87,10 @@ def write_split(split: str, passages: list[str], folder: Path) -> None:
         random_crop(names[index % len(names)], generator).save(folder / "images" / f"{index}.png")
     chats = []
     for index in range(counts["chats"]):
-        parts = [{"type": "image", "image": f"images/{index}.png"}, {"type": "text", "text": generator.choice(QUESTIONS)}]
+        parts = [
+            {"type": "image", "image": f"images/{index}.png"},
+            {"type": "text", "text": generator.choice(QUESTIONS)},
+        ]
         chats.append({"messages": [{"role": "user", "content": parts}]})
     write_rows(folder / "chats.jsonl", chats)
     spoken = [passage for passage in passages if 25 <= len(passage.split()) <= 55]

@@ -122,11 +122,14 @@ class Repacker(Exporter):
 
     title: str  # for messages
     holds_embeddings = False  # quantized ones
+    takes_encoders = False
 
     def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
         super().__init__(skeleton, recipe)
-        if not skeleton.is_language_model:
-            raise PtqError(f"{self.title} is for language models, and this is a {type(skeleton.model).__name__}.")
+        if not (skeleton.is_language_model or (self.takes_encoders and skeleton.is_encoder)):
+            kinds = "decoder-only language models" + " and encoders" * self.takes_encoders
+            what = type(skeleton.model).__name__
+            raise PtqError(f"{self.title} is for {kinds}, and this is a {what}. Use --format compressed-tensors.")
 
     def check_scheme(self, scheme: Scheme) -> None:
         grid = scheme.weights

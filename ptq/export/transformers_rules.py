@@ -1,7 +1,5 @@
 """What would stop stock transformers from running a compressed-tensors checkpoint. Each rule is tested against it."""
 
-
-
 from ptq.export.exporter import Runtime
 from ptq.formats.compressed_config import REFUSAL, format_name, is_packed
 from ptq.formats.scheme import NVFP4, Schemes
@@ -16,9 +14,10 @@ from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
 
 
-def _initializer_needs_weights(skeleton: Skeleton, packed_layers: list[str]) -> bool:
+def _initializer_needs_weights(skeleton: Skeleton, schemes: Schemes) -> bool:
     """transformers runs a model's initializer as it loads, and some reach for a weight that packed layers lack."""
     model = skeleton.model
+    packed_layers = [name for name, scheme in schemes.items() if is_packed(scheme)]
     stacks = {*skeleton.stacks, *lists_of_blocks(model)}
     for path in {f"{stack}.{index}" for stack in stacks for index in (0, len(model.get_submodule(stack)) - 1)}:
         owner = owner_of(model, path)
@@ -35,6 +34,16 @@ def _initializer_needs_weights(skeleton: Skeleton, packed_layers: list[str]) -> 
                     raise
                 return True
     return False
+
+
+def must_dequantize_early(skeleton: Skeleton, schemes: Schemes) -> bool:
+    """Whether the config asks for that, so that the initializer finds its weights. A decoder has vLLM instead.
+
+    transformers then takes the first scheme for every layer's.
+    """
+    scheme, *others = set(schemes.values())
+    is_plain = not (others or scheme.activations or scheme.weights.element.is_float) and scheme.weights.symmetric
+    return is_plain and not skeleton.is_decoder and _initializer_needs_weights(skeleton, schemes)
 
 
 def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
@@ -71,7 +80,7 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
         return "it cannot load quantized Conv1D layers"
-    if _initializer_needs_weights(skeleton, [name for name, scheme in schemes.items() if is_packed(scheme)]):
+    if _initializer_needs_weights(skeleton, schemes) and not must_dequantize_early(skeleton, schemes):
         return "this architecture's initializer fails on packed layers"
     return _experts_obstacle(skeleton, schemes)
 
@@ -81,6 +90,8 @@ def transformers_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | 
     conditions = []
     if any(rounds_products(scheme, skeleton.stored_dtype) for scheme in set(layers.schemes.values())):
         conditions = ["Stock transformers leaves out one rounding that vLLM and ptq make: of each W4A8 weight to FP8."]
+    if must_dequantize_early(skeleton, layers.schemes):
+        conditions.append("It needs a recent transformers: 5.27 loads it, and 5.17 stops with an AttributeError.")
     support = "loads it with compressed-tensors installed, but dequantizes it"
     obstacle = obstacle or transformers_obstacle(skeleton, layers.schemes, layers.has_kv_scales)
     return Runtime("transformers", "Stock transformers", support, obstacle, conditions)

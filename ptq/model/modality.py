@@ -43,18 +43,21 @@ def preprocess(preprocessor: Any, modality: str, value: Any) -> dict[str, torch.
     return {name: tensor for name, tensor in encoded.items() if isinstance(tensor, torch.Tensor)}
 
 
-def probe_example(skeleton: Skeleton) -> Example:
-    """For a model that is no decoder, and so may expect special tokens or inputs of one size."""
+def probe_example(skeleton: Skeleton, size: float = 1) -> Example:
+    """For a model that is no decoder, and so may expect special tokens or inputs of one size.
+
+    A `size` below 1 shortens the text or the sound, and narrows the image.
+    """
     modality = modality_of(skeleton)
     preprocessor = load_preprocessor(skeleton)
     generator = torch.Generator().manual_seed(0)
     if modality == TEXT:
-        tensors = dict(preprocessor(PROBE_TEXT, return_tensors="pt"))
+        tensors = dict(preprocessor(PROBE_TEXT[: int(size * len(PROBE_TEXT))], return_tensors="pt"))
     elif modality == IMAGE:
-        pixels = torch.randint(256, (PROBE_IMAGE_SIDE, PROBE_IMAGE_SIDE, 3), generator=generator, dtype=torch.uint8)
-        tensors = preprocess(preprocessor, IMAGE, pixels.numpy())
+        shape = (PROBE_IMAGE_SIDE, int(size * PROBE_IMAGE_SIDE), 3)
+        tensors = preprocess(preprocessor, IMAGE, torch.randint(256, shape, generator=generator).byte().numpy())
     else:
-        noise = torch.rand(PROBE_SECONDS * preprocessor.sampling_rate, generator=generator) - 0.5
+        noise = torch.rand(int(size * PROBE_SECONDS * preprocessor.sampling_rate), generator=generator) - 0.5
         tensors = preprocess(preprocessor, AUDIO, noise.numpy())
     if skeleton.is_sequence_to_sequence:
         tensors["decoder_input_ids"] = torch.arange(PROBE_DECODER_TOKENS)[None]

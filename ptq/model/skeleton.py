@@ -43,6 +43,10 @@ class Skeleton:
         return not self.is_decoder and self.auto_class in ENCODER_DECODERS
 
     @property
+    def is_encoder(self) -> bool:
+        return not (self.is_decoder or self.is_sequence_to_sequence)
+
+    @property
     def blocks_name(self) -> str:
         """Of a decoder's one stack."""
         (name,) = self.stacks

@@ -68,7 +68,9 @@ def _dense(folder: Path) -> Step:
     def weights() -> tuple[Tensor, Tensor | None]:
         """A plan has not fetched them yet."""
         path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), folder / WEIGHT_FILES[0])
-        tensors = {key: tensor.float() for key, tensor in read_tensors(*index_files({path: read_headers(path)})).items()}
+        tensors = {
+            key: tensor.float() for key, tensor in read_tensors(*index_files({path: read_headers(path)})).items()
+        }
         return tensors["linear.weight"], tensors.get("linear.bias")
 
     return lambda vectors: activation(nn.functional.linear(vectors.cpu(), *weights()))

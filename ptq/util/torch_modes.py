@@ -47,7 +47,7 @@ def _matmuls_on_onednn() -> Iterator[None]:
 
     PyTorch chooses oneDNN if that may round to bfloat16, which it does only with AMX. So these stay exact.
     """
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     previous = matmul.fp32_precision
     if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
         matmul.fp32_precision = "bf16"

@@ -1,5 +1,7 @@
 """Save a graph, and check in ONNX Runtime that it computes what ptq does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ptq.export.shards import SolvedModel
+from ptq.model.modality import probe_example
 from ptq.runtime.runnable import make_runnable
-from ptq.scoring.figures import streamed_logits
+from ptq.scoring.figures import run_blocks, streamed_logits
 from ptq.sources.source import WrappedSource
 from ptq.util.devices import CPU
-from ptq.util.messages import PtqError, first_line, note
+from ptq.util.messages import PtqError, first_line, note, progress
 from ptq.util.numbers import padding_to
 
 GRAPH = "model.onnx"
@@ -22,6 +25,8 @@ LARGEST_INLINE_BYTES = 256
 ALIGNMENT = 64
 CHECKED_TOKENS = 26
 DECODED_TOKENS = 2
+CHECKED_SIZE = 0.75  # of an encoder's input, against the traced one
+PADDED_PART = 3  # one in so many of its tokens
 # Of the logits' spread. A value that two runtimes round differently moves them far more than their arithmetic does.
 MAX_GAP = 0.05
 MAX_GAP_WITH_ROUNDED_ACTIVATIONS = 0.3
@@ -81,6 +86,21 @@ def decode(session: onnxruntime.InferenceSession, steps: list[Tensor], head_size
     return torch.cat(all_logits)
 
 
+@contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise PtqError(f"ONNX Runtime cannot run the graph ({first_line(error)}). Choose another --format.") from error
+
+
+def _check_gap(solved: SolvedModel, what: str, gap: float) -> None:
+    rounds_activations = any(scheme.activations for scheme in solved.schemes.values())
+    if not gap <= (MAX_GAP_WITH_ROUNDED_ACTIVATIONS if rounds_activations else MAX_GAP):
+        raise PtqError(f"In ONNX Runtime the {what} differ from ptq's by {gap:.0%}. Choose another --format.")
+    note(f"In ONNX Runtime the {what} are within {gap:.2%} of ptq's.")
+
+
 def check_logits(solved: SolvedModel, head_size: int, context: int | None = None) -> None:
     """On random tokens, through the KV cache. `context` is the most that the graph takes."""
     length = min(CHECKED_TOKENS, context or CHECKED_TOKENS)
@@ -88,17 +108,25 @@ def check_logits(solved: SolvedModel, head_size: int, context: int | None = None
         solved.skeleton.text_config.vocab_size, (length,), generator=torch.Generator().manual_seed(0)
     )
     expected = streamed_logits(make_runnable(solved.tensors, CPU, torch.float32), tokens)
-    try:
-        steps = list(tokens.split([length - DECODED_TOKENS] + [1] * DECODED_TOKENS))
+    steps = list(tokens.split([length - DECODED_TOKENS] + [1] * DECODED_TOKENS))
+    with _running():
         found = decode(open_session(solved.folder / GRAPH), steps, head_size)
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        raise PtqError(f"ONNX Runtime cannot run the graph ({first_line(error)}). Choose another --format.") from error
-    difference = found - expected
-    gap = float(difference.std(-1).norm() / expected.std(-1).norm())
-    rounds_activations = any(scheme.activations for scheme in solved.schemes.values())
-    if not gap <= (MAX_GAP_WITH_ROUNDED_ACTIVATIONS if rounds_activations else MAX_GAP):
-        raise PtqError(f"In ONNX Runtime the logits differ from ptq's by {gap:.0%}. Choose another --format.")
-    note(f"In ONNX Runtime the logits are within {gap:.2%} of ptq's.")
+    _check_gap(solved, "logits", float((found - expected).std(-1).norm() / expected.std(-1).norm()))
+
+
+def check_encoder_output(solved: SolvedModel, dtype: torch.dtype) -> None:
+    """On an input of another size than was traced, whose end is masked as padding would be."""
+    example = probe_example(solved.skeleton, CHECKED_SIZE)
+    if (mask := example.tensors.get("attention_mask")) is not None:
+        mask[:, -(mask.shape[1] // PADDED_PART) :] = 0
+    with progress(None, "Running", solved.skeleton.depth) as bar:
+        stream = run_blocks(make_runnable(solved.tensors, CPU, torch.float32), [example], bar)
+    expected = stream.model_output(stream.batches[0])[0]
+    with _running():
+        session = open_session(solved.folder / GRAPH)
+        found, *_ = session.run(None, {name: each.numpy() for name, each in example.arguments(CPU, dtype).items()})
+    size = expected.norm().clamp(min=1)  # a lone score may be near zero
+    _check_gap(solved, "outputs", float((torch.from_numpy(found) - expected).norm() / size))
 
 
 class CheckedWeights(WrappedSource):

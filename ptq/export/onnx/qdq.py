@@ -13,7 +13,7 @@ from onnxscript import optimizer
 from torch import Tensor
 
 from ptq.export.exporter import MisfitError, Runtime, config_to_write, copy_assets
-from ptq.export.onnx.graph_file import CheckedWeights, check_logits, save_graph
+from ptq.export.onnx.graph_file import CheckedWeights, check_encoder_output, check_logits, save_graph
 from ptq.export.onnx.graph_tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
 from ptq.export.repacking import Repacker, with_scales_in
 from ptq.export.shards import SolvedModel
@@ -83,7 +83,7 @@ class _Filler:
 
     def _float_weight(self, name: str) -> ir.Value:
         skeleton = self.solved.skeleton
-        stored = skeleton.embedding_matrix if name == skeleton.head_name and skeleton.tied else name
+        stored = skeleton.head_matrix if name == skeleton.head_name else name
         shape = self.solved.shape_of(name)
         weight = self._constant(f"{PREFIX}{stored}.weight", self.parameter(f"{name}.weight", shape, self.dtype))
         return self._apply("Transpose", [weight], perm=[1, 0])
@@ -161,12 +161,14 @@ class OnnxQdq(Repacker):
     takes_dtype = True
     has_dynamic_activations = False
     takes_shard_size = False
+    takes_encoders = True
 
     def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
         super().__init__(skeleton, recipe)
         # ONNX Runtime's CPU has no bfloat16, and float16 cannot hold all its values.
         wanted_dtype = requested_dtype(recipe.dtype) or skeleton.stored_dtype
         self.dtype = torch.float16 if wanted_dtype == torch.float16 else torch.float32
+        self.traced: tuple[ir.Model, set[str]] | None = None
         config = skeleton.text_config
         obstacles = {
             "experts": expert_owners(skeleton),
@@ -188,7 +190,10 @@ class OnnxQdq(Repacker):
 
     def check(self, layers: LayerPlan) -> None:
         super().check(layers)
-        trace(self.skeleton.source, self.dtype, min(TRIAL_BLOCKS, self.skeleton.depth))
+        if self.skeleton.is_decoder:
+            trace(self.skeleton.source, self.dtype, TRIAL_BLOCKS)
+        else:  # whose blocks may differ in shape, so that none can be left out
+            self.traced = trace(self.skeleton.source, self.dtype)
 
     def quant_spec(self, scheme: Scheme) -> QuantSpec:
         dtype = self.skeleton.stored_dtype
@@ -215,27 +220,32 @@ class OnnxQdq(Repacker):
         conditions = []
         if self.dtype == torch.float32:
             conditions.append("The graph computes in float32. --dtype float16 gives one that suits a GPU better.")
+        support = "runs it, with the KV cache as inputs and outputs" if self.skeleton.is_decoder else "runs it"
         return [
-            Runtime("onnxruntime", "ONNX Runtime", "runs it, with the KV cache as inputs and outputs"),
+            Runtime("onnxruntime", "ONNX Runtime", support),
             Runtime("tensorrt", "TensorRT", "documents this form of graph, but has not run ptq's", None, conditions),
         ]
 
     def write(self, solved: SolvedModel) -> None:
         skeleton = solved.skeleton
         note("Tracing the model for ONNX.")
-        model, parameters = trace(skeleton.source, self.dtype)
+        model, parameters = self.traced or trace(skeleton.source, self.dtype)
+        self.traced = None
         filler = _Filler(model.graph, solved, self.dtype)
         for name, value in model.graph.initializers.items():
             if name.removeprefix(PREFIX) in parameters:
                 stand_in: Any = value.const_value
                 value.const_value = filler.parameter(name.removeprefix(PREFIX), stand_in.raw.shape, stand_in.raw.dtype)
-        optimizer.optimize(model, output_size_limit=skeleton.text_config.hidden_size)
+        optimizer.optimize(model, output_size_limit=skeleton.hidden_size())
         for node in [node for node in model.graph if node.domain == PLACEHOLDER_DOMAIN]:
             filler.replace_placeholder(node)
         del model.opset_imports[PLACEHOLDER_DOMAIN]
         ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
         save_graph(model, solved.folder)
-        check_logits(solved, head_size(skeleton.text_config))
+        if skeleton.is_decoder:
+            check_logits(solved, head_size(skeleton.text_config))
+        else:
+            check_encoder_output(solved, self.dtype)
         copy_assets(skeleton.source, solved.folder)
         write_json(solved.folder / "config.json", config_to_write(skeleton))
 
