@@ -76,6 +76,7 @@ class Exporter(ABC):
     takes_dtype = False  # whether --dtype is that of its files too
     takes_shard_size = True
     has_dynamic_activations = True
+    holds_input_gains = False  # so that an input can be smoothed with no layer ahead of it to take the scales
     holds_tower = False  # a quantized one
     reads_kept_matrices_itself = False  # from the source, so that the work shards need no copy of them
     scaling_obstacle: str | None = None  # why no scales may be folded into norms and neighbouring layers

@@ -23,6 +23,7 @@ QUANTIZED_SUFFIXES = (
     "input_scale",
     "input_global_scale",
     "input_zero_point",
+    "input_gains",  # ptq's own, and only in work shards
 )
 SUFFIXES = ("weight", *QUANTIZED_SUFFIXES)
 GPT_OSS_PROJECTIONS = {"gate_up_proj": "w13", "down_proj": "w2"}
@@ -80,6 +81,8 @@ def encode_layer(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]
         tensors["input_scale"] = layer.input_scale.to(dtype).reshape(1)
     if layer.input_zero is not None:
         tensors["input_zero_point"] = layer.input_zero.to(torch.int8).reshape(1)
+    if layer.input_gains is not None:
+        tensors["input_gains"] = layer.input_gains.to(dtype)
     return tensors
 
 
@@ -183,5 +186,6 @@ def decode_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme, rows:
         input_scale = reader.take("input_global_scale" if _has_nvfp4_inputs(scheme) else "input_scale", (1,))
         if not scheme.activations.symmetric:
             input_zero = reader.take("input_zero_point", (1,))
+    input_gains = reader.take("input_gains", (columns,)) if "input_gains" in tensors else None
     reader.check_nothing_is_left()
-    return QuantizedLayer(scheme, weight, input_scale, input_zero)
+    return QuantizedLayer(scheme, weight, input_scale, input_zero, input_gains)

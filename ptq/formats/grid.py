@@ -241,6 +241,7 @@ class QuantizedLayer:
     weight: QuantizedTensor
     input_scale: Tensor | None = None  # of static activations; for NVFP4, their global scale
     input_zero: Tensor | None = None
+    input_gains: Tensor | None = None  # that multiply the input's channels first; only a graph has a place for them
 
 
 def quantize_matrix(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -> QuantizedTensor:

@@ -121,6 +121,11 @@ def on_inputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Tens
         yield
 
 
+def multiply_inputs_from_now_on(layer: nn.Module, gains: Tensor | None) -> None:
+    if gains is not None:
+        layer.register_forward_pre_hook(lambda _, args: (args[0] * gains.to(args[0]), *args[1:]))
+
+
 @contextmanager
 def on_outputs(block: nn.Module, names: Iterable[str], watch: Callable[[str, Tensor], None]) -> Iterator[None]:
     """Call `watch(name, output)` after each named module."""

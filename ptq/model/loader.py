@@ -24,6 +24,7 @@ from ptq.formats.trellis import padded_size
 from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
 from ptq.kernels.trellis_linear import KernelTrellis, ReferenceTrellis
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
+from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import fuse_norms, is_plain_linear, shape_of
 from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
@@ -164,7 +165,9 @@ def _load_quantized(skeleton: Skeleton, parameters: Iterable[str], device: torch
         twins = [copy for copy, original in skeleton.tied.items() if original == f"{name}.weight"]
         for parameter in (f"{name}.weight", *twins):
             owner = parameter.removesuffix(".weight")
-            skeleton.model.set_submodule(owner, _quantized_module(skeleton.model.get_submodule(owner), layer, backend))
+            module = _quantized_module(skeleton.model.get_submodule(owner), layer, backend)
+            multiply_inputs_from_now_on(module, layer.input_gains)
+            skeleton.model.set_submodule(owner, module)
             replaced.add(parameter)
     return replaced
 

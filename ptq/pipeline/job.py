@@ -104,12 +104,13 @@ class Solution:
 
     layers: dict[str, QuantizedLayer] = field(default_factory=dict)
     changed_modules: set[str] = field(default_factory=set)  # whose other parameters a fold has changed
+    input_gains: dict[str, Tensor] = field(default_factory=dict)
     kv_scales: dict[str, Tensor] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
     def add_layer(self, name: str, scheme: Scheme, rounded: RoundedLayer, input_qparams: QParams | None = None) -> None:
         input_scale, input_zero = input_qparams[:2] if input_qparams else (None, None)
-        self.layers[name] = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero)
+        self.layers[name] = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero, self.input_gains.get(name))
         self.findings.errors[name] = rounded.error
         for what in rounded.fallbacks:
             self.findings.add_fallback(what, [name])

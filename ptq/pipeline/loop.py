@@ -14,6 +14,7 @@ from ptq.export.shards import SolvedModel
 from ptq.model.activation_store import ActivationStore
 from ptq.model.architecture import choose_seq_len
 from ptq.model.attention import use_quicker_attention
+from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import names_under
 from ptq.model.loader import clone_block, load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton
@@ -193,6 +194,7 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
 def _restore(plan: Plan, index: int, block: nn.Module, work: Work) -> None:
     """Leave the block as solving it did."""
     for name, layer in work.restore_block(index, block, plan.layers.schemes).items():
+        multiply_inputs_from_now_on(block.get_submodule(name), layer.input_gains)
         if plan.method.track:
             rounding = input_rounding(layer.scheme, layer.input_scale, layer.input_zero)
             round_inputs_from_now_on(block.get_submodule(name), rounding)

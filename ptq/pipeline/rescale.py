@@ -9,6 +9,7 @@ from ptq.formats.scheme import Scheme
 from ptq.methods.factorization import column_pivots
 from ptq.methods.scaling import awq_scales, smoothing_scales
 from ptq.model.attention import KV_SCALES
+from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import is_norm, weight_of
 from ptq.pipeline.job import BlockJob, Measurements, Solution, SolverConfig
 from ptq.probing.folds import Fold, apply_fold
@@ -94,6 +95,23 @@ def _apply_folds(job: BlockJob, measured: Measurements, config: SolverConfig) ->
     return applied
 
 
+def _give_gains(
+    job: BlockJob, shared: SharedInput, measured: Measurements, config: SolverConfig, solution: Solution
+) -> None:
+    """Smooth an input by a multiplication of its own, as after a GELU, or a norm that also feeds the residual."""
+    weight = weight_of(job.block, shared.name)
+    alone = Fold("", 0.0, shared.layers, torch.arange(weight.shape[1], device=weight.device))
+    scales = broadcast(_choose_scales(job, alone, [shared], measured, config), weight.device)
+    if (scales == 1).all():
+        return
+    gains = (1 / scales).to(config.stored_dtype).float()
+    for name in shared.layers:
+        weight_of(job.block, name).div_(gains)
+        multiply_inputs_from_now_on(job.block.get_submodule(name), gains)
+        solution.input_gains[name] = gains
+        measured.input_scales[name] = 1 / gains
+
+
 def _round_as_stored(job: BlockJob, modules: set[str]) -> None:
     """So that later layers are solved against the norms and biases that will be saved."""
     to_quantize = {f"{name}.weight" for shared in job.structure.inputs for name in shared.layers}
@@ -111,6 +129,9 @@ def scale_channels(job: BlockJob, measured: Measurements, config: SolverConfig, 
     usable_folds = [fold for fold in job.structure.folds if not _would_outdate_kv_histogram(job, fold, config)]
     foldable = {name for fold in usable_folds for name in fold.consumers}
     for shared in job.structure.inputs:
+        if config.exporter.holds_input_gains and config.method.scaling == "smooth" and shared.name not in foldable:
+            _give_gains(job, shared, measured, config, solution)
+            foldable.add(shared.name)
         input_scales = measured.input_scales.get(shared.name)
         if input_scales is None:
             reason = "scaling did not help" if shared.name in foldable else "nothing ahead of them can take a scale"

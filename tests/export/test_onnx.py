@@ -120,8 +120,9 @@ def check_tensorrt_rules(folder, quantized_layers):
         for zero_point in node.input[2:]:
             assert not numpy_helper.to_array(constants[zero_point]).any()
             assert constants[zero_point].data_type in (TensorProto.INT8, TensorProto.FLOAT8E4M3FN)
-        (consumer,) = (other for other in model.graph.node if node.output[0] in other.input)
-        assert consumer.op_type == ("MatMul" if node.op_type == "DequantizeLinear" else "DequantizeLinear")
+        consumer, *others = (other for other in model.graph.node if node.output[0] in other.input)
+        expected = "MatMul" if node.op_type == "DequantizeLinear" else "DequantizeLinear"
+        assert {other.op_type for other in (consumer, *others)} == {expected}
         codes = constants.get(node.input[0])
         if codes is None:
             assert scale.shape == ()  # activations are scaled per tensor

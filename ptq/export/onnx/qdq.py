@@ -12,6 +12,7 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from onnxscript import optimizer
 from torch import Tensor
 
+from ptq.data.examples import tensors_digest
 from ptq.export.exporter import MisfitError, Runtime, config_to_write, copy_assets
 from ptq.export.onnx.graph_file import CheckedWeights, check_encoder_output, check_logits, save_graph
 from ptq.export.onnx.graph_tracing import PLACEHOLDER_DOMAIN, PREFIX, trace
@@ -58,6 +59,7 @@ class _Filler:
         self.solved = solved
         self.dtype = dtype
         self.nodes: list[ir.Node] = []
+        self.codes: dict[tuple[ir.Value | None, str], ir.Value] = {}  # so that q, k and v round their input once
 
     def parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> ir.LazyTensor:
         skeleton = self.solved.skeleton
@@ -94,8 +96,13 @@ class _Filler:
         scale = self._constant(f"{name}.input_scale", TorchTensor(layer.input_scale.reshape(())))
         zero = torch.zeros((), dtype=code_dtype(layer.scheme.activations.element))
         zero_point = self._constant(f"{name}.input_zero_point", TorchTensor(zero))
-        codes = self._apply("QuantizeLinear", [x, scale, zero_point])
-        return self._apply("DequantizeLinear", [codes, scale, zero_point])
+        gains = [] if layer.input_gains is None else [layer.input_gains.to(self.dtype)]
+        key = (x, f"{zero.dtype} {tensors_digest([layer.input_scale, *gains])}")
+        if key not in self.codes:
+            if gains:
+                x = self._apply("Mul", [x, self._constant(f"{name}.input_gains", TorchTensor(gains[0]))])
+            self.codes[key] = self._apply("QuantizeLinear", [x, scale, zero_point])
+        return self._apply("DequantizeLinear", [self.codes[key], scale, zero_point])
 
     def _dequantized_weight(self, name: str, layer: QuantizedLayer) -> ir.Value:
         """[in, out]"""
@@ -162,6 +169,7 @@ class OnnxQdq(Repacker):
     has_dynamic_activations = False
     takes_shard_size = False
     takes_encoders = True
+    holds_input_gains = True
 
     def __init__(self, skeleton: Skeleton, recipe: Recipe) -> None:
         super().__init__(skeleton, recipe)
@@ -208,6 +216,10 @@ class OnnxQdq(Repacker):
     def layer_bits(self, scheme: Scheme, shape: tuple[int, int]) -> int:
         scales = math.prod(scheme.weights.scale_shape(*shape))
         return math.prod(shape) * scheme.weights.element.bits + scales * 8 * self.dtype.itemsize
+
+    def layer_bytes(self, scheme: Scheme, shape: tuple[int, int]) -> int:
+        gains = shape[1] * self.dtype.itemsize if scheme.activations else 0
+        return super().layer_bytes(scheme, shape) + gains
 
     def unquantized_bytes(self) -> dict[str, int]:
         headers = self.skeleton.source.headers
