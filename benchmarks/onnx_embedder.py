@@ -109,7 +109,9 @@ def main() -> None:
     for texts in map(lines_of, arguments.texts):
         expected = original.encode(texts, convert_to_tensor=True)
         for label, session in sessions.items():
-            figures = embedding_figures(embed_in_onnx(session, tokenizer, texts, original.max_seq_length or 512), expected)
+            figures = embedding_figures(
+                embed_in_onnx(session, tokenizer, texts, original.max_seq_length or 512), expected
+            )
             rows[label].append(f"cosine {figures['cosine']:.5f}, neighbours {figures['neighbour_overlap']:.1%}")
     timed = sorted(lines_of(arguments.texts[0])[:TIMED_TEXTS], key=len)
     for size in (1, 32):

@@ -18,7 +18,6 @@ import soxr
 import torch
 import transformers
 from PIL import Image
-from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 NEIGHBOURS = 10
@@ -67,6 +66,8 @@ def embedding_figures(found: Tensor, expected: Tensor) -> Figures:
 
 
 def judge_embedder(original: str, data: Path, results: Sequence[str]) -> Iterator[Figures]:
+    from sentence_transformers import SentenceTransformer
+
     texts = lines_of(data)
     reference = SentenceTransformer(original, model_kwargs=FLOAT32)
     expected = reference.encode(texts, convert_to_tensor=True)
@@ -81,6 +82,8 @@ def judge_embedder(original: str, data: Path, results: Sequence[str]) -> Iterato
 
 
 def judge_reranker(original: str, data: Path, results: Sequence[str]) -> Iterator[Figures]:
+    from sentence_transformers import CrossEncoder
+
     rows = [json.loads(line) for line in lines_of(data)]
 
     def scores(name: str) -> list[Tensor]:
@@ -138,13 +141,18 @@ def word_distance(first: list[str], second: list[str]) -> int:
     return table[-1][-1]
 
 
+def write_greedily(model: Any, inputs: Any, most_tokens: int = MOST_TOKENS) -> Tensor:
+    """All the decoder's tokens, but for one that ends them."""
+    options = {"max_new_tokens": most_tokens, "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    (tokens,) = model.generate(**inputs, **options).sequences
+    return tokens[:-1] if tokens[-1] == model.generation_config.eos_token_id else tokens
+
+
 def judge_writer(loader: Any, inputs: list[Any], original: str, results: Sequence[str]) -> Iterator[Figures]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)
 
     def write(model: Any) -> list[Tensor]:
-        options = {"max_new_tokens": MOST_TOKENS, "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
-        written = [model.generate(**each, **options).sequences[0] for each in inputs]
-        return [tokens[:-1] if tokens[-1] == model.generation_config.eos_token_id else tokens for tokens in written]
+        return [write_greedily(model, each) for each in inputs]
 
     def words(written: list[Tensor]) -> list[list[str]]:
         return [str(tokenizer.decode(tokens, skip_special_tokens=True)).split() for tokens in written]

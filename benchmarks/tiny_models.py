@@ -128,19 +128,27 @@ def _shrunk(config: PretrainedConfig, is_text: bool) -> dict[str, Any]:
     return settings | (EXTRA_SETTINGS.get(config.model_type, {}) if is_text else {})
 
 
-@torch.no_grad()
+def tiny_settings(model_type: str) -> dict[str, Any]:
+    default = AutoConfig.for_model(model_type)
+    return _shrunk(default, default.get_text_config() is default)
+
+
 def tiny_model(model_type: str) -> Any:
     """Raises whatever transformers does if the shrunken config makes no model."""
-    default = AutoConfig.for_model(model_type)
-    if default.is_encoder_decoder:
+    config = AutoConfig.for_model(model_type, **tiny_settings(model_type))
+    if config.is_encoder_decoder:
         raise ValueError("it is an encoder-decoder")
-    config = AutoConfig.for_model(model_type, **_shrunk(default, default.get_text_config() is default))
+    return random_model(auto_class(model_type), config)
+
+
+@torch.no_grad()
+def random_model(loader: Any, config: Any) -> Any:
     with torch.device("meta"):
-        size = auto_class(model_type).from_config(config).num_parameters()
+        size = loader.from_config(config).num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
-    model = auto_class(model_type).from_config(config, dtype=torch.float32)
+    model = loader.from_config(config, dtype=torch.float32)
     # Ones and zeros would hide faults in scaling.
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and "A_log" not in name:

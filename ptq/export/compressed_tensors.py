@@ -10,7 +10,7 @@ from torch import Tensor
 from ptq.export.exporter import FOLDER, SAMPLE_PROMPT, SERVE_IT, TRY_IT, Exporter, Runtime, config_to_write, copy_assets
 from ptq.export.shards import ShardSource, SolvedModel
 from ptq.export.transformers_rules import (
-    must_dequantize_early,
+    dequantizes_on_loading,
     transformers_obstacle,
     transformers_refusal,
     transformers_runtime,
@@ -159,7 +159,7 @@ class CompressedTensors(Exporter):
         index = {"metadata": {"total_size": shards.size}, "weight_map": weight_map}
         write_json(solved.folder / "model.safetensors.index.json", index)
         config = config_to_write(solved.skeleton) | {"quantization_config": shards.quantization}
-        if must_dequantize_early(solved.skeleton, solved.schemes):
+        if dequantizes_on_loading(solved.skeleton, solved.schemes):
             config["quantization_config"]["dequantize"] = True
         config |= transformers_refusal(transformers_obstacle(solved.skeleton, solved.schemes, solved.has_kv_scales))
         config |= vllm_refusal(vllm_fault(solved.skeleton, solved.schemes))

@@ -36,14 +36,14 @@ def _initializer_needs_weights(skeleton: Skeleton, schemes: Schemes) -> bool:
     return False
 
 
-def must_dequantize_early(skeleton: Skeleton, schemes: Schemes) -> bool:
-    """Whether the config asks for that, so that the initializer finds its weights. A decoder has vLLM instead.
+def dequantizes_on_loading(skeleton: Skeleton, schemes: Schemes) -> bool:
+    """Whether the config asks for that. Otherwise a hook does it when the model is first called.
 
-    transformers then takes the first scheme for every layer's.
+    sentence-transformers and an encoder-decoder's `generate` go past that hook. But on loading, transformers takes the
+    first scheme for every layer's, and drops the rounding of activations.
     """
     scheme, *others = set(schemes.values())
-    is_plain = not (others or scheme.activations or scheme.weights.element.is_float) and scheme.weights.symmetric
-    return is_plain and not skeleton.is_decoder and _initializer_needs_weights(skeleton, schemes)
+    return not (skeleton.is_language_model or others or scheme.activations or expert_owners(skeleton))
 
 
 def _experts_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
@@ -80,7 +80,7 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
         return "it cannot load quantized Conv1D layers"
-    if _initializer_needs_weights(skeleton, schemes) and not must_dequantize_early(skeleton, schemes):
+    if _initializer_needs_weights(skeleton, schemes) and not dequantizes_on_loading(skeleton, schemes):
         return "this architecture's initializer fails on packed layers"
     return _experts_obstacle(skeleton, schemes)
 
@@ -90,8 +90,11 @@ def transformers_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | 
     conditions = []
     if any(rounds_products(scheme, skeleton.stored_dtype) for scheme in set(layers.schemes.values())):
         conditions = ["Stock transformers leaves out one rounding that vLLM and ptq make: of each W4A8 weight to FP8."]
-    if must_dequantize_early(skeleton, layers.schemes):
-        conditions.append("It needs a recent transformers: 5.27 loads it, and 5.17 stops with an AttributeError.")
+    if dequantizes_on_loading(skeleton, layers.schemes):
+        if _initializer_needs_weights(skeleton, layers.schemes):
+            conditions.append("It needs a recent transformers: 5.27 loads it, and 5.17 stops with an AttributeError.")
+    elif not skeleton.is_language_model:
+        conditions.append("sentence-transformers and `generate` fail on it until the model has been called directly.")
     support = "loads it with compressed-tensors installed, but dequantizes it"
     obstacle = obstacle or transformers_obstacle(skeleton, layers.schemes, layers.has_kv_scales)
     return Runtime("transformers", "Stock transformers", support, obstacle, conditions)
