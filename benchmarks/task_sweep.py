@@ -51,8 +51,15 @@ SIZES = {
     **dict.fromkeys(("encoder_attention_heads", "num_encoder_attention_heads", "num_decoder_attention_heads"), 4),
     **dict.fromkeys(("encoder_ffn_dim", "dim", "hidden_dim", "d_inner", "pooler_hidden_size"), 128),
     **dict.fromkeys(("d_kv", "d_head"), 32),
-    "decoder_start_token_id": 1,
     "max_source_positions": 50,
+}
+EXTRA_SETTINGS: dict[str, dict[str, Any]] = {
+    "esm": {"vocab_size": VOCABULARY},
+    "layoutlmv3": {"coordinate_size": 24, "shape_size": 16},
+    "lilt": {"hidden_size": 192},
+    "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_shape": [16, 16]},
+    "xmod": {"default_language": "en_XX"},
+    **dict.fromkeys(("wav2vec2-bert", "wav2vec2-conformer"), {"vocab_size": VOCABULARY}),
 }
 MOST_TOKENS = 8  # that a decoder writes
 
@@ -78,6 +85,9 @@ def tiny_config(model_type: str) -> Any:
     lists = {name for name, value in vars(default).items() if isinstance(value, list) and "layer_types" in name}
     if lists:
         sizes.pop("num_hidden_layers", None)
+    if default.is_encoder_decoder:
+        sizes["decoder_start_token_id"] = 1
+    sizes |= EXTRA_SETTINGS.get(model_type, {})
     return transformers.AutoConfig.for_model(model_type, **tiny_settings(model_type) | sizes)
 
 

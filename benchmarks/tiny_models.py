@@ -151,6 +151,8 @@ def random_model(loader: Any, config: Any) -> Any:
     model = loader.from_config(config, dtype=torch.float32)
     # Ones and zeros would hide faults in scaling.
     for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # a table that is computed, and not saved
+            continue
         if parameter.dim() > 1 and "A_log" not in name:
             parameter.normal_(0, 0.06)
         elif "norm" in name.lower() or name.endswith("bias"):

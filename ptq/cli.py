@@ -159,7 +159,7 @@ def export(checkpoint: str, as_json: bool, **options: Any) -> None:
 @main.command()
 @click.argument("model")
 @option("-o --output", "The file to write.", "./MODEL-calibration.safetensors", metavar="FILE")
-@option("--method", "How each range is chosen.", "mse", type=click.Choice(CALIBRATORS))
+@option("--method", "How each range is chosen.", "mse; minmax outside decoders", type=click.Choice(CALIBRATORS))
 @number("--percentile", "For --method percentile.", "99.99")
 @option("--activations", "The type to choose ranges for.", "int8", type=click.Choice(["int8", "fp8"]))
 @option("--plot", "Draw the worst layers' histograms, with all four calibrators' thresholds.", metavar="IMAGE")

@@ -210,7 +210,11 @@ _scheme = together(
 )
 _solver = together(
     option("--rotate/--no-rotate", "Rotate the weights, to spread their outliers.", "where it helps and is free"),
-    choice("--calibrator", "How ranges are chosen: of static activations if there are any, else of weights.", "mse"),
+    choice(
+        "--calibrator",
+        "How ranges are chosen: of static activations if there are any, else of weights.",
+        "mse; minmax for an encoder's activations",
+    ),
     choice("--kv-calibrator", "How the KV cache's ranges are chosen.", "--calibrator, or minmax"),
     number("--percentile", "For the percentile calibrator.", "99.99"),
     option("--calibration", "Take ranges from a file of `ptq calibrate`, in place of text.", metavar="FILE"),

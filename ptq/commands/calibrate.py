@@ -23,7 +23,7 @@ from ptq.model.skeleton import Skeleton
 from ptq.model.stacked_experts import with_experts_split
 from ptq.model.stream import Stream, make_batches
 from ptq.pipeline.sequences import gather_sequences
-from ptq.planning.method import PERCENTILE, TextSize, calibration_samples, open_datasets
+from ptq.planning.method import PERCENTILE, TextSize, activation_calibrator, calibration_samples, open_datasets
 from ptq.planning.plan import open_original
 from ptq.probing.tracer import BlockTracer
 from ptq.probing.trial import check_streamable, try_model
@@ -48,7 +48,7 @@ def collect(
     model: Any,
     output: str | Path | None = None,
     *,
-    method: str = "mse",
+    method: str | None = None,
     percentile: float | None = None,
     activations: str = "int8",
     plot: str | Path | None = None,
@@ -112,6 +112,7 @@ def collect(
     histograms, readers = _observe_model(skeleton, drawn, chosen_device)
 
     grid = Grid(ELEMENTS[activations], "tensor")
+    method = method or activation_calibrator(skeleton)
     percentile = percentile or PERCENTILE
     thresholds = {
         name: choose_threshold(histogram, method, grid, percentile)

@@ -17,6 +17,7 @@ from ptq.layers.layer_plan import LayerPlan, fused_sets, without_ignored
 from ptq.layers.scheme_choice import choose_scheme
 from ptq.model.linears import block_linears, expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
+from ptq.model.unusual_experts import is_rebuilt
 from ptq.recipe import Recipe
 from ptq.util.messages import Notes
 
@@ -114,6 +115,8 @@ def _falls_to_marlin(scheme: Scheme) -> bool:
 def vllm_fault(skeleton: Skeleton, schemes: Schemes) -> str | None:
     """An obstacle that vLLM would not notice: it would load the checkpoint, and compute something else."""
     model_type = skeleton.text_config.model_type
+    if any(map(is_rebuilt, skeleton.model.modules())):
+        return "it takes this architecture's experts only stacked"
     if model_type == "gpt_oss":
         for scheme in _expert_schemes(skeleton, schemes):
             if scheme.weights.element.is_float or scheme.activations or not scheme.weights.symmetric:

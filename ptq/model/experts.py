@@ -1,6 +1,7 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 POST_NORM = "post_expert_norm"
+PROBE_SIZE = 8
 Activate = Callable[[Tensor], Tensor]
 
 
@@ -36,17 +38,39 @@ def _is_llama4(module: nn.Module) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
-def is_fused_experts(module: nn.Module) -> bool:
+def _is_described(module: nn.Module) -> bool:
     """The three names are those by which transformers' `use_experts_implementation` describes a module."""
-    return _is_llama4(module) or all(hasattr(module, name) for name in ("is_transposed", "has_gate", "has_bias"))
+    return all(hasattr(module, name) for name in ("is_transposed", "has_gate", "has_bias"))
+
+
+def _computes_as_usual(module: Any) -> bool:
+    """Whether a module with no description is seen to be plain gated experts."""
+    if module._parameters.keys() != {"gate_up_proj", "down_proj"} or not hasattr(module, "_apply_gate"):
+        return False
+    if module.down_proj.dim() != 3 or any(parameter.dim() < 3 for parameter in module.parameters()):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    sizes = {"gate_up_proj": (2 * PROBE_SIZE, PROBE_SIZE), "down_proj": (PROBE_SIZE, PROBE_SIZE)}
+    probe = copy.copy(module)
+    probe._parameters = {name: torch.randn(2, *size, generator=generator) for name, size in sizes.items()}
+    x = torch.randn(2, PROBE_SIZE, generator=generator)
+    try:
+        expected = probe._apply_gate(x @ probe.gate_up_proj[1].T) @ probe.down_proj[1].T / 4
+        return torch.allclose(probe(x, torch.ones(2, 1, dtype=torch.long), torch.full((2, 1), 1 / 4)), expected, 1e-3)
+    except (RuntimeError, TypeError, ValueError, LookupError):  # it takes something else
+        return False
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    return _is_llama4(module) or _is_described(module) or _computes_as_usual(module)
 
 
 def fused_form(module: Any) -> FusedForm | None:
     """None unless it is fused experts that `Experts` computes the same as."""
-    if _is_llama4(module):
-        return FusedForm(is_transposed=True, has_gate=True, has_bias=False, is_interleaved=False)
     if not is_fused_experts(module):
         return None
+    if not _is_described(module):
+        return FusedForm(is_transposed=_is_llama4(module), has_gate=True, has_bias=False, is_interleaved=False)
     is_interleaved = not getattr(module, "is_concatenated", True)
     form = FusedForm(module.is_transposed, module.has_gate, module.has_bias, is_interleaved)
     if getattr(module, "has_post_expert_norm", False) != hasattr(module, POST_NORM):
@@ -73,25 +97,22 @@ class Experts(nn.ModuleList):
     activate: Activate
     post_expert_norm: Callable[[Tensor, Tensor], Tensor] | None  # of the outputs, and of each one's expert
 
-    def __init__(self, fused: Any, form: FusedForm, projections: Sequence[str]) -> None:
+    def __init__(
+        self,
+        count: int,
+        shapes: Mapping[str, tuple[int, int]],
+        dtype: torch.dtype,
+        activate: Activate | None = None,
+        has_bias: bool = False,
+    ) -> None:
+        """`shapes` are [out, in], by projection. A lone projection needs no `activate`."""
         super().__init__()
-        count, *down_shape = fused.down_proj.shape
-        hidden_size, intermediate_size = reversed(down_shape) if form.is_transposed else down_shape
-        up_rows = getattr(fused, form.up_name).shape[2 if form.is_transposed else 1] // (len(projections) - 1)
-        make_linear = partial(nn.Linear, bias=form.has_bias, device="meta", dtype=fused.down_proj.dtype)
+        make_linear = partial(nn.Linear, bias=has_bias, device="meta", dtype=dtype)
         for _ in range(count):
-            expert = nn.ModuleDict({name: make_linear(hidden_size, up_rows) for name in projections[:-1]})
-            expert[projections[-1]] = make_linear(intermediate_size, hidden_size)
-            self.append(expert)
-        self.register_module(POST_NORM, getattr(fused, POST_NORM, None))
-        self.weighs_inputs = _is_llama4(fused)  # by the router's scores, where others weigh the outputs
-        # The fused module stays on only for its activation, out of sight of the state dict.
-        for name, _ in list(fused.named_parameters(recurse=False)):
-            delattr(fused, name)
-        if _is_llama4(fused):
-            vars(self)["activate"] = partial(_gate, fused.act_fn)
-        else:
-            vars(self)["activate"] = fused._apply_gate if form.has_gate else fused.act_fn
+            self.append(nn.ModuleDict({name: make_linear(columns, rows) for name, (rows, columns) in shapes.items()}))
+        self.register_module(POST_NORM, None)
+        self.weighs_inputs = False  # by the router's scores, where most weigh the outputs
+        vars(self)["activate"] = activate  # out of sight of the state dict
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (module for name, module in self.named_children() if name != POST_NORM)
@@ -106,7 +127,7 @@ class Experts(nn.ModuleList):
         for expert, inputs in zip(self, sorted_inputs.split(counts), strict=True):
             if len(inputs):
                 *ups, down = expert.children()
-                outputs.append(down(self.activate(torch.cat([up(inputs) for up in ups], -1))))
+                outputs.append(down(self.activate(torch.cat([up(inputs) for up in ups], -1)) if ups else inputs))
         del sorted_inputs, inputs  # as large as the copies below
         # Gathering and summing, unlike index_add_, gives the same bits every time.
         routed = torch.cat(outputs)[order.argsort()]
@@ -118,7 +139,7 @@ class Experts(nn.ModuleList):
         return routed.sum(1).to(hidden_states.dtype)
 
 
-def _gate(activation: Activate, gate_and_up: Tensor) -> Tensor:
+def gated(activation: Activate, gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
     return activation(gate) * up
 
@@ -140,9 +161,28 @@ class _Llama4Moe(nn.Module):
         return self.experts(hidden_states, choices, weights) + self.shared_expert(hidden_states), logits
 
 
+def _experts_like(fused: Any, form: FusedForm, projections: Sequence[str]) -> Experts:
+    *ups, down = projections
+    count, *down_shape = fused.down_proj.shape
+    hidden_size, intermediate_size = reversed(down_shape) if form.is_transposed else down_shape
+    up_rows = getattr(fused, form.up_name).shape[2 if form.is_transposed else 1] // len(ups)
+    shapes = dict.fromkeys(ups, (up_rows, hidden_size)) | {down: (hidden_size, intermediate_size)}
+    activate: Activate
+    if _is_llama4(fused):
+        activate = partial(gated, fused.act_fn)
+    else:
+        activate = fused._apply_gate if form.has_gate else fused.act_fn
+    experts = Experts(count, shapes, fused.down_proj.dtype, activate, form.has_bias)
+    experts.register_module(POST_NORM, getattr(fused, POST_NORM, None))
+    experts.weighs_inputs = _is_llama4(fused)
+    for name, _ in list(fused.named_parameters(recurse=False)):  # the module stays on only for its activation
+        delattr(fused, name)
+    return experts
+
+
 def separate_experts(model: nn.Module, owner: str, form: FusedForm, projections: Sequence[str]) -> None:
     fused = model.get_submodule(owner)
-    model.set_submodule(owner, Experts(fused, form, projections))
+    model.set_submodule(owner, _experts_like(fused, form, projections))
     if _is_llama4(fused):
         parent = owner.rpartition(".")[0]
         model.set_submodule(parent, _Llama4Moe(model.get_submodule(parent)))

@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from ptq.formats.compressed_layer import SUFFIXES
 from ptq.formats.exl3_layer import EXL3_SUFFIXES
 from ptq.model.experts import fused_form, separate_experts
+from ptq.model.unusual_experts import rebuild_unusual_layers
 
 LAYER_SUFFIX = re.compile(rf"\.({'|'.join(SUFFIXES + EXL3_SUFFIXES)})$")
 EXPERT_KEY = re.compile(r"\.(\d+)\.(\w+)\.weight$")
@@ -98,7 +99,7 @@ def _running_order(keys: list[ExpertKey], converted: dict[str, Conversion]) -> l
 def _separate_foreign_experts(model: Any, unmatched_names: Iterable[str]) -> frozenset[str]:
     prefix = f"{model.base_model_prefix}."
     names = {name.removeprefix(prefix) for name in unmatched_names}
-    owners = []
+    owners = rebuild_unusual_layers(model, names | {prefix + name for name in names})
     for owner, module in list(model.named_modules()):
         form = fused_form(module)
         if form and f"{owner.removeprefix(prefix)}.0.down_proj.weight" in names:

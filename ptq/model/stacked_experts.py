@@ -9,6 +9,7 @@ from transformers.core_model_loading import Interleave, Transpose, WeightConvert
 from ptq.model.experts import FusedForm, fused_form
 from ptq.model.keys import is_converted
 from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.unusual_experts import expert_count, stacks_in
 from ptq.sources.regrouped import SplitExpertsSource, TensorRef
 
 MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
@@ -32,12 +33,16 @@ def _stack_of(skeleton: Skeleton, parameter: str) -> _Stack | None:
         for entry in get_model_conversion_mapping(skeleton.model)
         if isinstance(entry, WeightConverter) and parameter.endswith(tuple(entry.target_patterns))
         for operation in entry.operations
-        if "Dequantize" not in type(operation).__name__  # which leaves a tensor without scales alone
     ]
-    if len(keys) != 1 or len(operations) != 1:
+    # Dequantizing leaves a tensor without scales alone.
+    others = [operation for operation in operations if "Dequantize" not in type(operation).__name__]
+    if len(keys) != 1 or not operations or len(others) > 1:
         return None
-    (key,), (operation,) = keys, operations
+    (key,) = keys
     has_other_shape = skeleton.source.headers[key].shape != skeleton.model.get_parameter(parameter).shape
+    if not others:
+        return None if has_other_shape else _Stack(key)
+    (operation,) = others
     if isinstance(operation, Transpose) and {operation.dim0, operation.dim1} == {1, 2}:
         return _Stack(key, is_flipped=has_other_shape or not operation.check_dims)
     if isinstance(operation, Interleave) and operation.dim == 1 and not (operation.inverse or has_other_shape):
@@ -84,17 +89,29 @@ def _refs(skeleton: Skeleton, owner: str, form: FusedForm) -> dict[str, TensorRe
     return refs
 
 
+def _unusual_refs(skeleton: Skeleton, owner: str) -> dict[str, TensorRef]:
+    layer = skeleton.model.get_submodule(owner)
+    count = expert_count(layer)
+    refs = {}
+    for stack in stacks_in(layer):
+        key = skeleton.keys[f"{owner}.{stack.parameter}"]
+        for expert in range(count):
+            own_key = f"{key.removesuffix(stack.parameter)}{stack.layer.format(expert)}.weight"
+            refs[own_key] = TensorRef(key, expert, stack.is_transposed, part=0, parts=1, count=count)
+    return refs
+
+
 def stacked_experts(skeleton: Skeleton) -> list[str]:
-    return [name for name, module in skeleton.block_modules() if fused_form(module)]
+    return [name for name, module in skeleton.block_modules() if fused_form(module) or stacks_in(module)]
 
 
 def with_experts_split(skeleton: Skeleton, left_stacked: Collection[str] = ()) -> Skeleton:
     """The same skeleton if it has no stacked experts but those named."""
     refs: dict[str, TensorRef] = {}
     for owner in stacked_experts(skeleton):
-        form = fused_form(skeleton.model.get_submodule(owner))
-        if form and owner not in left_stacked:
-            refs |= _refs(skeleton, owner, form)
+        if owner not in left_stacked:
+            form = fused_form(skeleton.model.get_submodule(owner))
+            refs |= _refs(skeleton, owner, form) if form else _unusual_refs(skeleton, owner)
     if not refs:
         return skeleton
     return build_skeleton(SplitExpertsSource(skeleton.source, refs), skeleton.dtype)

@@ -158,14 +158,19 @@ def _choose_scaling(method: str, scheme: Scheme) -> str | None:
     return None
 
 
-def _choose_calibrator(recipe: Recipe, scheme: Scheme, calibration: Calibration | None) -> str:
+def activation_calibrator(skeleton: Skeleton) -> str:
+    """The default. An encoder's few huge values steer its attention, and the mean squared error would clip them."""
+    return CALIBRATOR if skeleton.is_decoder else "minmax"
+
+
+def _choose_calibrator(recipe: Recipe, skeleton: Skeleton, scheme: Scheme, calibration: Calibration | None) -> str:
     if recipe.calibrator:
         return recipe.calibrator
     if scheme.static and calibration:
         return calibration.method
     if scheme.static and scheme.weights.element == NVFP4:
         return "minmax"  # each group has a scale of its own, so clipping would gain nothing
-    return CALIBRATOR
+    return activation_calibrator(skeleton) if scheme.static else CALIBRATOR
 
 
 def _check_works_from_file(recipe: Recipe, scaling: str | None) -> None:
@@ -218,7 +223,7 @@ def choose_method(
     method = _method_name(recipe, layers)
     gptq = method in ("auto", "gptq", "int8")
     scaling = _choose_scaling(method, scheme)
-    calibrator = _choose_calibrator(recipe, scheme, calibration)
+    calibrator = _choose_calibrator(recipe, exporter.skeleton, scheme, calibration)
     kv_calibrator = None
     if recipe.kv_cache:
         kv_calibrator = recipe.kv_calibrator or recipe.calibrator or KV_CALIBRATOR

@@ -179,7 +179,7 @@ def _pack_experts(experts: Experts) -> nn.Module:
     downs = [list(expert.children())[-1:] for expert in experts]
     for stacks in (ups, downs):
         keys = {_launch_key(module) for stack in stacks for module in stack}
-        if len(keys) > 1 or not isinstance(stacks[0][0], ReferenceLinear) or stacks[0][0].scheme.is_w1a1:
+        if len(keys) != 1 or not isinstance(stacks[0][0], ReferenceLinear) or stacks[0][0].scheme.is_w1a1:
             return experts
     return PackedExperts(experts, ups, downs)
 

@@ -48,9 +48,10 @@ class TensorRef(NamedTuple):
     part: int  # of the output rows, where a gate and an up projection are concatenated
     parts: int
     is_interleaved: bool = False  # the parts' rows take turns instead
+    count: int | None = None  # of experts, if they may share the axis of their rows
 
     def take(self, stack: Tensor) -> Tensor:
-        own = stack[self.expert]
+        own = (stack.view(self.count, -1, stack.shape[-1]) if self.count else stack)[self.expert]
         rows = own.T if self.is_transposed else own
         return rows[self.part :: self.parts] if self.is_interleaved else rows.chunk(self.parts)[self.part]
 
@@ -66,7 +67,7 @@ class SplitExpertsSource(WrappedSource):
 
     def stored_size(self, key: str) -> int:
         if ref := self.refs.get(key):
-            return self.inner.stored_size(ref.key) // len(self.inner.headers[ref.key]) // ref.parts
+            return self.inner.stored_size(ref.key) * self.headers[key].numel() // self.inner.headers[ref.key].numel()
         return self.inner.stored_size(key)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
