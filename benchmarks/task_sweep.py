@@ -2,7 +2,8 @@
 
     python benchmarks/task_sweep.py [TYPE ...] [--jobs N]
 
-Each gets a classifier's head, or the one that writes text. A network of convolutions alone is counted apart.
+Each gets a classifier's head, or the one that writes text. One whose blocks have no Linears, such as a ResNet, is
+refused in the plan too, and counted apart.
 """
 
 import contextlib
@@ -59,7 +60,8 @@ EXTRA_SETTINGS: dict[str, dict[str, Any]] = {
     "lilt": {"hidden_size": 192},
     "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_shape": [16, 16]},
     "xmod": {"default_language": "en_XX"},
-    **dict.fromkeys(("wav2vec2-bert", "wav2vec2-conformer"), {"vocab_size": VOCABULARY}),
+    "wav2vec2-bert": {"vocab_size": VOCABULARY},
+    "wav2vec2-conformer": {"vocab_size": VOCABULARY},
 }
 MOST_TOKENS = 8  # that a decoder writes
 
@@ -146,7 +148,8 @@ def build(model_type: str, folder: Path) -> tuple[list[Any], Tensor]:
         (folder / split).mkdir()
         inputs = WRITERS.get(model.main_input_name, write_sounds)(model, folder / split, count)
     if "Seq2Seq" in loader.__name__:
-        inputs = [{**each, "decoder_input_ids": write_greedily(model, each, MOST_TOKENS)[None]} for each in inputs]
+        written = [write_greedily(model, each, MOST_TOKENS)[None] for each in inputs]
+        inputs = [dict(each, decoder_input_ids=ids, use_cache=False) for each, ids in zip(inputs, written, strict=True)]
     original = stock_logits(loader, folder / "in", inputs)
     check(agree(original, logits_of(model, inputs)), "saving changes its logits")
     return inputs, original
@@ -171,7 +174,7 @@ def check_ptq(model_type: str, folder: Path, inputs: list[Any], original: Tensor
     try:
         ptq.quantize(folder / "in", folder / "default", dry_run=True, **common)
     except ptq.PtqError as error:
-        return Outcome("convolutions" if "no list of blocks with Linear" in str(error) else "refused", str(error))
+        return Outcome("no Linears" if "no list of blocks with Linear" in str(error) else "refused", str(error))
     default = ptq.quantize(folder / "in", folder / "default", **common)
     check_result(model_type, default, inputs, original)
     awq = ptq.quantize(folder / "in", folder / "awq", method="awq", bits=8, **common)

@@ -107,6 +107,8 @@ def load_image(media: Media) -> Any:
             image = pillow.open(file, formats=IMAGE_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            if image.mode.startswith("I;16"):  # converting would clip it to white
+                image = image.point(lambda value: value / 257 + 0.5)
             return require("PIL.ImageOps", "Reading images", "pillow").exif_transpose(image).convert("RGB")
         except pillow.DecompressionBombError as error:
             raise too_large from error

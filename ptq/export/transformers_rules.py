@@ -8,7 +8,7 @@ from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import lists_of_blocks, owner_of
 from ptq.model.attention import has_latent
 from ptq.model.experts import Experts
-from ptq.model.keys import conversion_patterns
+from ptq.model.keys import conversion_patterns, split_patterns
 from ptq.model.linears import expert_owners, names_under
 from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
@@ -76,6 +76,8 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
     patterns = conversion_patterns(skeleton.model, skeleton.converted)
     if key := next((key for key, pattern in patterns.items() if pattern.endswith(".weight")), None):
         return f"its newer releases fail on unquantized weights that they convert as they load, such as {key}"
+    if any(pattern.endswith(".weight") for pattern in split_patterns(skeleton.model)):
+        return "its newer releases fail on any quantized model of this architecture, as they prepare to split a weight"
     if has_kv_scales and any(has_latent(module) for _, module in skeleton.block_modules()):
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):

@@ -77,6 +77,12 @@ def conversion_patterns(model: Any, keys: Iterable[str]) -> dict[str, str]:
     return {key: conversion.pattern for key, conversion in _match(model, keys)[1].items()}
 
 
+def split_patterns(model: Any) -> list[str]:
+    """Of the tensors that transformers would cut into several, whether or not this model has any."""
+    converters = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightConverter)]
+    return [pattern for entry in converters if len(entry.target_patterns) > 1 for pattern in entry.source_patterns]
+
+
 def _expert_keys(converted: dict[str, Conversion]) -> dict[str, list[ExpertKey]]:
     """By the module that transformers would fuse them into."""
     found = defaultdict(list)

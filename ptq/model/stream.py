@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from inspect import signature
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -82,7 +83,11 @@ def batch_axis(hidden_states: Tensor, tokens: Tensor) -> int:
 
 def without_cache(skeleton: Skeleton) -> dict[str, bool]:
     """Arguments of the model. One that never generates may not know the keyword."""
-    return {"use_cache": False} if skeleton.is_decoder or skeleton.model.config.is_encoder_decoder else {}
+    model = skeleton.model
+    has_cache = (
+        skeleton.is_decoder or model.config.is_encoder_decoder or "use_cache" in signature(model.forward).parameters
+    )
+    return {"use_cache": False} if has_cache else {}
 
 
 class Stream:

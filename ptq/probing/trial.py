@@ -42,6 +42,7 @@ WEIGHT_IS_READ = "the model uses their weights outside them"
 NEVER_CALLED = "no input reaches them"
 OUT_OF_ORDER = "does not run each block once, in order"
 MIXES_OUTPUTS = "mixes the outputs of several blocks"
+REBUILDS_BLOCKS = "rebuilds its blocks to suit the input"
 
 
 def _stand_in(index: int, real_output: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
@@ -270,10 +271,13 @@ def _streams_alike(skeleton: Skeleton, probe: ProbeModel, expected: Tensor) -> b
 def _try_stacks(skeleton: Skeleton, probe: ProbeModel) -> Trial:
     """The whole probe runs, and is compared with one that is streamed."""
     calls: list[tuple[int, Tensor]] = []
+    signatures = list(map(block_signature, probe.blocks.values()))
     expected = probe.run(lambda index, call: calls.append((index, call.hidden_states)))
     obstacle = None
     if [index for index, _ in calls] != list(range(skeleton.depth)):
         obstacle = _cannot_stream(skeleton, OUT_OF_ORDER)
+    elif signatures != list(map(block_signature, probe.blocks.values())):
+        obstacle = _cannot_stream(skeleton, REBUILDS_BLOCKS)
     elif not _streams_alike(skeleton, probe, expected):
         obstacle = _cannot_stream(skeleton, MIXES_OUTPUTS)
     return Trial(_irreplaceable(skeleton, probe), obstacle, calls[0][1].numel() // skeleton.hidden_size(0))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.cli import main
-from ptq.report.summary import verdict
+from ptq.tasks.task import grade
 from tests.tiny import contents, save_tiny, tiny_model
 
 NAME = '<img src=x onerror="alert(1)">&\''
@@ -52,7 +52,7 @@ def test_the_card_keeps_the_licence_and_gives_the_verdict(made):
     assert yaml.safe_load(matter)["license"] == "apache-2.0"
     assert f"Verdict: {result['verdict']}" in body
     assert "over --max-kl" in body
-    assert [verdict(kl) for kl in (0.005, 0.07, 1.2)] == ["nearly lossless", "noticeable loss", "ruined"]
+    assert [grade(kl) for kl in (0.005, 0.07, 1.2)] == ["nearly lossless", "noticeable loss", "ruined"]
 
 
 def test_the_report_plots_every_layer_fetches_nothing_and_keeps_names_as_text(made):

@@ -7,8 +7,12 @@ import pytest
 import yaml
 
 import ptq
+from ptq.model.opening import open_source
+from ptq.model.skeleton import build_skeleton
 from ptq.recipe import bundled_recipes
 from ptq.report.summary import caveats
+from ptq.sources.model_ref import ModelRef
+from ptq.tasks.next_token import NextToken
 from tests.test_cli import run
 from tests.tiny import save_tiny, tiny_model
 
@@ -24,9 +28,10 @@ from tests.tiny import save_tiny, tiny_model
     ],
     ids=str,
 )
-def test_a_verdict_knows_its_limits(change, expected):
+def test_a_verdict_knows_its_limits(change, expected, llama):
     figures = {"dataset": "a.txt", "kl": 0.04, "kl_standard_error": 0.001, "tokens": 4000, "reference_perplexity": 20}
-    found = caveats(figures | change | {"datasets": [figures | change]}, vocabulary=50000)
+    task = NextToken(build_skeleton(open_source(ModelRef(llama))), {})
+    found = caveats(task, figures | change | {"datasets": [figures | change]})
     assert all(words in line for words, line in zip(expected, found, strict=True))
 
 

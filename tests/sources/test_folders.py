@@ -50,13 +50,15 @@ def test_an_adapter_beside_the_weights_is_never_dropped(tmp_path):
         ptq.quantize(tmp_path / "in", tmp_path / "out", **EXACT)
 
 
-@pytest.mark.parametrize("kind", ["ForSequenceClassification", "ForTokenClassification", ""])
-def test_another_head_keeps_working_and_gets_no_verdict(kind, tmp_path, quick):
+@pytest.mark.parametrize(
+    ("kind", "task"), [("ForSequenceClassification", "labels"), ("ForTokenClassification", "labels"), ("", "embedding")]
+)
+def test_another_head_keeps_working_and_gets_a_verdict(kind, task, tmp_path, quick):
     auto_class = getattr(transformers, f"AutoModel{kind}")
     source = save_with_head(tmp_path / "in", auto_class, head_dim=32, tie_word_embeddings=True)
     result = ptq.quantize(source, tmp_path / "out", bits=8, **quick | {"validate": True})
-    assert result["validation"] is None
-    assert any("predicts no tokens" in note for note in result["notes"])
+    assert result["validation"]["task"] == task
+    assert 0 < result["validation"]["loss"] < 1e-3
     quantized, report = auto_class.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     assert gap(quantized(some_tokens())[0], auto_class.from_pretrained(source)(some_tokens())[0]) < 0.03
@@ -65,11 +67,9 @@ def test_another_head_keeps_working_and_gets_no_verdict(kind, tmp_path, quick):
 
 
 @pytest.mark.parametrize("auto_class", [transformers.AutoModelForMaskedLM, transformers.AutoModel])
-def test_an_encoder_is_refused_as_one(auto_class, tmp_path, text):
+def test_an_encoder_has_no_perplexity(auto_class, tmp_path, text):
     source = save_with_head(tmp_path / "in", auto_class, "bert")
-    with pytest.raises(ptq.PtqError, match="bert is an encoder"):
-        ptq.quantize(source, tmp_path / "out")
-    with pytest.raises(ptq.PtqError, match="bert is an encoder"):
+    with pytest.raises(ptq.PtqError, match="no decoder-only language model"):
         ptq.perplexity(source, dataset=text)
 
 
