@@ -57,7 +57,7 @@ SIZES = {
 EXTRA_SETTINGS: dict[str, dict[str, Any]] = {
     "esm": {"vocab_size": VOCABULARY},
     "layoutlmv3": {"coordinate_size": 24, "shape_size": 16},
-    "lilt": {"hidden_size": 192},
+    "lilt": {"hidden_size": 384},
     "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_shape": [16, 16]},
     "xmod": {"default_language": "en_XX"},
     "wav2vec2-bert": {"vocab_size": VOCABULARY},

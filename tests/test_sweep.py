@@ -29,7 +29,11 @@ def test_every_claim_holds(model_type):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "kind"),
-    [("albert", "refused"), ("big_bird", "refused"), ("dinov2", "right"), ("imagegpt", "right"), ("fsmt", "right")],
+    [
+        ("albert", "refused"),
+        ("big_bird", "refused"),
+        *((name, "right") for name in ("dinov2", "imagegpt", "marian", "nomic_bert")),
+    ],
 )
 def test_every_claim_holds_outside_decoders(model_type, kind):
     outcome = task_sweep.sweep_one(model_type, with_traceback=True)

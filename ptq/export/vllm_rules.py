@@ -15,6 +15,7 @@ from ptq.formats.compressed_config import REFUSAL, is_packed
 from ptq.formats.scheme import Scheme, Schemes, Shapes
 from ptq.layers.layer_plan import LayerPlan, fused_sets, without_ignored
 from ptq.layers.scheme_choice import choose_scheme
+from ptq.model.converted_layers import ConvertedSource
 from ptq.model.linears import block_linears, expert_owners, output_projections
 from ptq.model.skeleton import Skeleton
 from ptq.model.unusual_experts import is_rebuilt
@@ -115,6 +116,8 @@ def _falls_to_marlin(scheme: Scheme) -> bool:
 def vllm_fault(skeleton: Skeleton, schemes: Schemes) -> str | None:
     """An obstacle that vLLM would not notice: it would load the checkpoint, and compute something else."""
     model_type = skeleton.text_config.model_type
+    if isinstance(skeleton.source, ConvertedSource):
+        return "it takes this architecture's joined layers only in one tensor"
     if any(map(is_rebuilt, skeleton.model.modules())):
         return "it takes this architecture's experts only stacked"
     if model_type == "gpt_oss":

@@ -1,6 +1,6 @@
 """A model without its weights, together with the source that has them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -181,6 +181,16 @@ def _drop_unstored_pooler(model: Any, source: Source) -> None:
         model.pooler = None
 
 
+def _compute_unstored_tables(model: Any, keys: Container[str]) -> None:
+    """Marian saves no sinusoids, though they are parameters. They become buffers, as in other models."""
+    parameters = dict(model.named_parameters())
+    for name in [name for name in model._keys_to_ignore_on_save or () if name in parameters and name not in keys]:
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner).to_empty(device="cpu")
+        model._init_weights(module)
+        module.register_buffer(leaf, module._parameters.pop(leaf).detach(), persistent=False)
+
+
 def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_language_model: bool = False) -> Skeleton:
     """`dtype` is what to compute in, by default the checkpoint's own."""
     config = source.load_config()
@@ -191,6 +201,7 @@ def build_skeleton(source: Source, dtype: torch.dtype | None = None, *, as_langu
     _drop_unstored_pooler(model, source)
     transposed = replace_conv1d(model)
     keys, converted, foreign_experts = map_keys(model, source.headers)
+    _compute_unstored_tables(model, keys)
     return Skeleton(
         source=source,
         model=model,

@@ -17,6 +17,7 @@ from ptq.kernels.support import is_emulated
 from ptq.layers.layer_plan import LayerPlan, ignored_modules
 from ptq.model.architecture import stored_dtype
 from ptq.model.attention import intercept_attention
+from ptq.model.converted_layers import with_layers_converted
 from ptq.model.linears import block_linears, names_under, routers, tower_linears
 from ptq.model.opening import check_base_is_used, open_unquantized
 from ptq.model.skeleton import Skeleton, build_skeleton, check_complete, with_own_head, with_untied_head
@@ -159,7 +160,7 @@ def open_original(ref: ModelRef, dtype: str, device: torch.device) -> Skeleton:
     compute_dtype = requested_dtype(dtype) or fastest_dtype(stored_dtype(source), device)
     skeleton = with_own_head(build_skeleton(source, compute_dtype))
     check_complete(skeleton)
-    return skeleton
+    return with_layers_converted(skeleton)
 
 
 def _experts_left_stacked(skeleton: Skeleton, recipe: Recipe, calibration: Calibration | None) -> set[str]:

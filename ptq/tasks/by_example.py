@@ -61,8 +61,8 @@ def _group_of(record: Any) -> object:
 
 def divergences(logits: Tensor, reference_logits: Tensor) -> Tensor:
     """The KL at each position."""
-    log_p = reference_logits.log_softmax(-1)
-    return torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1)
+    log_p, log_q = (each.log_softmax(-1, torch.float64) for each in (reference_logits, logits))
+    return torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 class ExampleTask(Task):

@@ -39,7 +39,7 @@ def short_answers(monkeypatch):
 def check_against_judge(kind, source, settings, result):
     (judged,) = task_judge.JUDGES[kind](str(source), settings["eval_dataset"], [result["output"]])
     figures = {key: result["validation"][key] for key in judged}
-    assert figures == pytest.approx(judged, rel=2e-3, abs=5e-8)
+    assert figures == pytest.approx(judged, rel=2e-3)
     if "cosine" in judged:
         assert 1 - figures["cosine"] == pytest.approx(1 - judged["cosine"], rel=0.01)
 
