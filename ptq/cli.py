@@ -115,7 +115,7 @@ def show(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any
 @click.group(cls=Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="ptq")
 def main() -> None:
-    """Quantize a language model, and measure what it lost.
+    """Quantize a Hugging Face model, and measure what it lost.
 
     MODEL is a Hub id or a folder, of a model or a LoRA adapter. To start: ptq quantize HuggingFaceTB/SmolLM2-135M
     """

@@ -139,9 +139,9 @@ device = together(
 )
 common = together(device, revision, trust, base, as_json)
 
-calibration_dataset = several("--dataset", "DATASET", f"Calibration text. {DATASET_HELP}", "the model's own samples")
+calibration_dataset = several("--dataset", "DATASET", f"Text, images or sound to calibrate on. {DATASET_HELP}", "a language model's own samples")
 calibration_text = together(
-    integer("--samples", "Number of calibration sequences.", "grows with the model"),
+    integer("--samples", "Number of calibration sequences, images or sounds.", "grows with the model"),
     integer("--seq-len", "Tokens per calibration sequence.", "512"),
     integer("--seed", "Random seed for choosing the text.", "0"),
     several(
@@ -228,7 +228,7 @@ _running = together(
     integer("--tensor-parallel", "Warn if the result cannot be split over N GPUs."),
     option("--max-memory", "Use at most this much of the device's memory, such as 24GiB.", metavar="SIZE"),
     option("--validate/--no-validate", "Reload the result and compare it with the original.", "on"),
-    option("--eval-dataset", "Text to validate on.", "held out of --dataset", metavar="DATASET"),
+    option("--eval-dataset", "Data to validate on.", "held out of --dataset", metavar="DATASET"),
     number("--max-kl", "Fail if the KL divergence is higher. The files are kept."),
     common,
     heading="Running and validating",
