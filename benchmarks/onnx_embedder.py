@@ -27,7 +27,7 @@ MATMULS = ["MatMul", "Attention"]  # by default it also rounds the embeddings, a
 WEIGHTS_ONLY = {"MatMulConstBOnly": True}
 
 
-class Texts(quantization.CalibrationDataReader):
+class Texts(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, tokenizer: Any, texts: list[str]) -> None:
         # Its histograms need one shape, and padding would enter them.
         encoded = tokenizer(" ".join(texts), max_length=64, truncation=True, return_overflowing_tokens=True)

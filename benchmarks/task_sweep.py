@@ -36,7 +36,7 @@ SOUND_SECONDS = 1
 IMAGE_SIDE = 224  # if the config names none
 TOLERANCE = 0.02  # of a KL
 # The first of these that a type has is its head.
-HEADS = {
+HEADS: dict[str, Any] = {
     "AutoModelForSpeechSeq2Seq": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
@@ -115,7 +115,8 @@ def write_images(model: Any, folder: Path, count: int) -> list[Any]:
 
 def write_sounds(model: Any, folder: Path, count: int) -> list[Any]:
     options = {"chunk_length": SOUND_SECONDS} if model.config.model_type == "whisper" else {}
-    extractor = transformers.FEATURE_EXTRACTOR_MAPPING[type(model.config)](**options)
+    extractor_class: Any = transformers.FEATURE_EXTRACTOR_MAPPING[type(model.config)]
+    extractor = extractor_class(**options)
     extractor.save_pretrained(folder.parent / "in")
     rate = extractor.sampling_rate
     sounds = list((torch.rand(count, SOUND_SECONDS * rate) - 0.5).numpy())

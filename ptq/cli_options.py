@@ -139,7 +139,9 @@ device = together(
 )
 common = together(device, revision, trust, base, as_json)
 
-calibration_dataset = several("--dataset", "DATASET", f"Text, images or sound to calibrate on. {DATASET_HELP}", "a language model's own samples")
+calibration_dataset = several(
+    "--dataset", "DATASET", f"Text, images or sound to calibrate on. {DATASET_HELP}", "a language model's own samples"
+)
 calibration_text = together(
     integer("--samples", "Number of calibration sequences, images or sounds.", "grows with the model"),
     integer("--seq-len", "Tokens per calibration sequence.", "512"),

@@ -97,7 +97,7 @@ def _unusual_refs(skeleton: Skeleton, owner: str) -> dict[str, TensorRef]:
         key = skeleton.keys[f"{owner}.{stack.parameter}"]
         for expert in range(count):
             own_key = f"{key.removesuffix(stack.parameter)}{stack.layer.format(expert)}.weight"
-            refs[own_key] = TensorRef(key, expert, stack.is_transposed, part=0, parts=1, count=count)
+            refs[own_key] = TensorRef(key, expert, stack.is_transposed, part=0, parts=1, experts=count)
     return refs
 
 

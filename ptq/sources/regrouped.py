@@ -48,10 +48,10 @@ class TensorRef(NamedTuple):
     part: int  # of the output rows, where a gate and an up projection are concatenated
     parts: int
     is_interleaved: bool = False  # the parts' rows take turns instead
-    count: int | None = None  # of experts, if they may share the axis of their rows
+    experts: int | None = None  # how many, if they may share the axis of their rows
 
     def take(self, stack: Tensor) -> Tensor:
-        own = (stack.view(self.count, -1, stack.shape[-1]) if self.count else stack)[self.expert]
+        own = (stack.view(self.experts, -1, stack.shape[-1]) if self.experts else stack)[self.expert]
         rows = own.T if self.is_transposed else own
         return rows[self.part :: self.parts] if self.is_interleaved else rows.chunk(self.parts)[self.part]
 
