@@ -58,7 +58,7 @@ def test_flags_override_a_recipe_and_json_is_one_object(llama, data, text, tmp_p
     assert (result["output"], result["scheme"]) == ("out", "int8 weights in groups of 32 with zero points")
     assert result["bits_per_weight"] == 8 + (32 + 8) / 32
     scored = json.loads(run("eval", "perplexity", "out", "--dataset", text, "--reference", llama, "--json").stdout)
-    assert scored.keys() == result["validation"].keys() | {"bos"}
+    assert scored.keys() - {"bos"} == result["validation"].keys() - {"task", "loss"}
     assert scored.keys() >= {"perplexity", "tokens", "backend", "reference_perplexity", "kl"}
 
 

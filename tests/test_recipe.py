@@ -18,7 +18,7 @@ OTHER_DEFAULTS = {
     "planning.method.CALIBRATOR": "kl",
     "planning.method.KV_CALIBRATOR": "mse",
     "planning.method.PERCENTILE": 90.0,
-    "planning.plan.SEQ_LEN": 16,
+    "tasks.task.SEQ_LEN": 16,
     "planning.method.TOKENS_PER_COLUMN": 1,
 }
 

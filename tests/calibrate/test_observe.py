@@ -126,7 +126,7 @@ def test_arguments_that_may_change_or_are_large_are_made_anew(extra):
 def test_sensitivity_is_sampled_from_much_text(llama, quick, tmp_path, monkeypatch):
     found = []
     for_all_batches = sensitivity._for_all_batches
-    monkeypatch.setattr(sensitivity, "ENOUGH_TOKENS", 128)
+    monkeypatch.setitem(sensitivity.ENOUGH_TOKENS, "cpu", 128)
     monkeypatch.setattr(sensitivity, "_for_all_batches", lambda *args: found.append(args) or for_all_batches(*args))
     monkeypatch.setattr("ptq.pipeline.loop.make_batches", lambda rows, _: [row[None] for row in rows])
     ptq.quantize(llama, tmp_path, **quick | {"samples": 8})

@@ -5,6 +5,7 @@ import torch
 
 import ptq
 from ptq.planning.method import calibration_samples
+from ptq.tasks.next_token import NextToken
 
 
 def plan_of(llama, tmp_path, **settings):
@@ -28,7 +29,8 @@ def test_max_says_why_it_does_not_tune(llama, tmp_path):
 
 @pytest.mark.parametrize(("device", "tokens"), [("cuda", 2**18), ("cpu", 18 * 1536)])
 def test_a_gpu_gives_a_small_model_more_text(device, tokens):
-    assert 512 * calibration_samples(ptq.Recipe(), {"down": (576, 1536)}, 512, torch.device(device)) == tokens
+    task = NextToken(None, {})
+    assert 512 * calibration_samples(ptq.Recipe(), task, {"down": (576, 1536)}, 512, torch.device(device)) == tokens
 
 
 @pytest.mark.parametrize("settings", [{"effort": "low"}, {"effort": "max", "tune": 2}], ids=str)
