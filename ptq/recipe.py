@@ -273,7 +273,6 @@ def check_no_grid_settings(recipe: Recipe, kind: str) -> None:
         "--granularity": recipe.granularity,
         "--group-size": recipe.group_size,
         "--asym": not recipe.symmetric,
-        "--tensor-parallel": recipe.tensor_parallel,
         f"--method {recipe.method}": recipe.method in ("fp8", "int8"),
     }
     for flag, is_given in flags.items():

@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(items):
             missing["ollama"] = "needs Ollama on the PATH"
         if not os.environ.get("LLAMA_CPP"):
             missing["converter"] = "needs a checkout of llama.cpp in $LLAMA_CPP"
+        if not os.environ.get("VLLM_SITE"):
+            missing["vllm"] = "needs vLLM's Python code in $VLLM_SITE"
         if not os.environ.get("GPTQMODEL"):
             missing["gptqmodel"] = "needs GPTQModel's source in $GPTQMODEL"
     for item in items:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ptq.export.exporter import FOLDER, SAMPLE_PROMPT, SERVE_IT, TRY_IT, Exporter, Runtime, config_to_write, copy_assets
+from ptq.export.plugin_rules import with_own_kernels
 from ptq.export.shards import ShardSource, SolvedModel
 from ptq.export.transformers_rules import (
     dequantizes_on_loading,
@@ -140,6 +141,7 @@ class CompressedTensors(Exporter):
         elements = {scheme.weights.element.name for scheme in layers.schemes.values()}
         unknown = next((f"it has no {name} format" for name in PTQ_ONLY_ELEMENTS if name in elements), None)
         vllm = vllm_runtime(self.skeleton, layers, unknown, self.recipe.context)
+        vllm = with_own_kernels(vllm, self.skeleton, layers)
         stock = transformers_runtime(self.skeleton, layers, unknown)
         own = Runtime("ptq", "ptq.load", "runs it packed")
         if self.skeleton.is_language_model:

@@ -18,6 +18,7 @@ from ptq.export.exporter import (
     config_to_write,
     copy_assets,
 )
+from ptq.export.plugin_rules import trellis_runtime, trellis_split_obstacles
 from ptq.export.repacking import write_shards
 from ptq.export.shards import SolvedModel, shard_paths
 from ptq.formats.exl3_layer import METHOD, RINGS, exl3_bits
@@ -126,6 +127,9 @@ class Exl3(Exporter):
         for first, *others in self.scheme_sets(expert_owners(self.skeleton)):
             if any(layers.schemes.get(name) != layers.schemes.get(first) for name in others):
                 raise MisfitError(f"In EXL3 {first} must have the same bits in all of its block's experts")
+        gpus = self.recipe.tensor_parallel
+        if gpus and (obstacle := self.split_obstacles(layers)[gpus]):
+            raise MisfitError(f"The result could not be served on {gpus} GPUs: {obstacle}", "another --tensor-parallel")
 
     def describe(self, layers: LayerPlan) -> str:
         return "trellis weights of mixed bits" if self.recipe.has_target else str(layers.default_scheme)
@@ -165,7 +169,11 @@ class Exl3(Exporter):
         return [
             Runtime("ptq", "ptq.load", "runs it packed", commands=try_it),
             Runtime("exllamav3", "exllamav3", support, obstacle),
+            trellis_runtime(self.skeleton, layers, self.recipe.context),
         ]
+
+    def split_obstacles(self, layers: LayerPlan) -> dict[int, str | None]:
+        return trellis_split_obstacles(self.skeleton, layers, self.recipe.tensor_parallel)
 
     def _settings(self, solved: SolvedModel) -> dict[str, Any]:
         bits = {name: scheme.weights.element.bits for name, scheme in solved.schemes.items()}

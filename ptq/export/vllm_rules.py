@@ -194,6 +194,10 @@ def _conditions(scheme: Scheme, is_expert: bool) -> list[str]:
     return [f"vLLM {condition}." for condition, holds in applies.items() if holds]
 
 
+def serve_command(context: int | None) -> list[str]:
+    return ["vllm", "serve", FOLDER, *(["--max-model-len", str(context)] if context else [])]
+
+
 def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None, context: int | None) -> Runtime:
     """`obstacle` is one that the format knows of."""
     experts = expert_owners(skeleton)
@@ -201,7 +205,7 @@ def vllm_runtime(skeleton: Skeleton, layers: LayerPlan, obstacle: str | None, co
     conditions = list(dict.fromkeys(condition for case in cases for condition in _conditions(*case)))
     if not skeleton.is_decoder:
         conditions.append("By its source, vLLM takes this kind of model. It has not been run on one of ptq's.")
-    command = ["vllm", "serve", FOLDER, *(["--max-model-len", str(context)] if context else [])]
+    command = serve_command(context)
     if layers.has_kv_scales:
         command += ["--kv-cache-dtype", "fp8"]
     has_triton_kernel = any(not scheme.activations for scheme in _expert_schemes(skeleton, layers.schemes))
@@ -251,13 +255,24 @@ def _head_count(config: Any, name: str) -> int:
     return math.gcd(*(each for count in counts for each in (count if isinstance(count, list) else [count])))
 
 
-def _split_obstacle(skeleton: Skeleton, layers: LayerPlan, gpus: int) -> str | None:
-    """Why so many GPUs cannot share each layer: the heads, or a group or block, would be cut."""
-    config = skeleton.text_config
+def _head_counts(config: Any, gpus: int) -> tuple[int, int]:
     heads = _head_count(config, "num_attention_heads") or gpus
-    kv_heads = _head_count(config, "num_key_value_heads") or heads
+    return heads, _head_count(config, "num_key_value_heads") or heads
+
+
+def head_split_obstacle(skeleton: Skeleton, gpus: int) -> str | None:
+    heads, kv_heads = _head_counts(skeleton.text_config, gpus)
     if heads % gpus or max(kv_heads, gpus) % min(kv_heads, gpus):
         return f"{gpus} does not divide the {heads} attention heads, or does not suit the {kv_heads} KV heads"
+    return None
+
+
+def _split_obstacle(skeleton: Skeleton, layers: LayerPlan, gpus: int) -> str | None:
+    """Why so many GPUs cannot share each layer: the heads, or a group or block, would be cut."""
+    if obstacle := head_split_obstacle(skeleton, gpus):
+        return obstacle
+    config = skeleton.text_config
+    _, kv_heads = _head_counts(config, gpus)
     low_rank_sizes = {size for layer in _layer_configs(config) for size in _low_rank_sizes(layer)}
     split_by_input = output_projections(layers.shapes, config.hidden_size)
     for name, (rows, columns) in layers.shapes.items():

@@ -188,7 +188,7 @@ def _matches_any(patterns: Sequence[str], names: Sequence[str]) -> bool:
     return False
 
 
-def _decode_group(group: Mapping[str, Any], layer: str) -> Scheme:
+def decode_group(group: Mapping[str, Any], layer: str) -> Scheme:
     if group.get("output_activations"):
         raise PtqError(f"{layer} quantizes its outputs, which ptq cannot run.")
     arguments = group.get("input_activations")
@@ -207,5 +207,5 @@ def find_scheme(config: Mapping[str, Any], names: Sequence[str], class_name: str
     for candidates in (names, [class_name]):
         for group in config.get("config_groups", {}).values():
             if group.get("weights") and _matches_any(group["targets"], candidates):
-                return _decode_group(group, names[0])
+                return decode_group(group, names[0])
     return None

@@ -119,6 +119,7 @@ def make_forecast(plan: Plan) -> Forecast:
     memory = plan.memory
     layers = Target(plan.recipe, exporter, plan.layers).spread_evenly() if plan.recipe.has_target else plan.layers
     split_obstacles = exporter.split_obstacles(layers)
+    has_advice = split_obstacles and not layers.default_scheme.weights.element.is_trellis  # it is on vLLM's schemes
     if obstacle := split_obstacles.get(plan.recipe.tensor_parallel or 1):
         plan.notes.add(f"The result cannot be served on {plan.recipe.tensor_parallel} GPUs: {obstacle}.")
     assets = plan.skeleton.source.assets()
@@ -151,7 +152,7 @@ def make_forecast(plan: Plan) -> Forecast:
         memory_bytes=memory.working_bytes + min(waiting_bytes, device_room),
         disk_bytes=(copies + exporter.scratch_copies) * tensor_bytes + spilled_to_disk + asset_bytes,
         tensor_parallel=[gpus for gpus, obstacle in split_obstacles.items() if not obstacle],
-        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if split_obstacles else "",
+        advice=advice_for_device(plan.device, weight_count(layers.shapes), kept_bytes) if has_advice else "",
     )
 
 

@@ -4,6 +4,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -93,8 +94,15 @@ def move_to_cpu_kernels(model: Any) -> None:
         model.set_submodule(name, PackedLinear(module))
 
 
+class SideBySide(nn.ModuleList):
+    """Layers that read one input, with their outputs joined."""
+
+    def forward(self, x: Tensor, *expert_ends: Tensor) -> Tensor:
+        return torch.cat([layer(x, *expert_ends) for layer in self], -1)
+
+
 class PackedExperts(nn.Module):
-    """All experts in two launches. Nothing waits for the host, so a CUDA graph can hold it."""
+    """All experts in two or three launches. Nothing waits for the host, so a CUDA graph can hold it."""
 
     activate: Callable[[Tensor], Tensor]
     up_bias: Tensor | None
@@ -102,8 +110,8 @@ class PackedExperts(nn.Module):
 
     def __init__(self, experts: Experts, ups: Stacks, downs: Stacks) -> None:
         super().__init__()
-        self.up = _fuse(ups, with_bias=False)
-        self.down = _fuse(downs, with_bias=False)
+        self.up = on_kernels(ups)
+        self.down = on_kernels(downs)
         self.count = len(experts)
         self.post_expert_norm = experts.post_expert_norm
         self.weighs_inputs = experts.weighs_inputs
@@ -120,7 +128,7 @@ class PackedExperts(nn.Module):
         experts = torch.arange(self.count, device=order.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
 
-        def project(layers: QuantizedLinear, biases: Tensor | None, x: Tensor) -> Tensor:
+        def project(layers: nn.Module, biases: Tensor | None, x: Tensor) -> Tensor:
             return layers(x, ends) if biases is None else layers(x, ends) + biases[choices]
 
         outputs = project(self.down, self.down_bias, self.activate(project(self.up, self.up_bias, inputs)))
@@ -173,15 +181,24 @@ def _fuse(stacks: Stacks, interleave: bool = False, with_bias: bool = True) -> Q
     return linear_class(layers, bias, first.dtype, interleave)
 
 
-def _pack_experts(experts: Experts) -> nn.Module:
+def on_kernels(stacks: Stacks) -> nn.Module:
+    """Without their biases. Neighbours share a launch where they can, and a plain Linear stays as it is."""
+    launches = []
+    for _, run in groupby(zip(*stacks, strict=True), lambda layers: _launch_key(layers[0])):
+        own = list(zip(*run, strict=True))
+        launches.append(_fuse(own, with_bias=False) if isinstance(own[0][0], ReferenceLinear) else own[0][0])
+    return SideBySide(launches) if len(launches) > 1 else launches[0]
+
+
+def pack_experts(experts: Experts) -> nn.Module:
     """Experts of several schemes or static input scales, or with binary inputs, still run packed, but one by one."""
     ups = [list(expert.children())[:-1] for expert in experts]
     downs = [list(expert.children())[-1:] for expert in experts]
-    for stacks in (ups, downs):
-        keys = {_launch_key(module) for stack in stacks for module in stack}
-        if len(keys) != 1 or not isinstance(stacks[0][0], ReferenceLinear) or stacks[0][0].scheme.is_w1a1:
+    for first, *others in zip(*(expert.children() for expert in experts), strict=True):
+        is_uniform = all(_launch_key(other) == _launch_key(first) for other in others)
+        if not is_uniform or not isinstance(first, ReferenceLinear) or first.scheme.is_w1a1:
             return experts
-    return PackedExperts(experts, ups, downs)
+    return PackedExperts(experts, ups, downs) if ups[0] else experts
 
 
 class _Tracer(fx.Tracer):
@@ -245,7 +262,7 @@ def _fuse_siblings(model: Any, names: list[str]) -> None:
 def move_to_kernels(model: Any) -> None:
     """`model` is on the reference backend. Each layer is freed as soon as it is repacked."""
     for name in [name for name, module in model.named_modules() if isinstance(module, Experts)]:
-        model.set_submodule(name, _pack_experts(model.get_submodule(name)))
+        model.set_submodule(name, pack_experts(model.get_submodule(name)))
     for names in _layers_sharing_an_input(model) if is_decoder(model.config) else ():  # it gains at few tokens
         _fuse_siblings(model, names)
     for name in reference_layers(model):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 
 # An idle OpenMP thread spins before it sleeps. On a busy machine it then holds the core that its partner waits for.
 # The first setting is for GNU's OpenMP, in turns of a loop; the second for LLVM's and Intel's.
@@ -11,7 +12,8 @@ BRIEF_SPINS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0"}
 
 def share_cores() -> None:
     """It has an effect only before torch is imported. A user's own settings stand."""
-    if "OMP_WAIT_POLICY" not in os.environ:
+    # In a program that has torch already, such as vLLM, it would only reach that program's other processes.
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         for name, value in BRIEF_SPINS.items():
             os.environ.setdefault(name, value)
 

@@ -45,6 +45,8 @@ def type_options(mix: str | None, columns: int, calibrator: str | None) -> list[
 def choose_mix(recipe: Recipe) -> str | None:
     """None under a target. As in llama-quantize, q4_k is short for q4_k_m."""
     check_no_grid_settings(recipe, "GGUF's types")
+    if recipe.tensor_parallel:
+        raise PtqError("--tensor-parallel does not apply to GGUF's types. Leave it out.")
     if recipe.has_target:
         return None
     name = recipe.weights or DEFAULT_MIX
