@@ -28,6 +28,8 @@ def kernel_names(holder: object, depth: int = 0) -> set[str]:
 def kernels_of(model: Any) -> list[str]:
     counts: Counter[str] = Counter()
     for module in model.modules():
+        if type(module).__module__.startswith("ptq.kernels"):
+            counts[type(module).__name__] += 1
         for attribute in ("scheme", "quant_method"):
             counts.update(kernel_names(getattr(module, attribute, None)))
     return [name for name, _ in counts.most_common()]

@@ -1,4 +1,4 @@
-"""Tokens a second in vLLM at batch 1, by the protocol of `ptq bench`. It needs vLLM alone.
+"""Tokens a second in vLLM, for several batch sizes, by the protocol of `ptq bench`. It needs vLLM alone.
 
 usage: python vllm_speed.py CHECKPOINT [JSON, for vllm.LLM]
 """
@@ -15,16 +15,17 @@ from vllm_score import kernels_of
 PROMPT_TOKENS = 512
 TOKENS = 64
 ROUNDS = 5
+BATCHES = (1, 16, 64)
 
 
-def seconds_for(llm: Any, tokens: int) -> float:
+def seconds_for(llm: Any, batch: int, tokens: int) -> float:
     import vllm
 
     settings = vllm.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
     times = []
     for _ in range(ROUNDS):
         started = time.monotonic()
-        llm.generate([{"prompt_token_ids": list(range(PROMPT_TOKENS))}], settings, use_tqdm=False)
+        llm.generate([{"prompt_token_ids": list(range(PROMPT_TOKENS))}] * batch, settings, use_tqdm=False)
         times.append(time.monotonic() - started)
     return statistics.median(times)
 
@@ -34,14 +35,18 @@ def load(checkpoint: str, llm_arguments: dict[str, Any]) -> Any:
     import vllm
 
     arguments = {"skip_tokenizer_init": True, "max_model_len": 2 * PROMPT_TOKENS, "enable_prefix_caching": False}
+    # All prompts go in one step, so that every later step decodes the whole batch.
+    arguments |= {"max_num_seqs": max(BATCHES), "max_num_batched_tokens": max(BATCHES) * PROMPT_TOKENS}
     return vllm.LLM(checkpoint, **arguments | llm_arguments)
 
 
 def report(llm: Any) -> None:
-    prefill = seconds_for(llm, 1)
-    decoding = seconds_for(llm, 1 + TOKENS) - prefill
     kernels = ", ".join(llm.apply_model(kernels_of)[0])
-    print(f"| {kernels} | decoding {TOKENS / decoding:.0f} | prefill {PROMPT_TOKENS / prefill:.0f} |", flush=True)
+    for batch in BATCHES:
+        prefill = seconds_for(llm, batch, 1)
+        decoding = seconds_for(llm, batch, 1 + TOKENS) - prefill
+        speeds = f"decoding {batch * TOKENS / decoding:.0f} | prefill {batch * PROMPT_TOKENS / prefill:.0f}"
+        print(f"| {kernels} | batch {batch} | {speeds} |", flush=True)
 
 
 if __name__ == "__main__":
