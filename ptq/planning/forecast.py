@@ -24,6 +24,8 @@ WEIGHTS_SHARE = 0.8  # of a GPU that weights may take; the rest is for the KV ca
 Entry = tuple[str, str, str, int]  # a tensor's kind, what becomes of it, its key, and its size afterwards
 DISK_BYTES_PER_SECOND = 1e9
 STARTUP_SECONDS = 5
+GPU_TRIES = 4
+CPU_TRIES = 48
 TARGET_TOKEN_PASSES = 60000  # measuring sensitivity: tokens times passes
 LAYERS_PER_EXPERT = 3
 # What one search costs for a weight, in elementwise steps.
@@ -157,12 +159,20 @@ def make_forecast(plan: Plan) -> Forecast:
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    return min(measure_seconds(work, device) for _ in range(4))
+    """On a CPU, one thread is timed in many short tries. Some of those run undisturbed, however busy the machine."""
+    if device.type == "cuda":
+        return min(measure_seconds(work, device) for _ in range(GPU_TRIES))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return min(measure_seconds(work, device) for _ in range(CPU_TRIES)) / threads
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _measure_rates(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
     """Seconds for a multiply-add in a GEMM, and for an elementwise step on one value."""
-    side = 4096 if device.type == "cuda" else 1024
+    side = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     values = matrix.float()
     gemm_seconds = _best_seconds(lambda: matrix @ matrix, device)
