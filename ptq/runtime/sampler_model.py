@@ -22,7 +22,7 @@ from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.decoding import cache_bytes_per_sequence
 from ptq.runtime.fusion import move_to_cpu_kernels, move_to_kernels
-from ptq.util.devices import fastest_dtype, free_memory, total_memory
+from ptq.util.devices import CPU, fastest_dtype, free_memory, total_memory
 from ptq.util.messages import PtqError
 from ptq.util.numbers import format_memory
 
@@ -112,7 +112,7 @@ class SamplerModel:
             move_to_kernels(skeleton.model)
         elif self.bits and self.device.type == "cpu":
             move_to_cpu_kernels(skeleton.model)
-        elif self.device.type == "cpu":
+        elif self.device == CPU:
             reorder_linears(skeleton.model, layers)
         use_quicker_attention(skeleton.model)
         return skeleton.model
