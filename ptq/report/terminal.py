@@ -155,7 +155,7 @@ def ladder_text(result: Result) -> str:
         heading = f"Would write {result['output']}, in at most about {format_duration(result['seconds'])}:"
         return "\n".join([heading, "", _table(variants.table(rungs))])
     heading = f"Wrote {result['output']} in {result['seconds']:.0f} s:"
-    lines = [heading, "", _table(variants.table(rungs)), "", *variants.advice(rungs)]
+    lines = [heading, "", _table(variants.table(rungs)), "", *variants.advice(rungs), *variants.caveats(rungs)]
     return "\n".join([*lines, _next_commands(variants.pick(rungs) | {"output": result["output"]})])
 
 

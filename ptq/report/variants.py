@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ptq.report.phrases import Result, is_fit_to_serve, loss_label, mean_loss
 from ptq.util.numbers import counted, format_memory, format_size
 
-KEPT_KEYS = ("bytes", "serving", "validation", "verdict", "passed", "commands")
+KEPT_KEYS = ("bytes", "serving", "validation", "verdict", "caveats", "passed", "commands")
 GOOD_VERDICTS = ("nearly lossless", "small loss")
 SMALLEST_KL = 1e-5  # that the plot shows
 PLAIN_FILE = re.compile(r"\w[\w.+-]*")
@@ -34,6 +34,7 @@ def recorded_variants(record: Result) -> list[Variant]:
     for each in record["variants"] if isinstance(record.get("variants"), list) else []:
         try:
             table([each])
+            caveats([each])
             if each.keys() >= {*KEPT_KEYS, "weights", "request"} and PLAIN_FILE.fullmatch(each["file"] or "none"):
                 found.append(each)
         except (KeyError, TypeError, ValueError, AttributeError):
@@ -82,6 +83,15 @@ def advice(variants: Sequence[Variant]) -> list[str]:
     if unfit := [each["file"] for each in variants if not is_fit_to_serve(each)]:
         lines.append(f"Do not serve {' or '.join(unfit)}.")
     return lines
+
+
+def caveats(variants: Sequence[Variant]) -> list[str]:
+    """Each once, with the files that it is about unless it is about all."""
+    files: dict[str, list[str]] = {}
+    for each in by_size(variants):
+        for caveat in each["caveats"]:
+            files.setdefault(caveat, []).append(each["file"])
+    return [text if len(own) == len(variants) else f"{', '.join(own)}: {text}" for text, own in files.items()]
 
 
 class Plot(NamedTuple):

@@ -69,6 +69,7 @@ def test_other_formats_get_a_subfolder_each(llama, quick, tmp_path):
     card = (tmp_path / "out" / "README.md").read_text()
     assert "[W4A16](W4A16)" in card
     assert "vllm serve ./W" in card
+    assert card.count("The original itself scores a perplexity of") == 1
     assert not any(str(quick["dataset"]).encode() in data for data in contents(tmp_path / "out").values())
 
 
