@@ -227,7 +227,7 @@ _solver = together(
     heading="The solver",
 )
 _running = together(
-    integer("--tensor-parallel", "Warn if the result cannot be split over N GPUs."),
+    integer("--tensor-parallel", "Check that the result can be split over N GPUs."),
     option("--max-memory", "Use at most this much of the device's memory, such as 24GiB.", metavar="SIZE"),
     option("--validate/--no-validate", "Reload the result and compare it with the original.", "on"),
     option("--eval-dataset", "Data to validate on.", "held out of --dataset", metavar="DATASET"),
