@@ -141,7 +141,9 @@ def stock_logits(loader: Any, folder: Path, inputs: list[Any]) -> Tensor:
 def build(model_type: str, folder: Path) -> tuple[list[Any], Tensor]:
     """The inputs that are scored, and the original's logits."""
     loader = loader_of(model_type)
-    model = random_model(loader, tiny_config(model_type))
+    config = tiny_config(model_type)
+    config.architectures = []  # a type with several such heads then takes its first
+    model = random_model(loader, config)
     if "Seq2Seq" in loader.__name__ and not model.config.is_encoder_decoder:
         raise ValueError("it is a decoder with a tower")
     save_with_tokenizer(model, folder / "in")

@@ -32,7 +32,8 @@ def test_every_claim_holds(model_type):
     [
         ("albert", "refused"),
         ("big_bird", "refused"),
-        *((name, "right") for name in ("dinov2", "imagegpt", "marian", "nomic_bert")),
+        ("pvt_v2", "refused"),
+        *((name, "right") for name in ("dinov2", "imagegpt", "marian", "nomic_bert", "pegasus_x")),
     ],
 )
 def test_every_claim_holds_outside_decoders(model_type, kind):

@@ -104,8 +104,11 @@ def _for_expert(names: Iterable[str], experts: str, index: int) -> tuple[str, ..
     return tuple(f"{experts}.{index}.{name.removeprefix(first)}" if name.startswith(first) else name for name in names)
 
 
-def _find_stages(probe: nn.Module, call: BlockCall, layers: Collection[str], counts: ExpertCounts) -> list[Stage]:
-    residuals = find_residuals(probe, call)
+def _find_stages(
+    probe: nn.Module, call: BlockCall, layers: Collection[str], counts: ExpertCounts, repeated: Collection[str]
+) -> list[Stage]:
+    # A layer that runs twice may be observed in the call whose output goes elsewhere.
+    residuals = {name: terms for name, terms in find_residuals(probe, call).items() if name not in repeated}
     stages = []
     for names in _layers_by_input(probe, call, layers):
         if experts := _owner(names[0], counts):
@@ -136,12 +139,13 @@ def trace_block(block: nn.Module, call: BlockCall, layers: Collection[str], with
     """`layers` are the Linears to quantize. One that the block never calls is in no stage."""
     counts = {name: len(module) for name, module in block.named_modules() if isinstance(module, Experts)}
     probe, call = _make_probe(block, call)
-    stages = _find_stages(probe, call, layers, counts)
+    repeated = _repeated_modules(probe, call)
+    stages = _find_stages(probe, call, layers, counts, repeated)
     folds = []
     if with_folds:
         for fold in find_folds(probe, call):
             folds += _for_all_experts(fold, counts)
-    return BlockStructure(tuple(stages), tuple(folds), _repeated_modules(probe, call))
+    return BlockStructure(tuple(stages), tuple(folds), repeated)
 
 
 def _random_tokens(skeleton: Skeleton) -> Tensor:

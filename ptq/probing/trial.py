@@ -209,6 +209,8 @@ class ProbeModel:
         latest_output: list[Any] = []
 
         def after_block(index: int, _: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
+            if not isinstance(hidden_states_of(output), Tensor):
+                raise ProbeError("its blocks do not return their hidden states first")
             latest_output[:] = [output]
             if watch:
                 watch(index, BlockCall(args, dict(kwargs)))
