@@ -127,7 +127,7 @@ class _WatchedWeight(Tensor):
     layer: "LowRankLinear"
 
     def _values(self) -> Tensor:
-        self.layer.weight_was_read = True
+        self.layer.weight_reads += 1
         return self.layer.get_parameter("1.weight") @ self.layer.get_parameter("0.weight")
 
     @classmethod
@@ -148,7 +148,7 @@ class LowRankLinear(nn.Sequential):
         )
         self.in_features = linear.in_features
         self.out_features = linear.out_features
-        self.weight_was_read = False
+        self.weight_reads = 0  # no switch, which would count in the block's signature
 
     @property
     def weight(self) -> Tensor:
@@ -246,7 +246,7 @@ def _irreplaceable(skeleton: Skeleton, probe: ProbeModel) -> dict[str, str]:
         probe.run()
     experts = expert_owners(skeleton)  # which a few tokens do not all reach
     reasons = {name: NEVER_CALLED for name in layers if name not in calls and name not in experts}
-    reasons |= {name: WEIGHT_IS_READ for name, layer in layers.items() if layer.weight_was_read}
+    reasons |= {name: WEIGHT_IS_READ for name, layer in layers.items() if layer.weight_reads}
     return {
         skeleton.prefix(index) + name: reasons[skeleton.prefix(kind) + name]
         for index, kind in enumerate(probe.kinds)
