@@ -3,7 +3,7 @@
 import math
 
 from ptq.export.exporter import SERVE_IT, Runtime
-from ptq.export.vllm_rules import USUAL_GPU_COUNTS, head_split_obstacle, serve_command
+from ptq.export.vllm_rules import USUAL_GPU_COUNTS, head_obstacle, head_split_obstacle, serve_command
 from ptq.formats.scheme import Scheme
 from ptq.formats.trellis import HADAMARD
 from ptq.layers.layer_plan import LayerPlan
@@ -51,6 +51,7 @@ def _experts_obstacle(skeleton: Skeleton, layers: LayerPlan) -> str | None:
 
 def trellis_runtime(skeleton: Skeleton, layers: LayerPlan, context: int | None) -> Runtime:
     obstacle = trellis_obstacle(skeleton.text_config.model_type) or _experts_obstacle(skeleton, layers)
+    obstacle = obstacle or head_obstacle(skeleton, layers.schemes)
     if fused := next((name for name in layers.schemes if name.endswith(FUSED_ATTENTION)), None):
         obstacle = f"it takes a trellis for {fused.rpartition('.')[2]} only as separate layers"
     support = "serves it where ptq is installed too, if it knows the architecture"

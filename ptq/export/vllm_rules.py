@@ -28,7 +28,8 @@ SMALLEST_GROUP = 16
 BLOCK_SIDE = 128  # of FP8 blocks, in every kernel but Humming's
 # vLLM builds the heads of these without the quantization config.
 NO_PACKED_HEAD = (
-    *("bloom", "dory", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "step3_text", "zamba2", "zaya"),
+    *("bloom", "dory", "falcon_h1", "gemma2", "gpt_oss", "mamba2", "opt", "qwen3_next", "step3_text"),
+    *("zamba2", "zaya"),
 )
 
 
@@ -133,6 +134,12 @@ def vllm_fault(skeleton: Skeleton, schemes: Schemes) -> str | None:
     return None
 
 
+def head_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
+    if skeleton.head_name in schemes and skeleton.text_config.model_type in NO_PACKED_HEAD:
+        return "it takes no quantized head for this architecture, so --ignore that"
+    return None
+
+
 def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     if skeleton.embedding_matrix in schemes:
         if skeleton.text_config.model_type not in PACKED_EMBEDDINGS:
@@ -142,8 +149,8 @@ def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     for name, scheme in schemes.items():
         if f"{name}.weight" in skeleton.transposed and not is_packed(scheme):
             return "it transposes the 8-bit codes of Conv1D layers"
-    if skeleton.head_name in schemes and skeleton.text_config.model_type in NO_PACKED_HEAD:
-        return "it takes no quantized head for this architecture"
+    if obstacle := head_obstacle(skeleton, schemes):
+        return obstacle
     for first, *others in fused_sets(skeleton, block_linears(skeleton)):
         for other in others:
             if schemes.get(other) != schemes.get(first):

@@ -22,6 +22,8 @@ def vllm_flags(plan):
         ("llama", {"weights": "nvfp4"}, [[]]),
         ("gpt_oss", {}, [[]]),
         ("llama", {"format": "exl3", "context": 128}, [["--max-model-len", "128"]]),
+        ("gemma2", {"format": "exl3"}, []),
+        ("gemma2", {"format": "exl3", "ignore": "lm_head"}, [[]]),
         ("phi3", {"format": "exl3"}, []),
         ("llama4_text", {"format": "exl3"}, []),
     ],
