@@ -35,7 +35,11 @@ def test_an_embedder_runs_on_padded_batches_with_its_outliers_smoothed(with_outl
     check_tensorrt_rules(tmp_path / "out", 12)
     graph = onnx.load(tmp_path / "out" / "model.onnx").graph
     assert [entry.name for entry in graph.input] == ["input_ids", "attention_mask"]
-    assert sum(node.op_type == "QuantizeLinear" for node in graph.node) == 8
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx", options)
+    optimized = onnx.load(tmp_path / "optimized.onnx", load_external_data=False).graph
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in optimized.node) == 12  # none runs in float
     (judged,) = task_judge.judge_embedder(str(with_outliers), settings["eval_dataset"], [result["output"]])
     assert 1 - judged["cosine"] == pytest.approx(result["validation"]["loss"], rel=0.1)
     without_gains = ptq.quantize(with_outliers, tmp_path / "plain", **settings)

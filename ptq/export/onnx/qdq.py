@@ -59,7 +59,7 @@ class _Filler:
         self.solved = solved
         self.dtype = dtype
         self.nodes: list[ir.Node] = []
-        self.codes: dict[tuple[ir.Value | None, str], ir.Value] = {}  # so that q, k and v round their input once
+        self.smoothed: dict[tuple[ir.Value | None, str], ir.Value] = {}  # so that q, k and v share theirs
 
     def parameter(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> ir.LazyTensor:
         skeleton = self.solved.skeleton
@@ -96,13 +96,17 @@ class _Filler:
         scale = self._constant(f"{name}.input_scale", TorchTensor(layer.input_scale.reshape(())))
         zero = torch.zeros((), dtype=code_dtype(layer.scheme.activations.element))
         zero_point = self._constant(f"{name}.input_zero_point", TorchTensor(zero))
-        gains = [] if layer.input_gains is None else [layer.input_gains.to(self.dtype)]
-        key = (x, f"{zero.dtype} {tensors_digest([layer.input_scale, *gains])}")
-        if key not in self.codes:
-            if gains:
-                x = self._apply("Mul", [x, self._constant(f"{name}.input_gains", TorchTensor(gains[0]))])
-            self.codes[key] = self._apply("QuantizeLinear", [x, scale, zero_point])
-        return self._apply("DequantizeLinear", [self.codes[key], scale, zero_point])
+        if layer.input_gains is not None:
+            x = self._smoothed(name, layer.input_gains.to(self.dtype), x)
+        # Each layer rounds for itself: ONNX Runtime runs layers that share a QuantizeLinear in float.
+        codes = self._apply("QuantizeLinear", [x, scale, zero_point])
+        return self._apply("DequantizeLinear", [codes, scale, zero_point])
+
+    def _smoothed(self, name: str, gains: torch.Tensor, x: ir.Value | None) -> ir.Value:
+        key = (x, tensors_digest([gains]))
+        if key not in self.smoothed:
+            self.smoothed[key] = self._apply("Mul", [x, self._constant(f"{name}.input_gains", TorchTensor(gains))])
+        return self.smoothed[key]
 
     def _dequantized_weight(self, name: str, layer: QuantizedLayer) -> ir.Value:
         """[in, out]"""
