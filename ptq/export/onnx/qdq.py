@@ -148,6 +148,14 @@ class _Filler:
         ir.convenience.replace_nodes_and_values(self.graph, node, [node], self.nodes, node.outputs, [out])
 
 
+def _keep_norms_apart(graph: ir.Graph) -> None:
+    """ONNX Runtime fuses an Add with the norm after it, which on a CPU is several times slower. It leaves a Sum."""
+    for norm in graph:
+        producer = norm.inputs[0].producer() if norm.op_type == "LayerNormalization" and norm.inputs[0] else None
+        if producer is not None and producer.op_type == "Add":
+            producer.op_type = "Sum"
+
+
 def _fitting_flags(scheme: Scheme) -> str:
     element = scheme.weights.element
     if element.bits < 8:
@@ -256,6 +264,7 @@ class OnnxQdq(Repacker):
         for node in [node for node in model.graph if node.domain == PLACEHOLDER_DOMAIN]:
             filler.replace_placeholder(node)
         del model.opset_imports[PLACEHOLDER_DOMAIN]
+        _keep_norms_apart(model.graph)
         ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
         save_graph(model, solved.folder)
         if skeleton.is_decoder:
