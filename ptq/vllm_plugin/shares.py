@@ -120,6 +120,6 @@ class Share:
             return ReferenceLinear(decode_layer(self.name, tensors, scheme, *shape), None, dtype)
         if tensors.keys() != {"weight"}:
             return ReferenceTrellis(decode_exl3(self.name, tensors, *shape), None, dtype)
-        linear = nn.Linear(*reversed(shape), bias=False, device="meta")
+        linear = nn.Linear(len(self.columns), len(self.rows), bias=False, device="meta")
         linear.weight = nn.Parameter(tensors["weight"].to(dtype), requires_grad=False)
         return linear
