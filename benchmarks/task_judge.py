@@ -19,6 +19,7 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 NEIGHBOURS = 10
 BATCH = 32
@@ -128,7 +129,7 @@ def judge_tagger(original: str, data: Path, results: Sequence[str]) -> Iterator[
 
 
 def judge_images(original: str, data: Path, results: Sequence[str]) -> Iterator[Figures]:
-    processor = transformers.AutoImageProcessor.from_pretrained(original)
+    processor = AutoImageProcessor.from_pretrained(original)
     inputs = [processor(Image.open(path).convert("RGB"), return_tensors="pt") for path in data.iterdir()]
     return judge_labels(transformers.AutoModelForImageClassification, inputs, original, results)
 

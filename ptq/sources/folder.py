@@ -1,10 +1,10 @@
 """A Hugging Face checkpoint in a local folder."""
 
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -109,10 +109,13 @@ class FolderSource(Source):
         return read_tokenizer(self, self.folder)
 
     def load_processor(self, auto_class: str) -> Any:
+        # At its top level, transformers 5.17 withholds this one without torchvision, which it does not need.
+        module = (
+            "transformers.models.auto.image_processing_auto" if auto_class == "AutoImageProcessor" else "transformers"
+        )
         try:
-            return getattr(transformers, auto_class).from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code
-            )
+            loader = getattr(import_module(module), auto_class)
+            return loader.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # as with tokenizers
             remedy = "Install what it names." if isinstance(error, ImportError) else COPY_PROCESSOR
             raise PtqError(f"{self.name} has no usable processor ({first_line(error)}). {remedy}") from error
