@@ -60,8 +60,9 @@ def trellis_runtime(skeleton: Skeleton, layers: LayerPlan, context: int | None) 
 
 def with_own_kernels(vllm: Runtime, skeleton: Skeleton, layers: LayerPlan) -> Runtime:
     """Adds the command for them, where they apply."""
-    is_refused = any(map(integer_obstacle, set(layers.schemes.values()))) or _experts_obstacle(skeleton, layers)
-    if vllm.obstacle or is_refused or not skeleton.is_language_model:
+    if vllm.obstacle or not skeleton.is_language_model:
+        return vllm
+    if any(map(integer_obstacle, set(layers.schemes.values()))) or _experts_obstacle(skeleton, layers):
         return vllm
     ((_, words),) = vllm.commands
     return vllm._replace(commands=[*vllm.commands, ("On ptq's kernels", [*words, "--quantization", "ptq"])])
@@ -70,8 +71,9 @@ def with_own_kernels(vllm: Runtime, skeleton: Skeleton, layers: LayerPlan) -> Ru
 def trellis_split_obstacles(skeleton: Skeleton, layers: LayerPlan, wanted_gpus: int | None) -> dict[int, str | None]:
     """Other layers split anywhere, as two ranks may both hold a run of channels."""
     owners = expert_owners(skeleton)
-    last_layers = {owners[name]: shape for name, shape in layers.shapes.items() if name in owners}
-    fewest = min((columns for _, columns in last_layers.values()), default=None)
+    # Of a block's expert layers the last is a down projection, whose inputs are what the ranks divide.
+    down_shapes = {owners[name]: shape for name, shape in layers.shapes.items() if name in owners}
+    fewest = min((columns for _, columns in down_shapes.values()), default=None)
     return {
         gpus: head_split_obstacle(skeleton, gpus) or (expert_split_obstacle(None, fewest, gpus) if fewest else None)
         for gpus in sorted({*USUAL_GPU_COUNTS, wanted_gpus or 1})

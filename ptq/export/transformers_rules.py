@@ -82,7 +82,7 @@ def transformers_obstacle(skeleton: Skeleton, schemes: Schemes, has_kv_scales: b
         return "it would round each head's keys and values, where these scales are for the latent"
     if any(f"{name}.weight" in skeleton.transposed for name in schemes):
         return "it cannot load quantized Conv1D layers"
-    if _initializer_needs_weights(skeleton, schemes) and not dequantizes_on_loading(skeleton, schemes):
+    if not dequantizes_on_loading(skeleton, schemes) and _initializer_needs_weights(skeleton, schemes):
         return "this architecture's initializer fails on packed layers"
     return _experts_obstacle(skeleton, schemes)
 

@@ -148,7 +148,7 @@ class LowRankLinear(nn.Sequential):
         )
         self.in_features = linear.in_features
         self.out_features = linear.out_features
-        self.weight_reads = 0  # no switch, which would count in the block's signature
+        self.weight_reads = 0  # a count, since `block_signature` includes any attribute that is True
 
     @property
     def weight(self) -> Tensor:

@@ -191,7 +191,7 @@ def on_kernels(stacks: Stacks) -> nn.Module:
 
 
 def pack_experts(experts: Experts) -> nn.Module:
-    """Experts of several schemes or static input scales, or with binary inputs, still run packed, but one by one."""
+    """They run one by one if a projection's scheme or static scale differs among them, or if inputs are binary."""
     ups = [list(expert.children())[:-1] for expert in experts]
     downs = [list(expert.children())[-1:] for expert in experts]
     for first, *others in zip(*(expert.children() for expert in experts), strict=True):

@@ -89,11 +89,11 @@ class LinearMethod(LinearMethodBase):
         modules = [share.to_module(layer.params_dtype) for share in shares]
         layer.packed = SideBySide(modules) if self.device == CPU else on_kernels([modules])
         layer.register_buffer("output_places", _output_places(shares, sizes, self.device), persistent=False)
-        self.other_inputs = len(shares[0].columns) - len(shares[0].wanted_columns)
+        self.leading_columns = len(shares[0].columns) - len(shares[0].wanted_columns)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.other_inputs:  # the rank before adds their part
-            x = pad(x, (self.other_inputs, 0))
+        if self.leading_columns:  # they belong to the rank before, so here their inputs are zero
+            x = pad(x, (self.leading_columns, 0))
         out = layer.packed(x)
         if layer.output_places is not None:
             out = out.index_select(-1, layer.output_places)
