@@ -1,10 +1,10 @@
-"""Time ptq's GEMMs beside bf16 cuBLAS, Humming, Marlin, Machete and PyTorch's own 8-bit GEMMs.
+"""Time ptq's GEMMs beside bf16 cuBLAS, Humming, Marlin, Machete, exllamav3 and PyTorch's own 8-bit GEMMs.
 
 usage: python benchmarks/gemm.py [--tokens 1 16 128 4096] [--model llama-3-8b] [--kernels w4a16 humming-w4a16 ...]
 
 Prints microseconds, summed over a block's four GEMMs. Each is the median over replays of a CUDA
 graph that runs through enough copies of the weights to exceed the L2 cache. Casts are included, except
-in torch-fp8 and torch-int8. The peers are not dependencies of ptq: pip install humming-kernels vllm
+in torch-fp8 and torch-int8. The peers are not dependencies of ptq: pip install humming-kernels vllm exllamav3
 """
 
 import argparse
@@ -17,13 +17,17 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from exl3_peer import Exl3Linear
 from torch import Tensor
 
+from ptq.formats.exl3_layer import encode_exl3
 from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
 from ptq.formats.scales import ScaleCodec, scale_codec
 from ptq.formats.scheme import ELEMENTS, Grid, Scheme
+from ptq.formats.trellis import TILE, TrellisTensor, trellis_grid
 from ptq.kernels.cast import cast
 from ptq.kernels.linear import KernelLinear
+from ptq.kernels.trellis_linear import KernelTrellis
 
 # (out, in) of fused q/k/v, o, fused gate/up and down
 MODELS = {
@@ -44,7 +48,8 @@ SCHEMES = {
     "binary-binary": Scheme(Grid(ELEMENTS["binary"], "channel"), Grid(ELEMENTS["binary"], "channel")),
 }
 PEERS = ["humming-w4a16", "marlin", "machete", "humming-fp8", "humming-int8", "torch-fp8", "torch-int8"]
-KERNELS = ["bf16", *SCHEMES, *PEERS]
+TRELLISES = [f"{tool}-{bits}" for tool in ("trellis", "exllamav3") for bits in (2, 3, 4)]
+KERNELS = ["bf16", *SCHEMES, *PEERS, *TRELLISES]
 REST = 0.05  # seconds before each timing, so that none inherits the last one's heat
 
 
@@ -90,7 +95,25 @@ def humming_layer(scheme: Scheme, weight: Tensor) -> torch.nn.Module:
     return layer
 
 
+def trellis_layer(tool: str, bits: int, rows: int, columns: int) -> torch.nn.Module:
+    """Any bits are a valid ring."""
+    shape = (columns // TILE, rows // TILE, TILE * bits)
+    weight = TrellisTensor(
+        trellis_grid(bits),
+        torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, device="cuda"),
+        torch.randn(rows, device="cuda").half(),
+        input_scales=torch.randn(columns, device="cuda").half() * 0.02,
+        unpadded_shape=(rows, columns),
+    )
+    if tool == "exllamav3":
+        return Exl3Linear(encode_exl3(weight))
+    return KernelTrellis([[QuantizedLayer(Scheme(weight.grid), weight)]], None, torch.float16)
+
+
 def build(name: str, weight: Tensor) -> torch.nn.Module:
+    if name in TRELLISES:
+        tool, bits = name.split("-")
+        return trellis_layer(tool, int(bits), *weight.shape)
     if name.startswith("humming-"):
         return humming_layer(SCHEMES[name.removeprefix("humming-")], weight)
     if name in ("marlin", "machete"):
@@ -125,6 +148,7 @@ def bare_gemms(name: str, x: Tensor, rows: int, copies: int) -> list[Callable[[]
 def time_gemms(name: str, shapes: list[tuple[int, int]], token_counts: list[int]) -> list[float]:
     totals = [0.0] * len(token_counts)
     is_bare = name.startswith("torch")
+    dtype = torch.float16 if name in TRELLISES else torch.bfloat16  # exllamav3 takes no other
     for rows, columns in shapes:
         weight = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) * 0.02
         layer = build("int8" if is_bare else name, weight)
@@ -132,7 +156,7 @@ def time_gemms(name: str, shapes: list[tuple[int, int]], token_counts: list[int]
         count = max(4, -(-4 * torch.cuda.get_device_properties().L2_cache_size // size))
         copies = [copy.deepcopy(layer) for _ in range(count)]
         for index, tokens in enumerate(token_counts):
-            x = torch.randn(tokens, columns, device="cuda", dtype=torch.bfloat16)
+            x = torch.randn(tokens, columns, device="cuda", dtype=dtype)
             if not is_bare:
                 totals[index] += microseconds([partial(each, x) for each in copies])
             else:  # PyTorch refuses few tokens

@@ -1,15 +1,16 @@
 """The peers' own entry points, on a loaded model and ready token ids.
 
-They are not dependencies of ptq: pip install llmcompressor auto-round
+They are not dependencies of ptq: pip install llmcompressor auto-round exllamav3
 """
 
 from pathlib import Path
 from typing import Any
 
 import torch
+from exl3_peer import convert
 from torch import Tensor
 
-PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "llm-compressor-awq-gptq", "auto-round")
+PEERS = ("llm-compressor-gptq", "llm-compressor-awq", "llm-compressor-awq-gptq", "auto-round", "exllamav3")
 DISTILLATION_EPOCHS = 3
 
 
@@ -62,14 +63,19 @@ def run_peer(
     distill: float | None = None,
     iters: int = 200,
     alg_ext: bool = False,
+    head_bits: int = 16,
     output: Path | None = None,
 ) -> None:
     """With `output`, save a form that stock transformers loads.
 
     For llm-compressor, `weights` is nvfp4 or mxfp4, `observer` its range search (imatrix_mse), and `distill` the
     learning rate of its distillation. For auto-round, `iters` is its steps a block (1,000 in its best recipe), and
-    `alg_ext` its SignRoundV2. All else is at the peer's defaults.
+    `alg_ext` its SignRoundV2. exllamav3 reads the model's folder, writes EXL3, and takes `head_bits`.
+    All else is at the peer's defaults.
     """
+    if name == "exllamav3":
+        convert(model.name_or_path, ids, bits, head_bits, output)
+        return
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if name == "auto-round":
         from auto_round import AutoRound

@@ -3,10 +3,10 @@
 usage: python benchmarks/speed.py [--shape llama-3-8b] [--blocks 4] [--runs RUN ...]
 
 A run is one of ptq's methods with any settings (gptq,track=false), or a peer (llm-compressor-gptq,batch=16).
-All use 4 bits in groups of 128. ptq's time includes reading and writing the files; a peer's model is
-already on the device and nothing is saved. Each tool first runs once on a tiny model, so that imports
-and compilation are left out. With --whole, time the real command instead, from process start to exit, and beside
-it a plain reading of its input and writing of as many bytes as its output.
+By default all use 4 bits in groups of 128. ptq's time includes reading and writing the files; but for
+exllamav3, a peer's model is already on the device and nothing is saved. Each tool first runs once on a tiny model, so
+that imports and compilation are left out. With --whole, time the real command instead, from process start to exit, and
+beside it a plain reading of its input and writing of as many bytes as its output.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def seconds_for(run: str, root: Path, shape: str, blocks: int, samples: int, seq
     with tempfile.TemporaryDirectory(dir=root) as output, redirect_stdout(sys.stderr):  # the peers log to stdout
         started = now()
         if tool in PEERS:
-            run_peer(tool, model, plain_tokenizer(), random_ids(samples, seq_len), 4, 128, **settings)
+            run_peer(tool, model, plain_tokenizer(), random_ids(samples, seq_len), **settings)
         else:
             ptq.quantize(model, output, method=tool, **data | settings)
         return now() - started
