@@ -26,6 +26,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
+    "deepseek-v3": {"model_type": "deepseek_v3", "first_k_dense_replace": 0},
 }
 SMALL_VOCABULARY = 4096
 

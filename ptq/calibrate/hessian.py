@@ -53,6 +53,11 @@ class InputStats:
         self.peaks = self.peaks / scales
 
 
+def tracked_bytes(rows: int, columns: int) -> int:
+    """Of one expert's input under tracking: its drift, and its Hessian before and after any shortfall is made up."""
+    return 2 * torch.float32.itemsize * columns * (rows + columns)
+
+
 def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """bfloat16 has float32's range, so float16 inputs cannot overflow in it. Before Ampere it has no float32 sums."""
     if device.type == "cpu":

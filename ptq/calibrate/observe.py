@@ -1,9 +1,7 @@
 """Run a block over the calibration tokens and measure what its layers receive."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -96,7 +94,7 @@ def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]
     }
 
 
-def _accumulators(
+def accumulators_for(
     block: nn.Module, inputs: Sequence[SharedInput], batches: int, with_drift: bool
 ) -> dict[SharedInput, HessianAccumulator]:
     accumulators = {}
@@ -111,7 +109,7 @@ def observe_hessians(
     run: BlockRun, inputs: Sequence[SharedInput], with_peaks: bool = False, stride: int = 1
 ) -> dict[SharedInput, InputStats]:
     """Over every `stride`th batch."""
-    accumulators = _accumulators(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
+    accumulators = accumulators_for(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
 
     def add_batch(batch: Batch) -> None:
         for shared, activations in _read_activations(run, batch, inputs).items():
@@ -122,28 +120,25 @@ def observe_hessians(
     return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
 
 
-@contextmanager
-def _same_routing(block: nn.Module, original: nn.Module, inputs: Sequence[SharedInput]) -> Iterator[None]:
-    """Send the original's tokens where the block has just sent its own, so that an expert's inputs pair up."""
-    routing: dict[str, tuple[Tensor, ...]] = {}
-
-    def record(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        routing[name] = args[1:]
-
-    def replay(name: str, _module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return (args[0], *routing[name])
-
-    with ExitStack() as stack:
-        for name in {shared.experts for shared in inputs if shared.experts}:
-            stack.enter_context(block.get_submodule(name).register_forward_pre_hook(partial(record, name)))
-            stack.enter_context(original.get_submodule(name).register_forward_pre_hook(partial(replay, name)))
-        yield
-
-
 def _blend_sensitivity(token_weights: Tensor, sensitivity: Tensor, seq_len: int) -> Tensor:
     blended = (token_weights * sensitivity).sqrt()  # either alone does worse
     blended[::seq_len] *= max(1, FIRST_TOKEN_SHARE * seq_len) ** 0.5
     return blended
+
+
+def add_with_drift(
+    accumulator: HessianAccumulator,
+    current: Activations,
+    wanted: Activations,
+    token_weights: Tensor,
+    input_scales: Tensor | None,
+) -> None:
+    """`wanted` is of the original model."""
+    weighted = accumulator.add(current.x, token_weights)
+    residual_gap = None
+    if current.residual is not None and wanted.residual is not None:
+        residual_gap = wanted.residual - current.residual
+    accumulator.add_drift(weighted, token_weights, input_gap(current.x, wanted.x, input_scales), residual_gap)
 
 
 def observe_with_drift(
@@ -160,7 +155,7 @@ def observe_with_drift(
     `sensitivities` say, for each batch, how much each token matters.
     `round_input` is what a runtime will do to these layers' inputs.
     """
-    accumulators = _accumulators(run.block, inputs, len(run.stream.batches), with_drift=True)
+    accumulators = accumulators_for(run.block, inputs, len(run.stream.batches), with_drift=True)
 
     def add_batch(index: int, batch: Batch) -> None:
         current = _read_activations(run, batch, inputs)
@@ -168,21 +163,15 @@ def observe_with_drift(
         for shared, (x, residual) in current.items():
             if round_input:
                 x = round_input(x)
-            original_x, original_residual = wanted[shared]
             token_weights = wanted[shared].token_weights()
             if shared in sensitivities:
                 seq_len = max(1, len(x) // batch.inputs.size)
                 token_weights = _blend_sensitivity(token_weights, sensitivities[shared][index], seq_len)
-            weighted = accumulators[shared].add(x, token_weights)
-            gap = input_gap(x, original_x, input_scales.get(shared.name))
-            residual_gap = None
-            if residual is not None and original_residual is not None:
-                residual_gap = original_residual - residual
-            accumulators[shared].add_drift(weighted, token_weights, gap, residual_gap)
+            scales = input_scales.get(shared.name)
+            add_with_drift(accumulators[shared], Activations(x, residual), wanted[shared], token_weights, scales)
 
-    with _same_routing(run.block, original.block, inputs):
-        for index, batch in enumerate(run.stream.batches):
-            add_batch(index, batch)
+    for index, batch in enumerate(run.stream.batches):
+        add_batch(index, batch)
     if original.is_last_pass:
         original.stream.position += 1
     return {shared: accumulator.finish() for shared, accumulator in accumulators.items()}
@@ -241,7 +230,7 @@ def check_finite_histograms(prefix: str, histograms: Mapping[str, Histogram], dt
 
 
 def backfill_expert_hessians(experts: Sequence[InputStats]) -> list[InputStats]:
-    """An expert with fewer tokens than columns makes up the shortfall with its block's average token."""
+    """An expert with fewer tokens than columns makes up the shortfall with the average token of them all."""
     total_tokens = sum(stats.tokens for stats in experts)
     wanted = len(experts[0].hessian)
     if len(experts) == 1 or total_tokens == 0 or all(stats.tokens >= wanted for stats in experts):

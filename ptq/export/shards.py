@@ -24,9 +24,11 @@ from ptq.model.linears import expert_owners, is_matrix, shape_of
 from ptq.model.skeleton import Skeleton, stored_twice
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import index_files, read_headers, read_tensors
-from ptq.util.devices import synchronize
+from ptq.util.devices import CPU
 
 BLOCKS_SUFFIX = "weight_blocks"  # of a layer in one of GGUF's types, which compressed-tensors has no form for
+
+EncodedLayers = dict[str, dict[str, Tensor]]  # by name, what `encode_to_host` gave
 
 
 class Part(NamedTuple):
@@ -95,11 +97,21 @@ def _encode(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
     return encode_layer(layer, dtype)
 
 
-def _encode_layers(skeleton: Skeleton, prefix: str, layers: Mapping[str, QuantizedLayer]) -> dict[str, Tensor]:
+def _to_host(tensor: Tensor) -> Tensor:
+    """A non-blocking copy from a GPU goes to pinned memory, which is many times faster."""
+    return tensor.contiguous().to(CPU, non_blocking=True, copy=True)
+
+
+def encode_to_host(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Its stored tensors, by suffix. They may be read only once the device has caught up."""
+    return {suffix: _to_host(tensor) for suffix, tensor in _encode(layer, dtype).items()}
+
+
+def _by_key(skeleton: Skeleton, prefix: str, layers: EncodedLayers) -> dict[str, Tensor]:
     tensors = {}
     for name, layer in layers.items():
         stored_name = skeleton.stored_name(prefix + name)
-        encoded = _encode(layer, skeleton.stored_dtype)
+        encoded = dict(layer)
         is_expert = (prefix + name).rsplit(".", 2)[0] in skeleton.foreign_experts
         if is_expert and skeleton.text_config.model_type == "gpt_oss" and "weight_packed" in encoded:
             tensors[gpt_oss_codes_key(stored_name)] = encoded.pop("weight_packed")
@@ -115,7 +127,7 @@ def block_shard(
     skeleton: Skeleton,
     index: int,
     block: nn.Module,
-    layers: Mapping[str, QuantizedLayer],
+    layers: EncodedLayers,
     changed_modules: Collection[str],
     kv_scales: Mapping[str, Tensor],
     with_kept_matrices: bool,
@@ -123,7 +135,7 @@ def block_shard(
     """On the CPU. Only `changed_modules` are taken from `block`; the rest is copied from the source bit for bit."""
     prefix = skeleton.prefix(index)
     source = skeleton.source
-    tensors = _encode_layers(skeleton, prefix, layers)
+    tensors = {}
     replaced = {skeleton.weight_key(prefix + name) for name in layers}
     for name, value in block.named_parameters():
         if name.rpartition(".")[0] not in changed_modules:
@@ -138,10 +150,7 @@ def block_shard(
         attention = name.removesuffix(f".{leaf}")
         tensors[f"{parents[attention]}.{leaf}"] = scale.to(skeleton.stored_dtype).reshape(1)
     tensors |= _copies(source, [key for key in skeleton.keys_under(prefix) if key not in replaced], with_kept_matrices)
-    # A non-blocking copy from a GPU goes to pinned memory, which is many times faster.
-    copies = {key: tensor.contiguous().to("cpu", non_blocking=True, copy=True) for key, tensor in tensors.items()}
-    synchronize(next(block.parameters()).device)
-    return copies
+    return _by_key(skeleton, prefix, layers) | {key: _to_host(tensor) for key, tensor in tensors.items()}
 
 
 def read_layer(shard: Mapping[str, Tensor], stored_name: str, scheme: Scheme, like: Tensor) -> QuantizedLayer:
@@ -189,9 +198,7 @@ def duplicate_tied_keys(skeleton: Skeleton) -> list[str]:
     return [pair[0] for pair in stored_twice(skeleton) if torch.equal(*skeleton.source.read(pair).values())]
 
 
-def outside_shard(
-    skeleton: Skeleton, layers: Mapping[str, QuantizedLayer], with_kept_matrices: bool
-) -> dict[str, Tensor]:
+def outside_shard(skeleton: Skeleton, layers: EncodedLayers, with_kept_matrices: bool) -> dict[str, Tensor]:
     """The last shard: `layers`, and all else that is in no block, whether or not the model uses it."""
     left_out = {key for stack in skeleton.stacks for key in skeleton.keys_under(f"{stack}.")}
     left_out |= set(duplicate_tied_keys(skeleton))
@@ -199,7 +206,7 @@ def outside_shard(
     tensors = _copies(
         skeleton.source, [key for key in skeleton.source.headers if key not in left_out], with_kept_matrices
     )
-    return tensors | {key: tensor.cpu() for key, tensor in _encode_layers(skeleton, "", layers).items()}
+    return tensors | _by_key(skeleton, "", layers)
 
 
 def _config_targets(skeleton: Skeleton, schemes: Schemes) -> dict[Scheme, list[str]]:

@@ -7,10 +7,10 @@ from ptq.formats.w4a8 import rounds_products
 from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import lists_of_blocks, owner_of
 from ptq.model.attention import has_latent
+from ptq.model.block_copies import clone_block
 from ptq.model.experts import Experts
 from ptq.model.keys import conversion_patterns, split_patterns
 from ptq.model.linears import expert_owners, names_under
-from ptq.model.loader import clone_block
 from ptq.model.skeleton import Skeleton
 
 

@@ -1,7 +1,7 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,6 +91,17 @@ def sort_by_expert(hidden_states: Tensor, top_k_index: Tensor, input_weights: Te
     return inputs, order
 
 
+class Route(NamedTuple):
+    """The tokens that chose one expert."""
+
+    rows: Tensor
+    input_weights: Tensor | None
+
+    def take(self, hidden_states: Tensor) -> Tensor:
+        inputs = hidden_states.index_select(0, self.rows)
+        return inputs if self.input_weights is None else inputs * self.input_weights[:, None]
+
+
 class Experts(nn.ModuleList):
     """One module per expert. Its projections keep the checkpoint's names, in the order gate, up, down."""
 
@@ -120,15 +131,26 @@ class Experts(nn.ModuleList):
     def __len__(self) -> int:
         return len(self._modules) - (POST_NORM in self._modules)
 
+    def _counts(self, top_k_index: Tensor) -> list[int]:
+        return torch.bincount(top_k_index.flatten(), minlength=len(self)).tolist()
+
+    def routes(self, top_k_index: Tensor, top_k_weights: Tensor, wanted: Iterable[int]) -> dict[int, Route]:
+        """Of those `wanted` experts that any token chose."""
+        counts = self._counts(top_k_index)
+        order = top_k_index.flatten().argsort(stable=True)
+        rows = (order // top_k_index.shape[1]).split(counts)
+        weights = top_k_weights.flatten()[order].split(counts) if self.weighs_inputs else [None] * len(counts)
+        return {index: Route(rows[index], weights[index]) for index in wanted if counts[index]}
+
+    def run_expert(self, index: int, inputs: Tensor) -> Tensor:
+        *ups, down = self.get_submodule(str(index)).children()
+        return down(self.activate(torch.cat([up(inputs) for up in ups], -1)) if ups else inputs)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        counts = torch.bincount(top_k_index.flatten(), minlength=len(self)).tolist()
         sorted_inputs, order = sort_by_expert(hidden_states, top_k_index, top_k_weights if self.weighs_inputs else None)
-        outputs = []
-        for expert, inputs in zip(self, sorted_inputs.split(counts), strict=True):
-            if len(inputs):
-                *ups, down = expert.children()
-                outputs.append(down(self.activate(torch.cat([up(inputs) for up in ups], -1)) if ups else inputs))
-        del sorted_inputs, inputs  # as large as the copies below
+        by_expert = sorted_inputs.split(self._counts(top_k_index))
+        outputs = [self.run_expert(index, inputs) for index, inputs in enumerate(by_expert) if len(inputs)]
+        del sorted_inputs, by_expert  # as large as the copies below
         # Gathering and summing, unlike index_add_, gives the same bits every time.
         routed = torch.cat(outputs)[order.argsort()]
         if self.post_expert_norm:

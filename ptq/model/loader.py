@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
@@ -24,19 +23,13 @@ from ptq.formats.trellis import padded_size
 from ptq.kernels.linear import DenseLinear, KernelLinear, ReferenceLinear
 from ptq.kernels.trellis_linear import KernelTrellis, ReferenceTrellis
 from ptq.model.attention import KV_SCALES, LATENT_SCALES, has_latent, intercept_attention, round_latent_from_now_on
+from ptq.model.block_copies import clone_block
 from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import fuse_norms, is_plain_linear, shape_of
 from ptq.model.packed_embedding import PackedEmbedding
 from ptq.model.skeleton import Skeleton
 from ptq.util.devices import CPU, copy_into, copy_to
 from ptq.util.messages import PtqError
-
-
-def clone_block(block: nn.Module) -> nn.Module:
-    """A copy with weights of its own, sharing the model's config."""
-    configs = [getattr(module, "config", None) for module in block.modules()]
-    shared = {id(config): config for config in configs if isinstance(config, PretrainedConfig)}
-    return copy.deepcopy(block, shared)
 
 
 def assign(model: nn.Module, name: str, value: Tensor) -> None:

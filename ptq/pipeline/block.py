@@ -1,11 +1,12 @@
 """Quantize one block: scale its channels, calibrate its activations, and round its layers in running order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ptq.calibrate.hessian import InputStats
+from ptq.calibrate.expert_inputs import observe_experts
+from ptq.calibrate.hessian import InputStats, tracked_bytes
 from ptq.calibrate.observe import (
     BlockRun,
     RoundInput,
@@ -36,6 +37,7 @@ from ptq.probing.structure import SharedInput, Stage
 from ptq.sources.weight_files import check_finite_weights
 from ptq.util.distributed import get_world_size
 from ptq.util.messages import first_line
+from ptq.util.numbers import ceil_div
 from ptq.util.torch_modes import NotDifferentiableError
 
 ROOM_FOR_LAYER_OUTPUTS = 3  # times their size, since the children's outputs are cached too
@@ -63,12 +65,35 @@ def solve_block(job: BlockJob, config: SolverConfig) -> Solution:
         measured.sensitivity = _measure_sensitivity(job, job.stream, solution.findings)
 
     for index, stage in enumerate(job.structure.stages):
-        if method.track:
-            measured.stats.clear()
-            measured.stats = _observe_stage(job, index, measured, config, solution.findings)
-        _solve_stage(job, stage, measured, config, solution)
+        parts = _parts_of(job, stage, config)
+        observed = _observe_stage(job, index, parts, measured, config, solution.findings) if method.track else None
+        for part in parts:
+            if observed:
+                measured.stats = next(observed)
+                check_finite_stats(job.prefix, measured.stats, config.compute_dtype)
+            _solve_part(job, stage, part, measured, config, solution)
     solution.findings.add_fallback(NEVER_CALLED, [name for name in job.schemes if name not in solution.layers])
     return solution
+
+
+def _parts_of(job: BlockJob, stage: Stage, config: SolverConfig) -> list[range]:
+    """Under tracking, many large experts are measured and rounded a few at a time."""
+    size = len(stage)
+    if config.method.track:
+        weights = [weight_of(job.block, name) for name in stage[0].layers]
+        size = max(1, config.expert_bytes_at_once // tracked_bytes(sum(map(len, weights)), weights[0].shape[1]))
+    count = ceil_div(len(stage), size)
+    return [range(len(stage) * index // count, len(stage) * (index + 1) // count) for index in range(count)]
+
+
+def _inputs_to_scale_by(job: BlockJob, config: SolverConfig) -> list[SharedInput]:
+    """Where all experts get the same AWQ scales, as many as fit at once stand for the others."""
+    inputs: list[SharedInput] = []
+    for stage in job.structure.stages:
+        has_own_fold = any(fold.consumers == stage[0].layers for fold in job.structure.folds)
+        needs_all = has_own_fold or config.method.scaling != "awq"
+        inputs += stage if needs_all else stage[:: len(_parts_of(job, stage, config))]
+    return inputs
 
 
 def _observe_all_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> dict[SharedInput, InputStats]:
@@ -76,7 +101,7 @@ def _observe_all_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> 
     if config.method.track:  # each stage is then measured again, and these serve only to choose scales
         stride = max(1, stream.token_count * get_world_size() // config.scaling_tokens)
     with_peaks = config.method.scaling == "smooth"
-    stats = observe_hessians(BlockRun(job.block, stream), job.structure.inputs, with_peaks, stride)
+    stats = observe_hessians(BlockRun(job.block, stream), _inputs_to_scale_by(job, config), with_peaks, stride)
     check_finite_stats(job.prefix, stats, config.compute_dtype)
     return stats
 
@@ -119,9 +144,9 @@ def _worth_caching(job: BlockJob, stream: Stream, index: int) -> list[str]:
 
 
 def _observe_stage(
-    job: BlockJob, index: int, measured: Measurements, config: SolverConfig, findings: Findings
-) -> dict[SharedInput, InputStats]:
-    """With the earlier stages already rounded, beside the original."""
+    job: BlockJob, index: int, parts: Sequence[range], measured: Measurements, config: SolverConfig, findings: Findings
+) -> Iterator[dict[SharedInput, InputStats]]:
+    """Each part in turn, with the earlier stages already rounded, beside the original."""
     assert job.stream
     assert job.original
     assert job.original_stream
@@ -139,29 +164,32 @@ def _observe_stage(
     rounding = None  # if the layers would round their one input in several ways
     if not other_schemes:
         rounding = _input_rounding(scheme, input_qparams(scheme, stage, measured.histograms, config))
-    stats = observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens, rounding)
-    check_finite_stats(job.prefix, stats, config.compute_dtype)
 
     output_sizes = [len(weight_of(job.block, name)) for name in stage[0].layers]
     if output_sizes == [job.stream.hidden_size] and not stage[0].residual:
         findings.add_fallback(NO_RESIDUAL, [shared.name for shared in stage])
-    return stats
+    if stage[0].experts:
+        yield from observe_experts(run, original, stage, parts, measured.input_scales, rounding)
+    else:
+        yield observe_with_drift(run, original, stage, measured.input_scales, measured.sensitivity.tokens, rounding)
 
 
 def _take_stats(
-    job: BlockJob, stage: Stage, measured: Measurements, findings: Findings
+    job: BlockJob, stage: Stage, part: range, measured: Measurements, findings: Findings
 ) -> Sequence[InputStats | Tensor]:
-    """The best that is known of a stage's inputs: Hessians, their diagonals, or nothing."""
+    """The best that is known of a part's inputs: Hessians, their diagonals, or nothing."""
+    inputs = stage[part.start : part.stop]
     weight = weight_of(job.block, stage[0].name)
     columns = weight.shape[1]
     if job.file_histograms:
-        return [measured.histograms[shared.name].mean_squares for shared in stage]
-    if stage[0] not in measured.stats:
-        return [torch.ones(columns, device=weight.device)] * len(stage)
-    stats = [measured.stats.pop(shared) for shared in stage]
+        return [measured.histograms[shared.name].mean_squares for shared in inputs]
+    if inputs[0] not in measured.stats:
+        return [torch.ones(columns, device=weight.device)] * len(inputs)
+    stats = [measured.stats.pop(shared) for shared in inputs]
     if experts := stage[0].experts:
-        findings.expert_tokens[experts] = [expert.tokens for expert in stats]
-        for shared, expert in zip(stage, stats, strict=True):
+        counts = findings.expert_tokens.setdefault(experts, [0] * len(stage))
+        for index, shared, expert in zip(part, inputs, stats, strict=True):
+            counts[index] = expert.tokens
             if expert.tokens < columns:
                 findings.add_fallback(FEW_TOKENS, shared.layers)
     return backfill_expert_hessians(stats)
@@ -173,8 +201,10 @@ def _take_output_hessians(layers: Sequence[str], sensitivity: Sensitivity) -> li
     return found if len(found) == len(layers) else []
 
 
-def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: SolverConfig, solution: Solution) -> None:
-    stats = _take_stats(job, stage, measured, solution.findings)
+def _solve_part(
+    job: BlockJob, stage: Stage, part: range, measured: Measurements, config: SolverConfig, solution: Solution
+) -> None:
+    stats = _take_stats(job, stage, part, measured, solution.findings)
     output_hessians = _take_output_hessians(stage[0].layers, measured.sensitivity)
     schemes = [job.schemes[name] for name in stage[0].layers]
     for scheme in dict.fromkeys(schemes):
@@ -182,7 +212,7 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
         members = [index for index, own_scheme in enumerate(schemes) if own_scheme == scheme]
         problems = []
         names = []
-        for shared, input_stats in zip(stage, stats, strict=True):
+        for shared, input_stats in zip(stage[part.start : part.stop], stats, strict=True):
             weights = [weight_of(job.block, name) for name in shared.layers]
             problem = build_problem(weights, input_stats, output_hessians, members, spec)
             problems.append(problem.with_columns(scheme.column_order))
@@ -192,7 +222,7 @@ def _solve_stage(job: BlockJob, stage: Stage, measured: Measurements, config: So
         as_served = rounded_products if rounds_products(scheme, config.stored_dtype) else stored_values
         for name, rounded in zip(names, rounded_layers, strict=True):
             weight_of(job.block, name).copy_(in_own_order(as_served(rounded.weight), scheme))
-            solution.add_layer(name, scheme, rounded, static_qparams)
+            solution.add_layer(name, scheme, rounded, config.stored_dtype, static_qparams)
             if config.method.track:
                 round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ptq.calibrate.hessian import InputStats
 from ptq.calibrate.sensitivity import Sensitivity
 from ptq.export.exporter import Exporter
+from ptq.export.shards import EncodedLayers, encode_to_host
 from ptq.formats.grid import QParams, QuantizedLayer, QuantSpec
 from ptq.formats.histogram import Histogram
 from ptq.formats.scales import PowerOfTwoScales
@@ -30,6 +31,7 @@ class SolverConfig:
     compute_dtype: torch.dtype
     static_activations: bool
     weights_at_once: int
+    expert_bytes_at_once: int
     scaling_tokens: int  # enough for Hessians that serve only to choose AWQ or smoothing scales
 
     def spec_for(self, scheme: Scheme) -> QuantSpec:
@@ -49,6 +51,7 @@ def solver_config(plan: Plan) -> SolverConfig:
         compute_dtype=plan.skeleton.dtype,
         static_activations=plan.layers.default_scheme.static,
         weights_at_once=plan.memory.weights_at_once,
+        expert_bytes_at_once=plan.memory.expert_bytes_at_once,
         scaling_tokens=SCALING_TOKENS_PER_COLUMN * largest_input_size(plan.layers.shapes),
     )
 
@@ -102,15 +105,19 @@ class Findings:
 class Solution:
     """Names are relative to the block."""
 
-    layers: dict[str, QuantizedLayer] = field(default_factory=dict)
+    layers: EncodedLayers = field(default_factory=dict)
     changed_modules: set[str] = field(default_factory=set)  # whose other parameters a fold has changed
     input_gains: dict[str, Tensor] = field(default_factory=dict)
     kv_scales: dict[str, Tensor] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
-    def add_layer(self, name: str, scheme: Scheme, rounded: RoundedLayer, input_qparams: QParams | None = None) -> None:
+    def add_layer(
+        self, name: str, scheme: Scheme, rounded: RoundedLayer, dtype: torch.dtype, input_qparams: QParams | None = None
+    ) -> None:
+        """`dtype` is the checkpoint's."""
         input_scale, input_zero = input_qparams[:2] if input_qparams else (None, None)
-        self.layers[name] = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero, self.input_gains.get(name))
+        layer = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero, self.input_gains.get(name))
+        self.layers[name] = encode_to_host(layer, dtype)
         self.findings.errors[name] = rounded.error
         for what in rounded.fallbacks:
             self.findings.add_fallback(what, [name])

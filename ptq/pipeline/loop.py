@@ -14,9 +14,10 @@ from ptq.export.shards import SolvedModel
 from ptq.model.activation_store import ActivationStore
 from ptq.model.architecture import choose_seq_len
 from ptq.model.attention import use_quicker_attention
+from ptq.model.block_copies import clone_into_store, release
 from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import names_under
-from ptq.model.loader import clone_block, load_outside_blocks, prefetch_blocks
+from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.pipeline.block import solve_block
@@ -185,7 +186,7 @@ def _make_job(plan: Plan, index: int, block: nn.Module, tracer: BlockTracer, str
         schemes={name: plan.layers.schemes[prefix + name] for name in layers},
         stored_dtypes=stored_dtypes,
         stream=streams.quantized,
-        original=clone_block(block) if streams.original else None,
+        original=clone_into_store(block, streams.original.store) if streams.original else None,
         original_stream=streams.original,
         file_histograms=file_histograms,
     )
@@ -205,7 +206,7 @@ def _advance(job: BlockJob, is_last: bool, head_follows: bool) -> None:
     if job.stream and job.original and job.original_stream:
         if not is_last and job.original_stream.position == job.stream.position:  # or else its last pass took it on
             job.original_stream.advance(job.original)
-        job.original.to("meta")
+        release(job.original)
     if job.stream and (head_follows or not is_last):
         job.stream.advance(job.block)
-    job.block.to("meta")
+    release(job.block)

@@ -79,7 +79,8 @@ def _apply_folds(job: BlockJob, measured: Measurements, config: SolverConfig) ->
     """Returns the scales of each fold that gains from any."""
 
     def saw_tokens(shared: SharedInput) -> bool:
-        return (measured.stats[shared] if measured.stats else measured.histograms[shared.name]).tokens > 0
+        seen = measured.stats.get(shared) if measured.stats else measured.histograms[shared.name]
+        return seen is not None and seen.tokens > 0
 
     input_of = {name: shared for shared in job.structure.inputs for name in shared.layers}
     applied = {}
@@ -136,7 +137,9 @@ def scale_channels(job: BlockJob, measured: Measurements, config: SolverConfig, 
         if input_scales is None:
             reason = "scaling did not help" if shared.name in foldable else "nothing ahead of them can take a scale"
             solution.findings.add_fallback(f"not scaled, as {reason}", shared.layers)
-        elif measured.stats:
-            measured.stats[shared].rescale(input_scales)
-        else:
+        elif not measured.stats:
             measured.histograms[shared.name] = measured.histograms[shared.name].rescaled(input_scales)
+        elif not config.method.track:
+            measured.stats[shared].rescale(input_scales)
+    if config.method.track:  # each stage is measured anew
+        measured.stats.clear()

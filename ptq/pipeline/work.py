@@ -27,7 +27,7 @@ from ptq.planning.plan import Plan
 from ptq.recipe import as_requested, settings_of
 from ptq.sources.weight_files import read_headers
 from ptq.tasks.task import Samples
-from ptq.util.devices import CPU
+from ptq.util.devices import CPU, synchronize
 from ptq.util.distributed import broadcast, get_world_size
 from ptq.util.files import (
     WriteTensors,
@@ -141,6 +141,10 @@ class Work:
             yield
         self._write = write_tensors
 
+    def _write_shard(self, path: Path, shard: Mapping[str, Tensor]) -> None:
+        synchronize(self.device)  # its tensors may still be on their way to the host
+        self._write(path, shard)
+
     def save_block(self, index: int, block: nn.Module, solution: Solution) -> None:
         if not self.folder:
             return
@@ -156,7 +160,7 @@ class Work:
             solution.kv_scales,
             self.with_kept_matrices,
         )
-        self._write(shard_paths(self.folder, self.skeleton)[index], shard)
+        self._write_shard(shard_paths(self.folder, self.skeleton)[index], shard)
 
     def save_outside(self, solution: Solution) -> None:
         """The embeddings, the head and all else that is in no block. `solution` has the head if it is quantized."""
@@ -165,7 +169,7 @@ class Work:
         write_json(_findings_path(self.folder, self.skeleton.depth), asdict(solution.findings))
         path = shard_paths(self.folder, self.skeleton)[-1]
         if not path.exists():
-            self._write(path, outside_shard(self.skeleton, solution.layers, self.with_kept_matrices))
+            self._write_shard(path, outside_shard(self.skeleton, solution.layers, self.with_kept_matrices))
 
     @contextmanager
     def spill_folder(self) -> Iterator[Path]:
@@ -189,13 +193,14 @@ def _size_and_time(path: Path) -> list[int]:
 def _conditions(plan: Plan) -> dict[str, Any]:
     """The keys are worded for a message."""
     recipe = plan.recipe
+    memory = plan.memory
     skipped = (*CANNOT_CHANGE_A_TENSOR, *ONLY_FOR_WRITING, *COMPARED_BY_THEIR_EFFECT)
     conditions = {name: value for name, value in settings_of(recipe).items() if name not in skipped}
     conditions |= {
         "the model's files": json_digest(plan.skeleton.source.stamp()),
         "the calibration file": checksum(Path(recipe.calibration)) if recipe.calibration else None,
         "the template": _size_and_time(Path(recipe.gguf_template).expanduser()) if recipe.gguf_template else None,
-        "the work that fits in memory": [plan.memory.batch_tokens, plan.memory.weights_at_once],
+        "the work that fits in memory": [memory.batch_tokens, memory.weights_at_once, memory.expert_bytes_at_once],
         "the number of ranks": get_world_size(),
         "device": plan.device.type,
         "the software's version": [STATE_VERSION, __version__, torch.__version__, transformers.__version__],

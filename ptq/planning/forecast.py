@@ -136,7 +136,7 @@ def make_forecast(plan: Plan) -> Forecast:
     if memory.stored_bytes > device_room:
         place = "on disk" if spilled_to_disk else "in host memory"
         spilled = format_size(memory.stored_bytes - device_room)
-        plan.notes.add(f"{spilled} of activations will wait {place}, which is slower.")
+        plan.notes.add(f"{spilled} of working data will wait {place}, which is slower.")
     # With room to spare, tracking also caches the outputs of a block's finished parts.
     waiting_bytes = 2 * memory.stored_bytes if plan.method.track else memory.stored_bytes
 

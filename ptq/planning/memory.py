@@ -5,11 +5,12 @@ The factors count the tensors that each phase holds; benchmarks/memory.py sets t
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ptq.calibrate.copy_text import SEQUENCES_PER_COPY_TEXT
+from ptq.calibrate.hessian import tracked_bytes
 from ptq.formats.scheme import Shapes, weight_count
 from ptq.layers.layer_plan import LayerPlan
 from ptq.model.architecture import parameter_count
@@ -28,6 +29,7 @@ FLOAT32 = 4  # bytes
 MAX_WEIGHTS_AT_ONCE = 2**28
 BYTES_PER_ROUNDED_WEIGHT = 6  # of the head and the embeddings: codes and scales, while they are joined and packed
 MAX_ROW_SLICES = 32  # of a layer; each factorizes H anew
+EXPERT_STATISTICS_SHARE = 0.4  # of the room that a block's weights leave
 EXPERT_BATCH_FACTOR = 8  # each expert gets only a share of a batch, and that too should fill a GPU
 TRELLIS_SQUARES = 5  # copies of a Hessian, while it is scaled, mixed and factorized again
 TRELLIS_SEARCH_BYTES = {"cpu": 200 * MIB, "cuda": 600 * MIB}
@@ -40,9 +42,10 @@ class MemoryPlan:
     limit: int | None  # --max-memory
     batch_tokens: int
     weights_at_once: int  # in the solver
+    expert_bytes_at_once: int  # of their statistics, under tracking
     outer_weights_at_once: int  # of work that may dwarf a block: the head, the embeddings, all blocks' value heads
     working_bytes: int  # the peak, without what waits in the activation store
-    stored_bytes: int  # what waits there: hidden states and, in tuning, every code
+    stored_bytes: int  # what waits there: hidden states, the original's experts and, in tuning, every code
 
     def tensor_limit(self, device: torch.device) -> int | None:
         """What the limit leaves for tensors."""
@@ -64,13 +67,16 @@ class _BlockBytes:
     per_token: int
     solving: int
     per_weight: int
-    largest_stage: int  # in weights
+    largest_stage: int  # in weights, of those that are rounded together
+    largest_expert: int  # likewise; it is never cut
+    expert_statistics: int  # the most that are tracked at once
+    stored: int  # the original's experts
 
     def while_observing(self, tokens: int) -> int:
         return self.observing + self.per_token * tokens
 
     def while_solving(self, weights: int) -> int:
-        return self.solving + self.per_weight * min(weights, self.largest_stage)
+        return self.solving + self.per_weight * max(self.largest_expert, min(weights, self.largest_stage))
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,19 @@ class _StageShape:
     count: int  # of experts, or 1
     rows: int  # of all the layers that read one input
     columns: int
+
+    @property
+    def weights(self) -> int:
+        return self.count * self.rows * self.columns
+
+    @property
+    def hessian_bytes(self) -> int:
+        return FLOAT32 * self.count * self.columns**2
+
+    def part(self, expert_bytes: int) -> "_StageShape":
+        """As many experts as are tracked at once."""
+        fitting = expert_bytes // max(1, tracked_bytes(self.rows, self.columns))
+        return replace(self, count=min(self.count, max(1, fitting)))
 
 
 def _guess_stages(shapes: Shapes, hidden_size: int, owners: dict[str, str]) -> list[_StageShape]:
@@ -108,28 +127,38 @@ def _bytes_per_solved_weight(method: Method, group_size: int, hidden_size: int, 
 def _block_bytes(
     skeleton: Skeleton,
     index: int,
-    all_shapes: Shapes,
+    layers: LayerPlan,
     method: Method,
     has_text: bool,
     group_size: int,
-    search_bytes: int,
+    expert_bytes: int,
+    device: torch.device,
 ) -> _BlockBytes:
-    """Only a trellis has `search_bytes`."""
+    is_trellis = layers.default_scheme.weights.element.is_trellis
+    search_bytes = TRELLIS_SEARCH_BYTES[device.type] if is_trellis else 0
     hidden_size = skeleton.hidden_size(index)
     itemsize = skeleton.dtype.itemsize
     parameters = parameter_count(skeleton.blocks[index])
     owners = expert_owners(skeleton)
-    shapes = {name: shape for name, shape in all_shapes.items() if name.startswith(skeleton.prefix(index))}
+    shapes = {name: shape for name, shape in layers.shapes.items() if name.startswith(skeleton.prefix(index))}
     stages = _guess_stages(shapes, hidden_size, owners) or [_StageShape(0, 0, 0)]
-    weights = [stage.count * stage.rows * stage.columns for stage in stages]
-    hessians = [FLOAT32 * stage.count * stage.columns**2 if has_text else 0 for stage in stages]
+    parts = [stage.part(expert_bytes) if method.track else stage for stage in stages]
+    weights = [part.weights for part in parts]
+    hessians = [part.hessian_bytes if has_text else 0 for part in parts]
+    in_experts = weight_count(shapes, [name for name in shapes if name in owners])
 
-    block_copies = 2 if method.track else 1  # the original too
-    held = parameters * (itemsize * block_copies + 2)  # and a byte each for its codes and for the last shard
+    held = parameters * itemsize
+    if method.track:
+        held += (parameters - in_experts) * itemsize  # the original
+    # A byte for each code, and as much again for the last shard. Beside a GPU, packed codes wait on the host.
+    held += 2 * (max(weights) if device.type == "cuda" else parameters)
     drifts = [2 * FLOAT32 * count if method.track else 0 for count in weights]
     statistics = max(hessian + drift for hessian, drift in zip(hessians, drifts, strict=True))
-    if method.scaling or not method.track:  # then one pass takes all of the block's Hessians
-        statistics = max(statistics, sum(hessians))
+    if has_text and (method.scaling or not method.track):  # then one pass takes all of the block's Hessians
+        is_sampled = method.scaling == "awq"
+        pairs = zip(stages, parts, strict=True)
+        observed = [part if is_sampled and stage.columns == hidden_size else stage for stage, part in pairs]
+        statistics = max(statistics, sum(stage.hessian_bytes for stage in observed))
     if method.output_weighting:
         held += 4 * FLOAT32 * hidden_size**2  # output Hessians
     squares = TRELLIS_SQUARES if search_bytes else 2
@@ -142,14 +171,18 @@ def _block_bytes(
     per_token = itemsize * (large_activations * largest_activation + 8 * hidden_size)
 
     other_experts = sum(max(0, stage.count - 1) * stage.rows * stage.columns for stage in stages)
-    probe = FLOAT32 * (parameters - other_experts + max(weights))
+    largest_input = max(stage.rows * stage.columns for stage in stages)
+    probe = (itemsize + FLOAT32) * (parameters - other_experts) + FLOAT32 * largest_input
     return _BlockBytes(
-        tracing=2 * parameters * itemsize + probe,
+        tracing=parameters * itemsize + probe,
         observing=held + statistics + max(hessians),
         per_token=per_token if has_text else 0,
         solving=held + statistics + factors + backfilled_hessians + search_bytes,
         per_weight=_bytes_per_solved_weight(method, group_size, hidden_size, solves_experts=bool(owners) and has_text),
         largest_stage=max(weights),
+        largest_expert=max((stage.rows * stage.columns for stage in stages if stage.count > 1), default=0),
+        expert_statistics=max(part.count * tracked_bytes(part.rows, part.columns) for part in parts) if owners else 0,
+        stored=in_experts * itemsize if method.track else 0,
     )
 
 
@@ -167,11 +200,13 @@ def _largest_block(skeleton: Skeleton) -> int:
 
 
 def _validation_bytes(skeleton: Skeleton, seq_len: int, device: torch.device) -> int:
+    """One model's block is loaded at a time, and a layer of it is unpacked through a few copies."""
+    largest_layer = max(each.numel() for each in skeleton.blocks[-1].parameters())
     itemsize = inference_dtype(skeleton.stored_dtype, device, on_kernels=True).itemsize
     logits = seq_len * skeleton.vocabulary_size
-    per_model = _outside_parameters(skeleton) + _largest_block(skeleton) + 2 * logits
+    per_model = _outside_parameters(skeleton) + 2 * logits
     comparing = 5 * FLOAT32 * min(logits, LOGITS_AT_ONCE[device.type])
-    return 2 * per_model * itemsize + comparing
+    return (2 * per_model + _largest_block(skeleton) + 2 * largest_layer) * itemsize + comparing
 
 
 def _tuning_bytes(skeleton: Skeleton, seq_len: int, scale_count: int) -> int:
@@ -221,12 +256,12 @@ def plan_memory(
 
     group_size = min(scheme.weights.group_size or 128 for scheme in layers.schemes.values())
     is_trellis = layers.default_scheme.weights.element.is_trellis
-    search_bytes = TRELLIS_SEARCH_BYTES[device.type] if is_trellis else 0
+    expert_bytes = max(0, int(EXPERT_STATISTICS_SHARE * (room - _largest_block(skeleton) * skeleton.dtype.itemsize)))
     one_of_each_kind = {
         tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)
     }
     blocks = [
-        _block_bytes(skeleton, index, layers.shapes, method, text.samples > 0, group_size, search_bytes)
+        _block_bytes(skeleton, index, layers, method, text.samples > 0, group_size, expert_bytes, device)
         for index in one_of_each_kind.values()
     ]
     wanted_tokens = tokens_per_batch(device)
@@ -263,4 +298,6 @@ def plan_memory(
         raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
     bytes_per_code = 2 if is_trellis else 1 + 5 / group_size  # as tuning holds them
     stored_bytes = _stored_bytes(skeleton, layers, method, text, bytes_per_code)
-    return MemoryPlan(limit, batch_tokens, weights_at_once, outer_weights_at_once, working_bytes, stored_bytes)
+    stored_bytes += max(block.stored for block in blocks)
+    cuts = (batch_tokens, weights_at_once, max(block.expert_statistics for block in blocks), outer_weights_at_once)
+    return MemoryPlan(limit, *cuts, working_bytes, stored_bytes)

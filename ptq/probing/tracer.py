@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ptq.model.architecture import choose_seq_len
+from ptq.model.block_copies import clone_block
 from ptq.model.call import BlockCall, on_inputs
 from ptq.model.experts import Experts
-from ptq.model.loader import clone_block
 from ptq.model.modality import probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream
@@ -60,9 +60,10 @@ def randomize_(module: nn.Module, generator: torch.Generator) -> None:
 def _make_probe(block: nn.Module, call: BlockCall) -> tuple[nn.Module, BlockCall]:
     device = call.hidden_states.device
     generator = torch.Generator(device).manual_seed(0)
-    probe = clone_block(block)
+    # Experts are alike, so the first stands for all.
+    others = [each for module in block.modules() if isinstance(module, Experts) for each in list(module)[1:]]
+    probe = clone_block(block, without=[parameter for expert in others for parameter in expert.parameters()])
     for experts in [module for module in probe.modules() if isinstance(module, Experts)]:
-        # Experts are alike, so the first stands for all.
         for index in reversed(range(1, len(experts))):
             delattr(experts, str(index))
         experts.register_forward_pre_hook(_route_to_first_expert)

@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_map_only
 from transformers import PretrainedConfig
 
 from ptq.data.examples import as_example
+from ptq.model.block_copies import clone_block
 from ptq.model.call import BlockCall, hidden_states_of, on_inputs, replaced_forward, returning
 from ptq.model.linears import expert_owners, is_plain_linear, names_under
-from ptq.model.loader import assign, clone_block, load_block
+from ptq.model.loader import assign, load_block
 from ptq.model.modality import modality_of, probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, without_cache

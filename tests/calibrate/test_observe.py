@@ -6,11 +6,14 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ptq
 from ptq.calibrate import sensitivity
+from ptq.calibrate.expert_inputs import observe_experts
 from ptq.calibrate.hessian import gemm_dtype
 from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
+from ptq.model.activation_store import ActivationStore
+from ptq.model.block_copies import clone_block, clone_into_store
 from ptq.model.call import BlockCall
 from ptq.model.linears import block_linears, names_under
-from ptq.model.loader import clone_block, load_block, load_outside_blocks
+from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.opening import open_source
 from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
@@ -141,3 +144,41 @@ def test_sensitivity_is_sampled_from_much_text(llama, quick, tmp_path, monkeypat
 def test_hessians_are_summed_in_a_dtype_that_the_gpu_has(capability, expected, monkeypatch):
     monkeypatch.setattr("ptq.calibrate.hessian.capability", lambda _: capability)
     assert {gemm_dtype(dtype, torch.device("cuda")) for dtype in (torch.float16, torch.bfloat16)} == {expected}
+
+
+def test_experts_are_observed_in_parts_beside_the_original_on_the_same_routes(moe, tmp_path):
+    skeleton, block, structure = first_block(moe)
+    original = clone_into_store(block, ActivationStore(0, 0, tmp_path))
+    rows, changed, unchanged = list(some_tokens(4)), stock(moe), stock(moe)
+    noise = torch.randn_like(block.self_attn.o_proj.weight) * 0.02
+    block.self_attn.o_proj.weight += noise
+    changed.model.layers[0].self_attn.o_proj.weight += noise
+    (x,), (x0,) = (inputs_of(model, rows, "mlp") for model in (changed, unchanged))
+    plain = unchanged.model.layers[0].mlp
+    choices = plain.gate(x)[2]
+
+    streams = [Stream(skeleton, make_batches(rows, 48), CPU) for _ in range(2)]
+    stage = structure.stages[-1]
+    parts = [range(1), range(1, len(stage))]
+    found = list(observe_experts(BlockRun(block, streams[0]), BlockRun(original, streams[1]), stage, parts, {}, None))
+    assert [len(part) for part in found] == [1, len(stage) - 1]
+    for index, stats in enumerate([*found[0].values(), *found[1].values()]):
+        chosen = (choices == index).any(1)
+        inner, inner0 = (
+            plain.experts._apply_gate(each[chosen] @ plain.experts.gate_up_proj[index].T) for each in (x, x0)
+        )
+        weighted = inner / inner0.square().mean(1, True)
+        assert stats.tokens == chosen.sum()
+        assert gap(stats.hessian, weighted.T @ inner) < 1e-4
+        assert gap(stats.drift.sum(0), weighted.T @ (inner0 - inner) @ plain.experts.down_proj[index].T) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["gptq", "auto"])
+def test_experts_lose_no_more_one_at_a_time(method, moe, tmp_path, quick, monkeypatch):
+    settings = quick | {"samples": 48, "validate": True, "method": method}
+    together = ptq.quantize(moe, tmp_path / "together", **settings)
+    monkeypatch.setattr("ptq.planning.memory.EXPERT_STATISTICS_SHARE", 0)
+    apart = ptq.quantize(moe, tmp_path / "apart", **settings)
+    assert apart["validation"]["kl"] < 1.15 * together["validation"]["kl"]
+    if method == "gptq":
+        assert apart["validation"]["kl"] == pytest.approx(together["validation"]["kl"], rel=0.02)
