@@ -149,6 +149,8 @@ def _model_obstacle(skeleton: Skeleton, schemes: Schemes) -> str | None:
     for name, scheme in schemes.items():
         if f"{name}.weight" in skeleton.transposed and not is_packed(scheme):
             return "it transposes the 8-bit codes of Conv1D layers"
+        if skeleton.text_config.model_type == "bloom" and name.endswith("query_key_value") and is_packed(scheme):
+            return "it reorders Bloom's attention as if every tensor were a plain weight"
     if obstacle := head_obstacle(skeleton, schemes):
         return obstacle
     for first, *others in fused_sets(skeleton, block_linears(skeleton)):

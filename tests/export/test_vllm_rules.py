@@ -32,6 +32,7 @@ def quantization_config(folder):
         ("qwen3_moe", {"group_size": 16}, None),
         ("qwen3_moe", {"granularity": "channel"}, "--moe-backend marlin"),
         ("qwen3_next", HEAD, "no quantized head"),
+        ("bloom", {}, "reorders Bloom's attention"),
         ("deepseek_v3", {"kv_cache": "fp8"}, None),
         ("gpt2", {}, None),
     ],

@@ -45,7 +45,7 @@ def start(request):
 @pytest.mark.slow
 def test_two_ranks_are_as_accurate_as_one(start, llama, moe, tmp_path, quick):
     cases = [(llama, {"symmetric": False}), (llama, {"method": "int8", "static": True}), (llama, {"method": "fp8"})]
-    cases += [(moe, {"bits": 3})]
+    cases += [(moe, {"bits": 3}), (llama, {"format": "exl3", "bits": 3})]
     data = quick | {"samples": 48, "validate": True}
     jobs = [(str(model), str(tmp_path / str(index)), settings | data) for index, (model, settings) in enumerate(cases)]
     first, _ = (start("-c", WORKER, json.dumps(jobs)) for _ in range(2))

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import ptq
 from ptq.formats.exl3_layer import encode_exl3
 from tests.kernels.layers import random_trellis
-from tests.tiny import gap, save_tiny, some_tokens, tensors_in, update_json
+from tests.tiny import gap, save_tiny, some_tokens, stock, tensors_in, update_json
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -33,6 +33,7 @@ SERVED = {
     "trellis": ("llama", UNEVEN, TRELLIS, None),
     "trellis experts": ("granitemoe", ONE_BLOCK | {"intermediate_size": 160, "num_local_experts": 3}, TRELLIS, None),
 }
+COHERE = {"head of embeddings": ("cohere", ONE_BLOCK | {"tie_word_embeddings": True}, TRELLIS, None)}
 REFUSED = {
     "floats": ("llama", {}, {"method": "fp8"}, "ptq", "Leave --quantization ptq out"),
     "experts with biases": ("gpt_oss", {}, {}, "ptq", "they have biases"),
@@ -63,7 +64,7 @@ def write_foreign(original, folder):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     save_tiny(root / "plain")
-    for name, (family, sizes, settings, *_) in (SERVED | REFUSED).items():
+    for name, (family, sizes, settings, *_) in (SERVED | COHERE | REFUSED).items():
         original = save_tiny(root / f"original {name}", family, **sizes)
         ptq.quantize(original, root / name, **{"method": "rtn", "validate": False, "device": "cpu"} | settings)
     original = save_tiny(root / "original", "qwen3_moe", tie_word_embeddings=True, moe_intermediate_size=256)
@@ -77,7 +78,7 @@ def served(request, root, tmp_path_factory):
     ranks, folder = request.param, tmp_path_factory.mktemp("outcomes")
     jobs = {"plain": ("plain", None), "plain, by flag": ("plain", "ptq"), "foreign": ("foreign", None)}
     jobs |= {"foreign, by flag": ("foreign", "ptq")}
-    jobs |= {name: (name, case[3]) for name, case in (SERVED | REFUSED).items()}
+    jobs |= {name: (name, case[3]) for name, case in (SERVED | COHERE | REFUSED).items()}
     rows = [
         {"folder": str(root / stored), "quantization": flag, "tokens": TOKENS[0].tolist(), "out": str(folder / name)}
         for name, (stored, flag) in jobs.items()
@@ -96,6 +97,13 @@ def test_vllm_gives_ptqs_logits(name, served, root):
     assert "ptq.vllm_plugin.linear_method" in outcome["methods"]
     model = ptq.load(root / name.partition(",")[0], device="cpu", backend="reference", dtype="float32")
     assert gap(outcome["logits"], model(TOKENS).logits[0]) < 1e-4
+
+
+def test_a_model_that_skips_its_stored_head_gets_the_originals(served, root):
+    (name,) = COHERE
+    model = ptq.load(root / name, device="cpu", backend="reference", dtype="float32")
+    model.lm_head = stock(root / f"original {name}").lm_head
+    assert gap(served[name]["logits"], model(TOKENS).logits[0]) < 1e-4
 
 
 @pytest.mark.parametrize("name", REFUSED)
