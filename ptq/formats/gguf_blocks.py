@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ptq.formats.gguf_types import GGUF_TYPES, GgufType
 from ptq.formats.grid import QuantizedTensor, code_dtype, offsets_of
-from ptq.formats.iq_blocks import dequantize_iq_blocks, pack_iq_blocks, scale_iq_blocks
+from ptq.formats.iq_blocks import dequantize_iq_blocks, iq_block_units, pack_iq_blocks, scale_iq_blocks
 
 
 class Field(NamedTuple):
@@ -176,6 +176,13 @@ def dequantize_blocks(rows: Tensor, kind: GgufType) -> Tensor:
     if offsets is not None:
         values.sub_(offsets[..., None])
     return values.view(len(rows), -1)
+
+
+def block_units(rows: Tensor, kind: GgufType) -> Tensor:
+    """[blocks, 1]: the float16 number that each block's scales are multiples of, in float32."""
+    if kind.grid.element.has_codebook:
+        return iq_block_units(rows, kind)
+    return _float16_values(_unpack_numbers(rows, kind)["d"])
 
 
 def scale_blocks(rows: Tensor, kind: GgufType, factors: Tensor) -> Tensor:

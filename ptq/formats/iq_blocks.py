@@ -148,11 +148,15 @@ def _sign_table(signs: str, device: torch.device) -> Tensor:
     return table if signs == "free" else torch.cat([table, table.prod(1, keepdim=True)], 1)
 
 
+def iq_block_units(rows: Tensor, kind: GgufType) -> Tensor:
+    return _float16_values(_unpack("d", rows, kind))
+
+
 def dequantize_iq_blocks(rows: Tensor, kind: GgufType) -> Tensor:
     """float32 [rows, columns], exactly as llama.cpp has them."""
     codebook = codebook_of(kind.name, rows.device)
     books, size, _ = codebook.vectors.shape
-    scales = _float16_values(_unpack("d", rows, kind)) * codebook.multiples[_unpack("step", rows, kind)]
+    scales = iq_block_units(rows, kind) * codebook.multiples[_unpack("step", rows, kind)]
     indices = _unpack("index", rows, kind).view(*scales.shape, -1)
     if books > 1:
         indices += size * _unpack("book", rows, kind)[..., None]

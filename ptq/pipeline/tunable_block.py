@@ -14,7 +14,7 @@ from torch.func import functional_call
 
 from ptq.export.shards import BLOCKS_SUFFIX, read_layer, restore_block
 from ptq.formats.exl3_layer import INPUT_SCALES, OUTPUT_SCALES
-from ptq.formats.gguf_blocks import dequantize_blocks, scale_blocks
+from ptq.formats.gguf_blocks import block_units, dequantize_blocks, scale_blocks
 from ptq.formats.gguf_types import GgufType, gguf_type_of
 from ptq.formats.grid import QuantizedTensor
 from ptq.formats.scales import ScaleCodec, scale_codec
@@ -78,17 +78,21 @@ class _Scales(_Tunable):
 
 @dataclass(frozen=True)
 class _GgufBlocks(_Tunable):
-    """A factor for each block or super-block, whose float16 numbers alone are fine enough."""
+    """A factor for each block or super-block, whose float16 numbers alone are fine enough.
+
+    Its tensors are the blocks, their units, and their weights: decoding at each step would take longer than the step.
+    """
 
     kind: GgufType
     own_order: Tensor | None  # of the stored columns
 
-    def stored(self, tensors: Tensor, factors: Tensor) -> Tensor:
-        return scale_blocks(tensors, self.kind, factors.detach())
+    def stored(self, tensors: tuple[Tensor, ...], factors: Tensor) -> Tensor:
+        return scale_blocks(tensors[0], self.kind, factors.detach())
 
-    def value(self, tensors: Tensor, factors: Tensor) -> Tensor:
-        weight = dequantize_blocks(self.stored(tensors, factors), self.kind)
-        weight = (weight.view(len(factors), -1) * (factors / factors.detach())).view_as(weight)
+    def value(self, tensors: tuple[Tensor, ...], factors: Tensor) -> Tensor:
+        _, units, weight = tensors
+        achieved = ((units * factors.detach()).half() / units).nan_to_num(1)
+        weight = (weight.view(len(factors), -1) * _straight_through(achieved, factors)).view_as(weight)
         return weight if self.own_order is None else weight[:, self.own_order]
 
 
@@ -160,9 +164,10 @@ class TunableBlock(nn.Module):
             if scheme.weights.element.is_gguf:
                 kind = gguf_type_of(scheme)
                 key = f"{stored_name}.{BLOCKS_SUFFIX}"
-                tensors[name] = shard[key].to(device, copy=True)
+                blocks = shard[key].to(device, copy=True)
+                tensors[name] = (blocks, block_units(blocks, kind), dequantize_blocks(blocks, kind).half())
                 own_order = torch.tensor(scheme.column_order, device=device).argsort() if scheme.column_order else None
-                add(name, _GgufBlocks(key, kind, own_order), (tensors[name].numel() // kind.block_bytes, 1))
+                add(name, _GgufBlocks(key, kind, own_order), tensors[name][1].shape)
                 continue
             weight = read_layer(shard, stored_name, scheme, tensors[name]).weight
             if isinstance(weight, TrellisTensor):

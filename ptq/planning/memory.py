@@ -218,6 +218,14 @@ def _tuning_bytes(skeleton: Skeleton, seq_len: int, scale_count: int) -> int:
     return both_heads + max(dequantized_block, logits) + adam_state
 
 
+def _tuned_bytes_per_weight(layers: LayerPlan, group_size: int) -> float:
+    """A trellis and GGUF's blocks wait decoded, in float16."""
+    element = layers.default_scheme.weights.element
+    if element.is_gguf:
+        return 2 + (element.bits + 1) / 8
+    return 2 if element.is_trellis else 1 + 5 / group_size
+
+
 def _stored_bytes(skeleton: Skeleton, layers: LayerPlan, method: Method, text: TextSize, bytes_per_code: float) -> int:
     sequence_bytes = text.seq_len * skeleton.hidden_size() * skeleton.dtype.itemsize * len(skeleton.stacks)
     streams = 2 if method.track else 1
@@ -255,7 +263,6 @@ def plan_memory(
     room = (available - overhead) / slack - outside_bytes
 
     group_size = min(scheme.weights.group_size or 128 for scheme in layers.schemes.values())
-    is_trellis = layers.default_scheme.weights.element.is_trellis
     expert_bytes = max(0, int(EXPERT_STATISTICS_SHARE * (room - _largest_block(skeleton) * skeleton.dtype.itemsize)))
     one_of_each_kind = {
         tuple(p.shape for p in block.parameters()): index for index, block in enumerate(skeleton.blocks)
@@ -296,8 +303,7 @@ def plan_memory(
         remedy = "pass --no-validate" if validating > quantizing else "use --method rtn, which needs the least"
         enough = format_memory(working_bytes + 8 * MIB)  # so that the figure is not rounded down
         raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
-    bytes_per_code = 2 if is_trellis else 1 + 5 / group_size  # as tuning holds them
-    stored_bytes = _stored_bytes(skeleton, layers, method, text, bytes_per_code)
+    stored_bytes = _stored_bytes(skeleton, layers, method, text, _tuned_bytes_per_weight(layers, group_size))
     stored_bytes += max(block.stored for block in blocks)
     cuts = (batch_tokens, weights_at_once, max(block.expert_statistics for block in blocks), outer_weights_at_once)
     return MemoryPlan(limit, *cuts, working_bytes, stored_bytes)

@@ -99,10 +99,10 @@ def test_an_interrupted_run_ends_with_the_same_bytes(made, source, tmp_path, mon
     assert contents(tmp_path) == contents(made[0])
 
 
-@pytest.mark.parametrize("mix", ["q2_k", "q4_1"])
+@pytest.mark.parametrize("mix", ["q2_k", "q4_1", "iq2_xs"])
 @pytest.mark.slow
 def test_tuning_gains_on_the_written_file(mix, source, data, tmp_path):
-    settings = data | {"weights": mix, "method": "rtn", "calibrator": "minmax"}
+    settings = data | {"weights": mix, "method": "rtn", "calibrator": "mse" if mix.startswith("iq") else "minmax"}
     plain = ptq.quantize(source, tmp_path / "plain", **settings)
     tuned = ptq.quantize(source, tmp_path / "tuned", tune=16, **settings)
     assert tuned["bytes"] == plain["bytes"]
