@@ -23,8 +23,8 @@ from torch import Tensor
 from ptq.formats.exl3_layer import encode_exl3
 from ptq.formats.grid import QuantizedLayer, minmax_qparams, quantize_matrix
 from ptq.formats.scales import ScaleCodec, scale_codec
-from ptq.formats.scheme import ELEMENTS, Grid, Scheme
-from ptq.formats.trellis import TILE, TrellisTensor, trellis_grid
+from ptq.formats.scheme import ELEMENTS, Grid, Scheme, trellis_grid
+from ptq.formats.trellis import TILE, TrellisTensor
 from ptq.kernels.cast import cast
 from ptq.kernels.linear import KernelLinear
 from ptq.kernels.trellis_linear import KernelTrellis

@@ -16,7 +16,8 @@ GEMM_THREADS = 256
 FINISH_WARPS = 4
 RUNS = 4  # of 128 columns, that a block holds at a time
 TOKEN_TILES = (8, 16, 32)
-RESIDENT = {8: 6, 16: 4, 32: 3}  # by a tile's tokens: blocks to a multiprocessor, as far as registers go
+BYTE_TILES = (1, 4)  # see trellis_bytes.cuh
+RESIDENT = {1: 6, 4: 5, 8: 6, 16: 4, 32: 3}  # by a tile's tokens: blocks to a multiprocessor, as far as registers go
 MAX_TOKENS_BEFORE_CUBLAS = 128  # beyond this, dequantizing the weight once is quicker than decoding it for each tile
 
 
@@ -55,27 +56,38 @@ def dequantize_rings(tensors: Sequence[Tensor], codebook: str, rows: int, stride
     return dense
 
 
+def _shared_bytes(half_bits: int, tile: int) -> int:
+    """The size of trellis_gemm.cu's `Chunk`."""
+    rings = RUNS * (HADAMARD // TILE) * (HADAMARD * half_bits + 32)
+    if tile in BYTE_TILES:
+        return rings + 8 * tile * (RUNS * HADAMARD + 16 + RUNS)
+    return rings + 2 * tile * (RUNS * HADAMARD + 8)
+
+
 def _partial_sums(
     x: Tensor, rings: Tensor, input_scales: Tensor, table: Tensor, expert_ends: Tensor | None, codebook: str
 ) -> Tensor:
     """[tokens, panels, shares, 128], before the outputs are mixed."""
     tokens, columns = x.shape
     experts, panels, *_ = rings.shape
-    tile = next((tile for tile in TOKEN_TILES if tile * experts >= tokens), TOKEN_TILES[-1])
+    constants = _constants(rings, codebook, x.dtype)
+    can_use_bytes = codebook == "mul1" and constants["HALF_BITS"] % 2 == 0
+    tiles = BYTE_TILES + TOKEN_TILES if can_use_bytes else TOKEN_TILES
+    tile = next((tile for tile in tiles if tile * experts >= tokens), tiles[-1])
     slots = min(tokens, (tokens + experts * (tile - 1)) // tile)  # enough for any routing
     shares = ceil_div(columns, RUNS * HADAMARD)
     if tokens > TOKEN_TILES[0]:  # then the sums are worth saving on
         shares = min(shares, ceil_div(RESIDENT[tile] * properties(x.device).multi_processor_count, slots * panels))
     sums = x.new_empty(tokens, panels, shares, HADAMARD, dtype=torch.float32)
-    constants = _constants(rings, codebook, x.dtype)
     constants |= {
         "TOKENS": tile,
+        "BY_BYTES": tile in BYTE_TILES,
         "RUNS": RUNS,
         "RESIDENT": RESIDENT[tile],
         "ROUTED": expert_ends is not None,
         "HOPPER": 0,
     }
-    shared_bytes = RUNS * HADAMARD**2 * constants["HALF_BITS"] // 16 + 2 * tile * (RUNS * HADAMARD + 8)
+    shared_bytes = _shared_bytes(constants["HALF_BITS"], tile)
     sizes = (tokens, columns, panels, input_scales.shape[1], experts)
     arguments = (x, rings, input_scales, table, expert_ends, sums, *sizes)
     blocks = (slots * panels, shares)

@@ -28,6 +28,7 @@ Q4_K = GRID | {"ZEROS": 1, "SIGNED": 0, "OFFSETS": 1, "HIGHEST_MULTIPLE": 63}
 IQ4_XS = GRID | {"HIGHEST_MULTIPLE": 31, "LEVEL_BYTES_LOW": -(2**60), "LEVEL_BYTES_HIGH": 2**60}
 IQ3_XXS = {"BOOKS": 1, "CODES": 256, "DIMENSIONS": 4, "MULTIPLES": 16, "GROUP": 32, "SIGNS": 1, "EVEN_SIGNS": 1}
 IQ3_XXS |= {"TRIALS": 8, "ROWS": 4, "PANEL": 256}
+TRELLIS_GEMM = {"RUNS": 4, "RESIDENT": 5}
 TRELLISES = [
     {"HALF_BITS": half_bits, "CODEBOOK": codebook, "BF16": codebook % 2, "STRIDE": 2, "HOPPER": 0}
     for half_bits, codebook in ((6, 2), (7, 0), (16, 1))
@@ -60,7 +61,10 @@ VARIANTS = {
     "fit_scale": [GRID],
     "codebook_sweep": [IQ3_XXS, IQ3_XXS | {"BOOKS": 2, "MULTIPLES": 8, "DIMENSIONS": 8, "SIGNS": 0, "GROUP": 16}],
     "viterbi": [viterbi_constants(bits, 16, 256) for bits in (1, 3, 6)],
-    "trellis_gemm": [each | {"TOKENS": 8, "RUNS": 4, "RESIDENT": 6, "ROUTED": each["BF16"]} for each in TRELLISES],
+    "trellis_gemm": [
+        *(each | TRELLIS_GEMM | {"TOKENS": 8, "BY_BYTES": 0, "ROUTED": each["BF16"]} for each in TRELLISES),
+        TRELLISES[0] | TRELLIS_GEMM | {"HALF_BITS": 6, "TOKENS": 4, "BY_BYTES": 1, "ROUTED": 0},
+    ],
     "trellis_finish": [each | {"GATED": each["BF16"], "WARPS": 4} for each in TRELLISES[:2]],
     "trellis_dequantize": TRELLISES[:1],
     "range_errors": [{"EXPONENT_BITS": 4, "MANTISSA_BITS": 3}, {"EXPONENT_BITS": 0, "MANTISSA_BITS": 0}],

@@ -27,8 +27,9 @@ def dense(x, layer):
 def test_each_rate_and_codebook(rate, codebook):
     layer = layer_on_gpu(rate, 256, 1152, codebook)
     module = KernelTrellis([[layer]], None, torch.half)
-    x = torch.randn(3, 1152, device="cuda").half()
-    assert gap(module(x), dense(x, layer)) < TOLERANCE[torch.half]
+    for tokens in (1, 3, 5):
+        x = torch.randn(tokens, 1152, device="cuda").half()
+        assert gap(module(x), dense(x, layer)) < TOLERANCE[torch.half]
     assert gap(module.dequantize(torch.float32), layer.weight.dequantize()) < TOLERANCE[torch.half]
 
 
@@ -38,9 +39,23 @@ def test_padded_layers_side_by_side_at_any_batch(dtype):
     bias = torch.randn(493, device="cuda").to(dtype)
     module = KernelTrellis([layers], bias, dtype)
     assert module(bias.new_empty(0, 2600)).shape == (0, 493)
-    for tokens in (1, 8, 9, 17, 33, 128, 129):
+    for tokens in (1, 2, 4, 8, 9, 17, 33, 128, 129):
         x = torch.randn(tokens, 2600, device="cuda").to(dtype)
         assert gap(module(x), torch.cat([dense(x, layer) for layer in layers], 1) + bias) < TOLERANCE[dtype]
+
+
+def test_a_token_of_any_size_leaves_the_others_alone():
+    layer = layer_on_gpu(3, 256, 1024)
+    x = torch.randn(4, 1024, device="cuda").bfloat16()
+    x[0] = 0
+    x[1, 5] = torch.nan
+    x[2, 700] = 1e6
+    x[3] *= 1e-12
+    found = KernelTrellis([[layer]], None, x.dtype)(x)
+    assert not found[0].any()
+    assert found[1].isnan().all()
+    for token in (2, 3):
+        assert gap(found[token], dense(x[token], layer)) < TOLERANCE[x.dtype]
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 200])
@@ -54,7 +69,7 @@ def test_a_gate_and_its_values_in_one_launch(tokens):
     assert gap(module.gated(x), torch.nn.functional.silu(gates) * values) < 2 * TOLERANCE[torch.half]
 
 
-@pytest.mark.parametrize("most", [1, 30, 90])
+@pytest.mark.parametrize("most", [1, 4, 30, 90])
 def test_experts_and_their_gradient(most):
     stacks = [[layer_on_gpu(3, 96, 700) for _ in range(2)] for _ in range(35)]
     counts = torch.randint(most + 1, (35,))

@@ -4,11 +4,18 @@
 // CODEBOOK    0 for 3inst, 1 for mcg, 2 for mul1
 
 constexpr int SIDE = 128, TILE_WORDS = 4 * HALF_BITS, TILES = SIDE / 16;
+constexpr int ROW_WORDS = TILES * TILE_WORDS, ROW_PITCH = ROW_WORDS + 8;  // in shared memory, rows start in different banks
+constexpr u32 MUL1 = 0x83DCD12D;
 constexpr float HADAMARD_NORM = 0.08838834764831845f;
 
 // A panel is 128 outputs of one of the layers in a stack.
 struct Panel {
   int layer, first_output, outputs;
+};
+
+struct Product {
+  int token, output;  // within a warp's tile
+  float sum;
 };
 
 INLINE float float16_value(u16 half) {
@@ -21,7 +28,7 @@ INLINE float float16_value(u16 half) {
 INLINE u32 values_of(u32 first, u32 second) {
   u32 pair;
   if constexpr (CODEBOOK == 2) {
-    auto byte_sum = [](u32 state) { return __dp4a(state * 0x83DCD12Du, 0x01010101u, 0x6400u); };  // 1024 + it, in float16
+    auto byte_sum = [](u32 state) { return __dp4a(state * MUL1, 0x01010101u, 0x6400u); };  // 1024 + it, in float16
     const u32 sums = __byte_perm(byte_sum(first), byte_sum(second), 0x5410);
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(sums), "r"(0x1EEE1EEE), "r"(0xC931C931));
   } else {

@@ -7,6 +7,8 @@
 
 #include "trellis.cuh"
 
+constexpr int SHARES_AT_ONCE = 16;  // their loads wait together
+
 INLINE int expert_of(const int* ends, int experts, int token) {
   int earlier = 0;
   for (int expert = threadIdx.x % 32; expert < experts; expert += 32) earlier += ends[expert] <= token;
@@ -16,9 +18,10 @@ INLINE int expert_of(const int* ends, int experts, int token) {
 INLINE void finish_panel(const float4* sums, int shares, const FourHalves& scales, const u16* bias, const Panel& panel,
                          float (&values)[4]) {
   const int lane = threadIdx.x % 32;
-  _Pragma("unroll 8") for (int share = 0; share < shares; ++share) {
-    const float4 sum = sums[32 * share + lane];
-    values[0] += sum.x, values[1] += sum.y, values[2] += sum.z, values[3] += sum.w;
+  for (int first = 0; first < shares; first += SHARES_AT_ONCE) {
+    float4 loaded[SHARES_AT_ONCE];
+    UNROLL for (int i = 0; i < SHARES_AT_ONCE; ++i) loaded[i] = first + i < shares ? sums[32 * (first + i) + lane] : float4{};
+    UNROLL for (const float4& sum : loaded) values[0] += sum.x, values[1] += sum.y, values[2] += sum.z, values[3] += sum.w;
   }
   hadamard_in_warp(values);
   UNROLL for (int i = 0; i < 4; ++i) {
