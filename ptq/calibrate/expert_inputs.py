@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.hessian import InputStats
@@ -12,6 +13,10 @@ from ptq.model.activation_store import Fetch
 from ptq.model.call import StopForward, on_inputs
 from ptq.model.stream import Batch
 from ptq.probing.structure import SharedInput, Stage
+
+# An expert gets few of a batch's tokens. So batches are joined, until it gets about this share of one.
+JOINED_SHARE = 0.5
+MAX_JOINED_BATCHES = 8
 
 
 def _arguments(run: BlockRun, batch: Batch, owner: str) -> tuple[Tensor, ...]:
@@ -29,11 +34,23 @@ def _arguments(run: BlockRun, batch: Batch, owner: str) -> tuple[Tensor, ...]:
 
 def _keep_arguments(run: BlockRun, original: BlockRun, owner: str) -> list[Fetch]:
     """The original's tokens go where the block sends its own, so that an expert's inputs pair up."""
+    experts: Any = run.block.get_submodule(owner)
     kept = []
+    waiting: list[tuple[Tensor, ...]] = []
+
+    def keep_joined() -> None:
+        joined = tuple(map(torch.cat, zip(*waiting, strict=True)))
+        waiting.clear()
+        kept.append(run.stream.store.keep(joined, run.stream.device))
+
     for batch, original_batch in zip(run.stream.batches, original.stream.batches, strict=True):
         if arguments := _arguments(run, batch, owner):
-            original_tokens = _arguments(original, original_batch, owner)[0]
-            kept.append(run.stream.store.keep((original_tokens, *arguments), run.stream.device))
+            waiting.append((_arguments(original, original_batch, owner)[0], *arguments))
+            experts_per_token = arguments[1].shape[1]
+            if len(waiting) >= min(MAX_JOINED_BATCHES, JOINED_SHARE * len(experts) / experts_per_token):
+                keep_joined()
+    if waiting:
+        keep_joined()
     return kept
 
 

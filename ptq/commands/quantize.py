@@ -14,12 +14,14 @@ from ptq.commands.run import Request, Result, Run
 from ptq.data.dataset import take_records
 from ptq.recipe import Recipe, with_overrides
 from ptq.sources.model_ref import ModelRef
+from ptq.util.host import brief_garbage_collections
 from ptq.util.messages import PtqError, is_main_process
 from ptq.util.torch_modes import quick_backends
 
 
 @torch.no_grad()
 @quick_backends()
+@brief_garbage_collections()
 def quantize(
     model: Any,
     output: str | Path | None = None,

@@ -99,6 +99,7 @@ def factorize(hessian: Tensor, order: Tensor, damp: float | Sequence[float]) -> 
 
 
 def column_pivots(hessian: Tensor, damp: float = USUAL_DAMP) -> Tensor:
-    """diag D of one matrix, in the columns' own order."""
-    factors = factorize(hessian[None], activation_order(hessian[None]), damp)
-    return factors.pivots[0, factors.order[0].argsort()]
+    """diag D of a matrix, or of each of a batch, in the columns' own order."""
+    batch = hessian.reshape(-1, *hessian.shape[-2:])
+    factors = factorize(batch, activation_order(batch), damp)
+    return factors.pivots.gather(1, factors.order.argsort()).view(hessian.shape[:-1])

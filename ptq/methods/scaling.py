@@ -16,52 +16,55 @@ TRIAL_CANDIDATES = 4  # ranges: enough to rank scalings; the winner gets the ful
 def _tie_channels(values: Tensor, producer_rows: Tensor, reduce: str) -> Tensor:
     """Channels that come from one row of their producer need one scale, so they get their "mean" or "max"."""
     order = producer_rows.argsort(stable=True)
-    by_row = values[order].view(len(producer_rows.unique()), -1)
-    pooled = by_row.mean(1, keepdim=True) if reduce == "mean" else by_row.amax(1, keepdim=True)
-    return pooled.expand_as(by_row).flatten()[order.argsort()]
+    by_row = values[..., order].unflatten(-1, (len(producer_rows.unique()), -1))
+    pooled = by_row.mean(-1, keepdim=True) if reduce == "mean" else by_row.amax(-1, keepdim=True)
+    return pooled.expand_as(by_row).flatten(-2)[..., order.argsort()]
 
 
 def _centred_log(values: Tensor) -> Tensor:
-    floored = values.clamp(min=values.mean() * 1e-4).clamp(min=1e-30)  # so that a dead channel gets a finite scale
-    logarithm = floored.log()
-    return logarithm - logarithm.mean()
+    # A floor, so that a dead channel gets a finite scale.
+    logarithm = values.clamp(min=values.mean(-1, keepdim=True) * 1e-4).clamp(min=1e-30).log()
+    return logarithm - logarithm.mean(-1, keepdim=True)
 
 
 def _with_least(losses: Tensor, candidates: Tensor) -> Tensor:
-    """The best candidate, as a batch of one. Indexing by a tensor spares a wait for the GPU."""
-    return candidates[losses.nan_to_num(torch.inf).argmin()[None]]
+    """Of candidates [batch, count, n], the best as [batch, 1, n]. Indexing by a tensor spares a wait for the GPU."""
+    return candidates.take_along_dim(losses.nan_to_num(torch.inf).argmin(1)[:, None, None], 1)
 
 
 def awq_scales(
     weight: Tensor, importance: Tensor, hessian: Tensor | None, producer_rows: Tensor, spec: QuantSpec, limit: float
 ) -> Tensor:
-    """The scales, among importance^(a/2) / mean(W²)^(b/2), that round with the least output error.
+    """For each of weight [batch, out, in], the scales that round with the least output error.
 
+    They are among importance^(a/2) / mean(W²)^(b/2), and stay within 1 / limit and limit.
     With a Hessian that error is tr(ΔW H ΔWᵀ). Without one it is Σ importance · ΔW², which is what GPTQ
-    leaves. No scaling is always a candidate, and wins ties. Scales stay within 1 / limit and limit.
+    leaves. No scaling is always a candidate, and wins ties.
     """
+    batch = len(weight)
     spec = quantizer_for(spec).stand_in()
-    log_inputs = _centred_log(_tie_channels(importance, producer_rows, "mean")) / 2
-    log_weights = _centred_log(_tie_channels(weight.square().mean(0), producer_rows, "mean")) / 2
+    log_inputs = _centred_log(_tie_channels(importance, producer_rows, "mean"))[:, None] / 2
+    log_weights = _centred_log(_tie_channels(weight.square().mean(1), producer_rows, "mean"))[:, None] / 2
 
     def candidates_for(a: Tensor, b: Tensor) -> Tensor:
-        return (a[:, None] * log_inputs - b[:, None] * log_weights).exp().clamp(1 / limit, limit)
+        return (a * log_inputs - b * log_weights).exp().clamp(1 / limit, limit)
 
     def losses(candidates: Tensor) -> Tensor:
-        scaled = weight * candidates[:, None]
-        qparams, errors = search_qparams(scaled, importance / candidates.square(), spec, TRIAL_CANDIDATES)
+        scaled = (weight[:, None] * candidates[:, :, None]).flatten(0, 1)
+        scaled_importance = (importance[:, None] / candidates.square()).flatten(0, 1)
+        qparams, errors = search_qparams(scaled, scaled_importance, spec, TRIAL_CANDIDATES)
         if hessian is None:
-            return errors
-        difference = (round_to_nearest(scaled, qparams, spec).dequantize(spec) - scaled) / candidates[:, None]
-        return (difference @ hessian * difference).sum((1, 2))
+            return errors.view(batch, -1)
+        difference = round_to_nearest(scaled, qparams, spec).dequantize(spec) - scaled
+        difference = (difference / candidates.flatten(0, 1)[:, None]).view(batch, -1, weight.shape[-1])
+        return (difference @ hessian * difference).view(*candidates.shape[:2], -1).sum(-1)
 
     # The loss is smooth in both powers, so two lines through the grid do as well as all of it.
-    input_powers = torch.tensor(INPUT_POWERS, device=weight.device)
-    weight_powers = torch.tensor(WEIGHT_POWERS, device=weight.device)
-    input_power = _with_least(losses(candidates_for(input_powers, weight_powers[1:2])), input_powers)
-    no_scaling = torch.ones_like(log_inputs)[None]
-    candidates = torch.cat([no_scaling, candidates_for(input_power, weight_powers)])
-    return _with_least(losses(candidates), candidates)[0]
+    input_powers = weight.new_tensor(INPUT_POWERS)[:, None].expand(batch, -1, -1)
+    weight_powers = weight.new_tensor(WEIGHT_POWERS)[:, None]
+    input_power = _with_least(losses(candidates_for(input_powers, weight_powers[1])), input_powers)
+    candidates = torch.cat([torch.ones_like(log_inputs), candidates_for(input_power, weight_powers)], 1)
+    return _with_least(losses(candidates), candidates)[:, 0]
 
 
 def smoothing_scales(
@@ -84,4 +87,4 @@ def smoothing_scales(
         from_weights = (weight * scales).abs().amax(1).square().mean() * (mean_squares / scales.square()).sum()
         return from_inputs + from_weights
 
-    return _with_least(torch.stack([noise(scales) for scales in candidates]), candidates)[0]
+    return _with_least(torch.stack([noise(scales) for scales in candidates])[None], candidates[None])[0, 0]

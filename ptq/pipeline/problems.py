@@ -88,14 +88,14 @@ def build_problem(
     )
 
 
-def _stack(tensors: list[Tensor]) -> Tensor:
+def stacked(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # the latter spares a copy
 
 
 def as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:
     first = problems[0]
-    weight = _stack([torch.cat(list(problem.weights)) for problem in problems]).float()
-    drift = _stack([torch.cat(list(problem.drifts), -1) for problem in problems]) if first.drifts else None
+    weight = stacked([torch.cat(list(problem.weights)) for problem in problems]).float()
+    drift = stacked([torch.cat(list(problem.drifts), -1) for problem in problems]) if first.drifts else None
     if global_scales := [problem.global_scale for problem in problems if problem.global_scale is not None]:
         weight *= torch.stack(global_scales)[:, None, None]
         if drift is not None:
@@ -103,10 +103,10 @@ def as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:
     output_hessian = None
     if first.output_hessians and spec.grid.has_row_scales:
         output_hessian = torch.block_diag(*first.output_hessians)
-    hessian = _stack([problem.hessian for problem in problems])
+    hessian = stacked([problem.hessian for problem in problems])
     halves = [problem.halves for problem in problems if problem.halves is not None]
     layer_rows = [len(layer) for layer in first.weights]
-    return RoundingProblem(weight, layer_rows, hessian, drift, output_hessian, _stack(halves) if halves else None)
+    return RoundingProblem(weight, layer_rows, hessian, drift, output_hessian, stacked(halves) if halves else None)
 
 
 def from_all_ranks(parts: list[Any], device: torch.device) -> list[Any]:

@@ -1,17 +1,21 @@
 """AWQ and smoothing for one block: choose scales for each fold, and apply them."""
 
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import groupby
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ptq.calibrate.hessian import InputStats
 from ptq.formats.histogram import Histogram
-from ptq.formats.scheme import Scheme
 from ptq.methods.factorization import column_pivots
-from ptq.methods.scaling import awq_scales, smoothing_scales
+from ptq.methods.scaling import INPUT_POWERS, awq_scales, smoothing_scales
 from ptq.model.attention import KV_SCALES
 from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import is_norm, weight_of
 from ptq.pipeline.job import BlockJob, Measurements, Solution, SolverConfig
+from ptq.pipeline.problems import stacked
 from ptq.probing.folds import Fold, apply_fold
 from ptq.probing.structure import SharedInput
 from ptq.util.distributed import broadcast
@@ -28,43 +32,68 @@ def _scale_limit(fold: Fold, dtype: torch.dtype) -> float:
     return 64.0
 
 
-def _sample_rows(job: BlockJob, layers: list[str]) -> Tensor:
-    weights = [weight_of(job.block, name) for name in layers]
+class _Site(NamedTuple):
+    """A fold, with those of its consumers' inputs that were measured."""
+
+    fold: Fold
+    inputs: list[SharedInput]
+
+    @property
+    def layers(self) -> list[str]:
+        return [name for shared in self.inputs for name in shared.layers]
+
+
+def _sample_rows(job: BlockJob, site: _Site) -> Tensor:
+    weights = [weight_of(job.block, name) for name in site.layers]
     stride = odd_stride(sum(map(len, weights)), SEARCH_ROWS[weights[0].device.type])
-    return torch.cat([weight[index % stride :: stride] for index, weight in enumerate(weights)]).float()
+    return torch.cat([weight[index % stride :: stride] for index, weight in enumerate(weights)])
 
 
-def _scales_from_stats(
-    weight: Tensor, stats: list[InputStats], fold: Fold, scheme: Scheme, config: SolverConfig
-) -> Tensor:
-    limit = _scale_limit(fold, config.stored_dtype)
-    hessian = stats[0].hessian if len(stats) == 1 else torch.stack([each.hessian for each in stats]).sum(0)
-    if config.method.scaling == "smooth":
-        peaks = torch.stack([each.peaks for each in stats]).amax(0)
-        inputs = peaks[None] if config.static_activations else torch.cat([each.sample for each in stats])
-        mean_squares = hessian.diagonal() / sum(each.tokens for each in stats)
-        return smoothing_scales(weight, peaks, mean_squares, inputs, fold.rows, limit)
+def _hessian(site: _Site, measured: Measurements) -> Tensor:
+    return reduce(torch.add, [measured.stats[shared].hessian for shared in site.inputs])
+
+
+def _awq_scales(job: BlockJob, sites: Sequence[_Site], measured: Measurements, config: SolverConfig) -> Tensor:
+    fold = sites[0].fold
+    weight = stacked([_sample_rows(job, site) for site in sites]).float()
+    hessian = stacked([_hessian(site, measured) for site in sites])
+    coarsest = min((job.schemes[name] for name in sites[0].layers), key=lambda scheme: scheme.weights.element.bits)
+    settings = (fold.rows, config.spec_for(coarsest), _scale_limit(fold, config.stored_dtype))
     if config.method.gptq:
-        return awq_scales(weight, column_pivots(hessian), None, fold.rows, config.spec_for(scheme), limit)
-    return awq_scales(weight, hessian.diagonal(), hessian, fold.rows, config.spec_for(scheme), limit)
+        return awq_scales(weight, column_pivots(hessian), None, *settings)
+    return awq_scales(weight, hessian.diagonal(dim1=1, dim2=2), hessian, *settings)
 
 
-def _scales_from_histogram(weight: Tensor, histogram: Histogram, fold: Fold, config: SolverConfig) -> Tensor:
-    typical_input = histogram.peaks if config.static_activations else histogram.mean_squares.sqrt()
-    limit = _scale_limit(fold, config.stored_dtype)
-    return smoothing_scales(weight, histogram.peaks, histogram.mean_squares, typical_input[None], fold.rows, limit)
-
-
-def _choose_scales(
-    job: BlockJob, fold: Fold, inputs: list[SharedInput], measured: Measurements, config: SolverConfig
-) -> Tensor:
-    layers = [name for shared in inputs for name in shared.layers]
-    weight = _sample_rows(job, layers)
-    coarsest = min((job.schemes[name] for name in layers), key=lambda scheme: scheme.weights.element.bits)
+def _smoothing_scales(job: BlockJob, site: _Site, measured: Measurements, config: SolverConfig) -> Tensor:
     if measured.stats:
-        return _scales_from_stats(weight, [measured.stats[shared] for shared in inputs], fold, coarsest, config)
-    histogram = Histogram.merge([measured.histograms[shared.name] for shared in inputs])
-    return _scales_from_histogram(weight, histogram, fold, config)
+        stats = [measured.stats[shared] for shared in site.inputs]
+        peaks = torch.stack([each.peaks for each in stats]).amax(0)
+        mean_squares = _hessian(site, measured).diagonal() / sum(each.tokens for each in stats)
+        inputs = peaks[None] if config.static_activations else torch.cat([each.sample for each in stats])
+    else:
+        histogram = Histogram.merge([measured.histograms[shared.name] for shared in site.inputs])
+        peaks, mean_squares = histogram.peaks, histogram.mean_squares
+        inputs = (peaks if config.static_activations else mean_squares.sqrt())[None]
+    limit = _scale_limit(site.fold, config.stored_dtype)
+    return smoothing_scales(_sample_rows(job, site).float(), peaks, mean_squares, inputs, site.fold.rows, limit)
+
+
+def _choose_scales(job: BlockJob, sites: Sequence[_Site], measured: Measurements, config: SolverConfig) -> Tensor:
+    """For sites that are alike. All ranks get those of the first."""
+    if config.method.scaling == "awq":
+        scales = _awq_scales(job, sites, measured, config)
+    else:
+        scales = torch.stack([_smoothing_scales(job, site, measured, config) for site in sites])
+    return broadcast(scales, scales.device)
+
+
+def _in_batches(job: BlockJob, sites: Sequence[_Site], config: SolverConfig) -> Iterator[list[_Site]]:
+    """The folds within experts are alike, and share their `rows`. One at a time, they would leave a GPU idle."""
+    for _, alike in groupby(sites, key=lambda site: id(site.fold.rows)):
+        group = list(alike)
+        trial_weights = len(INPUT_POWERS) * weight_of(job.block, group[0].layers[0]).numel()
+        size = max(1, config.weights_at_once // trial_weights)
+        yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
 def _would_outdate_kv_histogram(job: BlockJob, fold: Fold, config: SolverConfig) -> bool:
@@ -83,16 +112,19 @@ def _apply_folds(job: BlockJob, measured: Measurements, config: SolverConfig) ->
         return seen is not None and seen.tokens > 0
 
     input_of = {name: shared for shared in job.structure.inputs for name in shared.layers}
-    applied = {}
+    sites = []
     # Last first: a fold changes its producer's rows, which the folds before it then see.
     for fold in reversed(job.structure.folds):
         consumers = dict.fromkeys(input_of[name] for name in fold.consumers if name in input_of)
         inputs = [shared for shared in consumers if saw_tokens(shared)]
-        if not inputs or _would_outdate_kv_histogram(job, fold, config):
-            continue
-        scales = broadcast(_choose_scales(job, fold, inputs, measured, config), fold.rows.device)
-        if (scales != 1).any():
-            applied[fold] = apply_fold(job.block, fold, scales, config.stored_dtype)
+        if inputs and not _would_outdate_kv_histogram(job, fold, config):
+            sites.append(_Site(fold, inputs))
+    applied = {}
+    for batch in _in_batches(job, sites, config):
+        chosen = _choose_scales(job, batch, measured, config)
+        for (fold, _), scales, helps in zip(batch, chosen, (chosen != 1).any(1).tolist(), strict=True):
+            if helps:
+                applied[fold] = apply_fold(job.block, fold, scales, config.stored_dtype)
     return applied
 
 
@@ -102,7 +134,7 @@ def _give_gains(
     """Smooth an input by a multiplication of its own, as after a GELU, or a norm that also feeds the residual."""
     weight = weight_of(job.block, shared.name)
     alone = Fold("", 0.0, shared.layers, torch.arange(weight.shape[1], device=weight.device))
-    scales = broadcast(_choose_scales(job, alone, [shared], measured, config), weight.device)
+    (scales,) = _choose_scales(job, [_Site(alone, [shared])], measured, config)
     if (scales == 1).all():
         return
     gains = (1 / scales).to(config.stored_dtype).float()

@@ -24,6 +24,7 @@ from ptq.util.messages import progress
 from ptq.util.numbers import ceil_div
 
 VALUES_PER_PART = 4 * VALUES_AT_ONCE
+ENOUGH_PARTS = 256  # with more weights than this, as experts have, several make one part
 HEAD_STEP_FACTOR = 2  # a head's steps are far cheaper than the stream's
 
 Uses = list[tuple[str, Rotate]]  # of one name's matrices: the keys of the weights that they turn, and how
@@ -44,12 +45,15 @@ def _uses_by_name(plan: Plan, source: RotatedSource, stride: int = 1) -> dict[st
 
 def _vectors(source: RotatedSource, uses: Uses) -> Iterator[Tensor]:
     """In parts of [rotations, vectors, size]."""
-    for key, step in uses:
-        weight = source.read_on_device(key)
-        check_finite_weights({key: weight})  # or what is learned would damage every weight
-        lines = step.lines_of(weight)
-        for part in lines.split(max(1, VALUES_PER_PART // lines.shape[1])):
-            yield unit_vectors(step.in_runs(part).transpose(0, 1).flatten(1, 2))
+    at_once = max(1, len(uses) // ENOUGH_PARTS)
+    for start in range(0, len(uses), at_once):
+        some = uses[start : start + at_once]
+        weights = source.read_on_device(key for key, _ in some)
+        check_finite_weights(weights)  # or what is learned would damage every weight
+        runs = [step.in_runs(step.lines_of(weights[key])).transpose(0, 1).flatten(1, 2) for key, step in some]
+        vectors = torch.cat(runs, 1)
+        del weights, runs
+        yield from map(unit_vectors, vectors.split(max(1, VALUES_PER_PART // vectors[:, 0].numel()), 1))
 
 
 def _learn_stream(plan: Plan, source: RotatedSource, store: ActivationStore) -> dict[str, Tensor]:

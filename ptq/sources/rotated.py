@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -58,14 +59,17 @@ Rotation = Mapping[str, Sequence[Step]]  # by key
 Learned = Mapping[str, Tensor]  # by name, [matrices, size, size]
 
 
+@cache
+def _signs(size: int, device: torch.device) -> Tensor:
+    return (2 * torch.randint(2, (size,), generator=torch.Generator().manual_seed(size)) - 1).to(device)
+
+
 def rotate(values: Tensor) -> Tensor:
     """Along the last dimension: random signs, then a Hartley transform.
 
     Like a Hadamard matrix it has no large entry, and it exists in every size.
     """
-    size = values.shape[-1]
-    signs = 2 * torch.randint(2, (size,), generator=torch.Generator().manual_seed(size)) - 1
-    spectrum = torch.fft.fft(values * signs.to(values.device), norm="ortho")
+    spectrum = torch.fft.fft(values * _signs(values.shape[-1], values.device), norm="ortho")
     return spectrum.real - spectrum.imag
 
 
@@ -105,6 +109,7 @@ class RotatedSource(WrappedSource):
         self.rotation = rotation
         self.device = device
         self.learned = {name: matrices.to(device) for name, matrices in (learned or {}).items()}
+        self.gains: dict[str, Tensor] = {}  # by key; hundreds of experts may absorb one
         self.stream = None
         if device.type == "cuda":  # a block is read while another is solved, and its copies would hold up that work
             torch.cuda.synchronize(device)
@@ -115,16 +120,18 @@ class RotatedSource(WrappedSource):
 
     def _read_gain(self, key: str) -> Tensor:
         """A damaged gain would show only in the layers that absorb it."""
-        tensors = self.inner.read([key])
-        check_finite_weights(tensors)
-        return tensors[key]
+        if key not in self.gains:
+            tensors = self.inner.read([key])
+            check_finite_weights(tensors)
+            self.gains[key] = tensors[key].to(self.device, copy=True)
+        return self.gains[key]
 
     def _rotated(self, key: str, tensor: Tensor) -> Tensor:
         return apply_steps(tensor, self.rotation[key], self._read_gain, self.device, self.learned)
 
-    def read_on_device(self, key: str) -> Tensor:
-        """Of a tensor that is rotated."""
-        return self._rotated(key, self.inner.read([key])[key])
+    def read_on_device(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Of tensors that are rotated."""
+        return {key: self._rotated(key, tensor) for key, tensor in self.inner.read(keys).items()}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = self.inner.read(keys)

@@ -1,9 +1,12 @@
 """Sharing the machine's cores and memory with other programs. No torch here."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # An idle OpenMP thread spins before it sleeps. On a busy machine it then holds the core that its partner waits for.
 # The first setting is for GNU's OpenMP, in turns of a loop; the second for LLVM's and Intel's.
@@ -22,3 +25,13 @@ def release_freed_memory() -> None:
     """glibc keeps freed memory that lies between live allocations, so the process would grow with every block."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def brief_garbage_collections() -> Iterator[None]:
+    """Each full one would go through the million objects of torch and transformers, while a GPU waits."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

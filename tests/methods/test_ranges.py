@@ -67,6 +67,10 @@ def test_the_percentile_of_a_row_is_torchs():
     )
 
 
+def scales_of(weight, hessian, rows, spec):
+    return awq_scales(weight[None], hessian.diagonal()[None], hessian[None], rows, spec, 64.0)[0]
+
+
 def test_awq_protects_loud_channels_and_ties_shared_rows():
     weight, x = torch.randn(64, 128), torch.randn(512, 128)
     x[:, 3] *= 50
@@ -77,7 +81,7 @@ def test_awq_protects_loud_channels_and_ties_shared_rows():
         ranges, _ = search_qparams(scaled, (hessian.diagonal() / scales**2)[None], spec)
         return (x @ (round_to_nearest(scaled, ranges, spec).dequantize(spec)[0] / scales - weight).T).norm()
 
-    scales = awq_scales(weight, hessian.diagonal(), hessian, torch.arange(128) % 64, spec, 64.0)
+    scales = scales_of(weight, hessian, torch.arange(128) % 64, spec)
     assert torch.equal(scales[:64], scales[64:])
     assert error(scales) < 0.9 * error(torch.ones(128))
 
@@ -86,9 +90,9 @@ def test_awq_survives_dead_channels_and_may_decline():
     weight, x, rows = torch.randn(64, 128), torch.randn(512, 128), torch.arange(128)
     weight[:, :32], x[:, 40] = 0, 0
     spec, hessian = QuantSpec(GRIDS[0], ScaleCodec(torch.float32), True), x.T @ x
-    assert awq_scales(weight, hessian.diagonal(), hessian, rows, spec, 64.0).log().isfinite().all()
+    assert scales_of(weight, hessian, rows, spec).log().isfinite().all()
     on_the_grid = torch.zeros(64, 128)
-    assert (awq_scales(on_the_grid, hessian.diagonal(), hessian, rows, spec, 64.0) == 1).all()
+    assert (scales_of(on_the_grid, hessian, rows, spec) == 1).all()
 
 
 def test_smoothing_lowers_the_real_error():
@@ -104,3 +108,17 @@ def test_smoothing_lowers_the_real_error():
 
     scales = smoothing_scales(weight, x.abs().amax(0), x.square().mean(0), x, torch.arange(128), 64.0)
     assert error(scales) < 0.4 * error(torch.ones(128))
+
+
+@pytest.mark.parametrize("has_hessian", [False, True])
+def test_each_of_a_batch_gets_the_scales_that_it_would_alone(has_hessian):
+    weights = torch.randn(3, 16, 128) * torch.rand(3, 1, 128).add(0.1) ** torch.arange(3.0)[:, None, None]
+    x = torch.randn(3, 300, 128) * torch.randn(3, 1, 128).exp()
+    hessians = x.mT @ x
+    spec = QuantSpec(Grid(ELEMENTS["int3"], "group", 32), ScaleCodec(torch.float16))
+
+    def solve(some):
+        hessian = hessians[some] if has_hessian else None
+        return awq_scales(weights[some], hessians[some].diagonal(0, 1, 2), hessian, torch.arange(128), spec, 64.0)
+
+    torch.testing.assert_close(solve(slice(3)), torch.cat([solve(slice(index, index + 1)) for index in range(3)]))
