@@ -5,11 +5,15 @@ usage: python benchmarks/plots.py
 
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 STYLES = (("o", "#0072b2"), ("^", "#009e73"), ("x", "#d55e00"), ("s", "#cc79a7"))
+FORMAT_COLOURS = {"trellis": "#0072b2", "GGUF": "#d55e00", "integers": "#009e73"}
+PARAMETERS = 1_711_376_384  # of SmolLM2-1.7B
+SCALE_BITS = 16 / 128  # of its integers, for each weight
 
 
 def first_table(page: str, heading: str) -> list[list[str]]:
@@ -53,6 +57,41 @@ def plot_gguf() -> None:
     figure.savefig(DOCS / "gguf.png", dpi=110)
 
 
+def _curves() -> dict[str, list[tuple[float, str]]]:
+    """By name, each point's bits per weight and its cell."""
+    curves = {}
+    header, *rows = first_table("exl3.md", "Accuracy")
+    for column, tool in enumerate(header[1:], 1):
+        curves[f"{tool}, trellis"] = [(float(row[0]), row[column]) for row in rows]
+    header, *rows = first_table("gguf.md", "Accuracy")
+    for column in (2, 3):
+        curves[f"{header[column]}, GGUF"] = [(8e6 * float(row[1]) / PARAMETERS, row[column]) for row in rows]
+    header, *rows = first_table("accuracy.md", "A larger model")
+    widths = [float(cell.split()[0]) + SCALE_BITS for cell in header[1:]]
+    for tool, *cells in rows:
+        if tool in ("ptq", "auto-round"):
+            curves[f"{tool}, integers"] = [point for point in zip(widths, cells, strict=True) if "/" in point[1]]
+    return curves
+
+
+def plot_formats() -> None:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    for text, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        for name, points in _curves().items():
+            tool, kind = name.split(", ")
+            style: dict[str, Any] = (
+                {"marker": "o", "linestyle": "-"} if tool == "ptq" else {"marker": "x", "linestyle": "--"}
+            )
+            losses = [float(cell.split("/")[text]) for _, cell in points]
+            axes.plot([bits for bits, _ in points], losses, color=FORMAT_COLOURS[kind], label=name, **style)
+        axes.set(title=f"SmolLM2-1.7B on {('WikiText', 'code')[text]}", yscale="log")
+        axes.grid(alpha=0.25)
+    axes.legend()
+    figure.supxlabel("Bits per quantized weight. Only in GGUF is the head one of those.", size=10)
+    figure.supylabel("KL, nats per token; lower is better", size=10)
+    figure.savefig(DOCS / "formats.png", dpi=110)
+
+
 def plot_kernels() -> None:
     (_, *tokens), (_, *dense), *rows = first_table("kernels.md", "Speed")
     figure = Figure(figsize=(7.5, 3.6), layout="constrained")
@@ -72,4 +111,5 @@ def plot_kernels() -> None:
 if __name__ == "__main__":
     plot_accuracy()
     plot_gguf()
+    plot_formats()
     plot_kernels()

@@ -16,7 +16,6 @@ WORD_CHANNELS = 32  # so many codes fill whole words, at any bit width
 CHANGED_ON_LOADING = ("bailing_moe", "falcon", "k2_horizon", "llama4_text", "muse_spark_text")
 CHANGED_FAMILY = "inkling"
 FUSED_ATTENTION = ("qkv_proj", "query_key_value", "c_attn", "Wqkv", "wqkv")
-NOT_RUN = "ptq's plugin for vLLM has not been run on a GPU."
 
 
 def split_unit(scheme: Scheme | None) -> int:
@@ -55,7 +54,7 @@ def trellis_runtime(skeleton: Skeleton, layers: LayerPlan, context: int | None) 
     if fused := next((name for name in layers.schemes if name.endswith(FUSED_ATTENTION)), None):
         obstacle = f"it takes a trellis for {fused.rpartition('.')[2]} only as separate layers"
     support = "serves it where ptq is installed too, if it knows the architecture"
-    return Runtime("vllm", "vLLM", support, obstacle, [NOT_RUN], [(SERVE_IT, serve_command(context))])
+    return Runtime("vllm", "vLLM", support, obstacle, commands=[(SERVE_IT, serve_command(context))])
 
 
 def with_own_kernels(vllm: Runtime, skeleton: Skeleton, layers: LayerPlan) -> Runtime:
