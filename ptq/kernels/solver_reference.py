@@ -61,17 +61,12 @@ def sweep(
     scales, zeros = QParams(*qparams[:2]).map(lambda table: table.contiguous().expand(shape))[:2]
     # A column's arithmetic is so little that indexing would take longer, so each tensor is taken apart at once.
     by_column = zip(*(table.unbind(1) for table in (values, weight, scales, codes, errors)), strict=True)
-    flat_columns = flat_values.split(1, 1)
-    lower_rows = lower.split(1, 1)
+    passes_on = upper[..., None, None].unbind(1)
     zero_columns = None if zeros is None else zeros.unbind(1)
     for column, (value, exact, scale, code, error) in enumerate(by_column):
-        first = column - column % PANEL
-        if earlier := column - first:
-            coefficients = lower_rows[column].narrow(2, first, earlier)
-            flat_columns[column].baddbmm_(coefficients, flat_errors.narrow(1, first, earlier))
-        elif column > 0:
-            panel = slice(first, first + PANEL)
-            flat_values[:, panel].baddbmm_(lower[:, panel, :first], flat_errors[:, :first])
+        if column > 0 and column % PANEL == 0:
+            panel = slice(column, column + PANEL)
+            flat_values[:, panel].baddbmm_(lower[:, panel, :column], flat_errors[:, :column])
         torch.div(value, scale, out=code)
         if zero_columns is None:
             level = round_to_element_(code, element)
@@ -79,4 +74,7 @@ def sweep(
             level = round_to_element_(code.add_(zero_columns[column]), element) - zero_columns[column]
         torch.addcmul(exact, level, scale, value=-1, out=error)
         value.addcmul_(level, scale, value=-1)
+        # Within a panel, a GEMM would take longer to start than this takes.
+        if later := min(PANEL - 1 - column % PANEL, columns - 1 - column):
+            values.narrow(1, column + 1, later).addcmul_(passes_on[column].narrow(1, column + 1, later), error[:, None])
     return codes, errors, values

@@ -39,4 +39,7 @@ def input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Ten
         return original_x - x
     if _suits_kernel(original_x, x.dtype):
         return _launch(original_x, input_scales.float().clone(), aligned(x, 1), None)
-    return torch.addcdiv(-x, original_x, input_scales, out=torch.empty_like(x))
+    # Arithmetic within one dtype is many times faster. The gap is small, so the factor needs two terms in it.
+    factors = 1 / input_scales.float()
+    leading = factors.to(x.dtype)
+    return torch.addcmul(-x, original_x, leading).addcmul_(original_x, (factors - leading).to(x.dtype))

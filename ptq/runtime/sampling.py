@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
@@ -18,10 +19,12 @@ from ptq.runtime.decoding import Decoder, graph_decoder, preallocated_cache
 from ptq.runtime.sampler_model import SamplerModel
 from ptq.util.files import write_tensors
 from ptq.util.messages import PtqError, progress
-from ptq.util.numbers import ceil_div
+from ptq.util.numbers import ceil_div, padding_to
 
 LONG_SHARE = 8  # one part in so many of the tokens is in long sequences
 COMMON_TOKENS = 8192  # vocabularies list their commonest tokens first
+TOKENS_PER_RUN = 128
+CPU_LOGITS_AT_ONCE = 2**21  # more would leave the cache
 NOT_GIVEN = -1  # pads the shorter prompts of a batch
 
 
@@ -85,6 +88,32 @@ def _prompt(encoder: Encoder, config: Any) -> list[int]:
     return list(tokenizer("\n").input_ids)
 
 
+def _invert(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each draw falls among its row's weights, and how far into that one, as a share."""
+    cumulative = weights.cumsum(-1)
+    targets = draws * cumulative[:, -1:]
+    index = torch.searchsorted(cumulative, targets.clamp(min=torch.finfo(targets.dtype).tiny))
+    index = index.clamp(max=weights.shape[1] - 1)
+    return index, (1 - (cumulative.gather(1, index) - targets) / weights.gather(1, index)).clamp(0, 1)
+
+
+def draw_tokens(logits: Tensor, draws: Tensor) -> Tensor:
+    """By inverting the distribution, which takes one uniform number a row; torch.multinomial takes one a logit.
+
+    A running sum is slow, so it goes over runs of tokens first, and then within one of them.
+    """
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    if padding := padding_to(logits.shape[1], TOKENS_PER_RUN):
+        probabilities = pad(probabilities, (0, padding))
+    runs = probabilities.unflatten(1, (-1, TOKENS_PER_RUN))
+    totals = runs.sum(-1)
+    if not totals.isfinite().all():
+        raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
+    run, rest = _invert(totals, draws)
+    place, _ = _invert(runs.take_along_dim(run[..., None], 1)[:, 0], rest)
+    return (TOKENS_PER_RUN * run + place).clamp(max=logits.shape[1] - 1)
+
+
 Choose = Callable[[int, Tensor], Tensor]  # of a step and its logits, the tokens [sequences, 1]
 
 
@@ -116,12 +145,9 @@ def _generate(model: Any, start: Tensor, given: Tensor, draws: Tensor, bar: Any)
     """
 
     def choose(step: int, logits: Tensor) -> Tensor:
-        # Inverting the distribution takes one random number a token; torch.multinomial takes one a logit.
-        cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
-        if not cumulative[:, -1].isfinite().all():
-            raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
+        rows = max(1, CPU_LOGITS_AT_ONCE // logits.shape[1]) if logits.is_cpu else len(logits)
+        tokens = torch.cat(list(map(draw_tokens, logits.split(rows), draws[:, step, None].split(rows))))
         bar.update(len(logits))
-        tokens = torch.searchsorted(cumulative, draws[:, step, None] * cumulative[:, -1:])
         if step < given.shape[1]:
             tokens = torch.where(given[:, step, None] == NOT_GIVEN, tokens, given[:, step, None])
         return tokens

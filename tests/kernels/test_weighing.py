@@ -12,3 +12,10 @@ def test_against_float64(columns, device):
     weights, scales = torch.rand(5, 1, device=device), torch.rand(columns, device=device) + 0.5
     assert gap(weigh_tokens(x, weights, torch.bfloat16), x.double() * weights) < 5e-3
     assert gap(input_gap(x, original, scales), original.double() / scales - x) < 5e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_small_gap_is_not_lost_to_the_scales(device):
+    original, scales = torch.randn(64, 256, device=device).bfloat16(), torch.rand(256, device=device) + 0.5
+    x = (original / scales + 0.01 * torch.randn_like(original)).bfloat16()
+    assert gap(input_gap(x, original, scales), original.double() / scales - x) < 0.01

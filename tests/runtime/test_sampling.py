@@ -12,7 +12,7 @@ from ptq.model.stacked_experts import with_experts_split
 from ptq.runtime import sampling
 from ptq.runtime.decoding import cache_bytes_per_sequence, graph_decoder
 from ptq.runtime.sampler_model import SamplerModel
-from ptq.runtime.sampling import vary_starts, with_long_sequences
+from ptq.runtime.sampling import draw_tokens, vary_starts, with_long_sequences
 from ptq.sources.model_ref import ModelRef
 from ptq.util.torch_modes import capture_graph
 from tests.tiny import WORDS, gap, logits, save_tiny, stock, tiny_model, tiny_tokenizer
@@ -147,3 +147,16 @@ def test_long_sequences_keep_every_token():
     joined = with_long_sequences(sequences, 4)
     assert [len(each) for each in joined] == [3] * 62 + [12] * 2
     assert torch.cat(joined).equal(torch.cat(sequences))
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_draws_invert_the_distribution(vocabulary):
+    logits = 3 * torch.randn(2000, vocabulary)
+    logits[:, [0, -1]] = -torch.inf
+    draws = torch.rand(2000, 1)
+    draws[:2, 0] = torch.tensor([0, 1 - 2**-24])
+    tokens = draw_tokens(logits, draws)
+    probabilities = logits.double().softmax(-1)
+    chosen, end = probabilities.gather(1, tokens), probabilities.cumsum(-1).gather(1, tokens)
+    assert (chosen > 0).all()
+    assert ((end - chosen - 1e-6 <= draws) & (draws <= end + 1e-6)).all()
