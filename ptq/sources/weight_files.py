@@ -1,5 +1,6 @@
 """Read safetensors and pickled weight files, a few tensors at a time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ptq.util.devices import CPU, total_memory
 from ptq.util.files import escapes_folder, read_json
 from ptq.util.messages import PtqError, first_line
 
@@ -18,6 +20,7 @@ WEIGHT_SUFFIXES = (
     *(".onnx", ".onnx_data", ".onnx.data", ".nemo", ".mlmodel", ".npz", ".npy", ".pb", ".keras", ".pte", ".ggml"),
     *(".engine", ".llamafile", ".distcp", ".pdparams", ".task", ".litertlm"),
 )
+MAPPED_SHARE = 0.9  # of the host's memory
 
 Headers = dict[str, Tensor]
 
@@ -43,6 +46,24 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
 
 
+def _can_map(path: Path) -> bool:
+    """Linux refuses to map a file that is larger than its memory, and transformers saves files of up to 50 GB."""
+    return path.stat().st_size < MAPPED_SHARE * total_memory(CPU)
+
+
+def _unmapped_headers(path: Path) -> Headers:
+    """Only a tensor that is read tells its dtype in torch, so the smallest of each kind is."""
+    with safe_open(path, "pt", backend="pread") as file:
+        entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        largest_first = sorted(entries, key=lambda key: -math.prod(entries[key].get_shape()))
+        smallest = {entries[key].get_dtype(): key for key in largest_first}
+        dtypes = {kind: file.get_tensor(key).dtype for kind, key in smallest.items()}
+        return {
+            key: torch.empty(entry.get_shape(), dtype=dtypes[entry.get_dtype()], device="meta")
+            for key, entry in entries.items()
+        }
+
+
 def read_headers(path: Path) -> Headers:
     if not path.is_file():
         raise PtqError(f"{path} is listed in the checkpoint's index but is missing. Download it again.")
@@ -52,6 +73,8 @@ def read_headers(path: Path) -> Headers:
         except Exception as error:  # unpickling raises nearly anything
             raise PtqError(f"{path} is damaged, or holds more than weights ({first_line(error)}).") from error
     try:
+        if not _can_map(path):
+            return _unmapped_headers(path)
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key).to("meta") for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
@@ -72,7 +95,7 @@ def read_tensors(files: Mapping[str, Path], keys: Iterable[str]) -> dict[str, Te
     tensors: dict[str, Tensor] = {}
     for path, wanted in keys_by_file.items():
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "pt", backend="mmap" if _can_map(path) else "pread") as file:
                 tensors |= {key: file.get_tensor(key) for key in wanted}
         else:
             pickled = _unpickle(path)

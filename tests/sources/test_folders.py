@@ -1,7 +1,10 @@
 """A folder means to ptq what it means to transformers."""
 
 import json
+import os
+import sys
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -9,6 +12,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 import ptq
+from ptq.sources.weight_files import read_headers, read_tensors
 from tests.test_cli import run
 from tests.tiny import (
     BASE,
@@ -133,3 +137,32 @@ def test_bos_opens_every_window(llama, tmp_path, capsys):
     rows = torch.tensor([tiny_tokenizer()(" ".join(words[start : start + 10])).input_ids for start in (0, 10, 20)])
     found = ptq.perplexity(llama, dataset=tmp_path / "a.txt", seq_len=11, bos=True)["perplexity"]
     assert found == pytest.approx(stock(llama)(rows, labels=rows).loss.exp().item(), rel=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_a_file_larger_than_memory_is_read(tmp_path):
+    size = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = {
+        "small": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]},
+        "huge": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [8, 8 + size]},
+    }
+    text = json.dumps(header).encode().ljust(1024)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(
+        len(text).to_bytes(8, "little") + text + torch.ones(4).bfloat16().view(torch.uint8).numpy().tobytes()
+    )
+    os.truncate(path, path.stat().st_size + size)
+    try:
+        assert read_headers(path)["huge"].nbytes == size
+        assert read_tensors({"small": path}, ["small"])["small"].tolist() == [[1, 1], [1, 1]]
+    finally:
+        path.unlink()
+
+
+def test_files_that_are_not_mapped_give_the_same_result(moe, tmp_path, quick, monkeypatch):
+    ptq.quantize(moe, tmp_path / "mapped", **quick)
+    monkeypatch.setattr("ptq.sources.weight_files.MAPPED_SHARE", 0)
+    ptq.quantize(moe, tmp_path / "read", **quick)
+    mapped, read = (tensors_in(tmp_path / name) for name in ("mapped", "read"))
+    assert mapped.keys() == read.keys()
+    assert all(tensor.equal(read[key]) for key, tensor in mapped.items())
