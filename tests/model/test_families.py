@@ -60,7 +60,7 @@ def test_the_default_method_gives_a_checkpoint_that_loads(family, tmp_path, quic
     assert 0 < ((ours - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.04
     assert not [what for what in result["fallbacks"] if "differentiated" in what]
     assert bool(result["runtimes"]["transformers"]) == (family in PTQ_ONLY)
-    is_warned_of = family in PTQ_ONLY or family == "llama4_text"  # which vLLM's default kernels get wrong
+    is_warned_of = family in PTQ_ONLY or family in ("llama4_text", "bloom")  # which vLLM gets wrong, or fails on
     assert ("cannot serve" in (tmp_path / "out" / "README.md").read_text()) == is_warned_of
     if family not in PTQ_ONLY:
         pytest.importorskip("compressed_tensors")
