@@ -54,7 +54,7 @@ def _keep_arguments(run: BlockRun, original: BlockRun, owner: str) -> list[Fetch
     return kept
 
 
-def _input_of(block: nn.Module, shared: SharedInput, index: int, tokens: Tensor) -> Activations:
+def _input_of(block: nn.Module, shared: SharedInput, index: int, tokens: Tensor) -> Tensor:
     """What a layer receives when expert `index` is given these tokens."""
     experts: Any = block.get_submodule(shared.experts or "")
     found = []
@@ -65,7 +65,7 @@ def _input_of(block: nn.Module, shared: SharedInput, index: int, tokens: Tensor)
 
     with on_inputs(block, [shared.name], stop), suppress(StopForward):
         experts.run_expert(index, tokens)
-    return Activations(found[0], None)
+    return found[0]
 
 
 def observe_experts(
@@ -87,9 +87,10 @@ def observe_experts(
             original_tokens, tokens, choices, weights = fetch()
             for index, route in experts.routes(choices, weights, part).items():
                 shared = stage[index]
-                x = _input_of(run.block, shared, index, route.take(tokens)).x
-                wanted = _input_of(original.block, shared, index, route.take(original_tokens))
+                x = _input_of(run.block, shared, index, route.take(tokens))
+                original_x = _input_of(original.block, shared, index, route.take(original_tokens))
                 current = Activations(round_input(x) if round_input else x, None)
+                wanted = Activations(original_x, None)
                 scales = input_scales.get(shared.name)
                 add_with_drift(accumulators[shared], current, wanted, wanted.token_weights(), scales)
         return {shared: accumulators.pop(shared).finish() for shared in list(accumulators)}

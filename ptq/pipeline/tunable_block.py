@@ -91,6 +91,7 @@ class _GgufBlocks(_Tunable):
 
     def value(self, tensors: tuple[Tensor, ...], factors: Tensor) -> Tensor:
         _, units, weight = tensors
+        # The factors that are left once the units are rounded to float16. A block of zeros has a unit of 0.
         achieved = ((units * factors.detach()).half() / units).nan_to_num(1)
         weight = (weight.view(len(factors), -1) * _straight_through(achieved, factors)).view_as(weight)
         return weight if self.own_order is None else weight[:, self.own_order]
@@ -165,9 +166,10 @@ class TunableBlock(nn.Module):
                 kind = gguf_type_of(scheme)
                 key = f"{stored_name}.{BLOCKS_SUFFIX}"
                 blocks = shard[key].to(device, copy=True)
-                tensors[name] = (blocks, block_units(blocks, kind), dequantize_blocks(blocks, kind).half())
+                units = block_units(blocks, kind)
+                tensors[name] = (blocks, units, dequantize_blocks(blocks, kind).half())
                 own_order = torch.tensor(scheme.column_order, device=device).argsort() if scheme.column_order else None
-                add(name, _GgufBlocks(key, kind, own_order), tensors[name][1].shape)
+                add(name, _GgufBlocks(key, kind, own_order), units.shape)
                 continue
             weight = read_layer(shard, stored_name, scheme, tensors[name]).weight
             if isinstance(weight, TrellisTensor):

@@ -172,5 +172,12 @@ def plan_memory(
         raise PtqError(f"This run needs at least {enough}. Raise --max-memory, or {remedy}.")
     stored_bytes = _stored_bytes(skeleton, layers, method, text, _tuned_bytes_per_weight(layers, group_size))
     stored_bytes += max(block.stored for block in blocks)
-    cuts = (batch_tokens, weights_at_once, max(block.expert_statistics for block in blocks), outer_weights_at_once)
-    return MemoryPlan(limit, *cuts, working_bytes, stored_bytes)
+    return MemoryPlan(
+        limit=limit,
+        batch_tokens=batch_tokens,
+        weights_at_once=weights_at_once,
+        expert_bytes_at_once=max(block.expert_statistics for block in blocks),
+        outer_weights_at_once=outer_weights_at_once,
+        working_bytes=working_bytes,
+        stored_bytes=stored_bytes,
+    )
