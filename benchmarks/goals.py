@@ -33,9 +33,9 @@ def seconds_for(*words: object) -> float:
 
 
 def compare_ladder(mixes: list[str], words: list[str], root: Path) -> str:
-    """The lone runs go first, and so compile the kernels. Run this twice to leave that out."""
-    alone = sum(seconds_for(*words, "--weights", mix, "-o", root / mix) for mix in mixes)
+    """The ladder goes first, and so it compiles any kernel that is not cached."""
     together = seconds_for(*words, "--weights", ",".join(mixes), "-o", root / "ladder")
+    alone = sum(seconds_for(*words, "--weights", mix, "-o", root / mix) for mix in mixes)
     files = [file for mix in mixes for file in (root / mix).glob("*.gguf")]
     equal = sum(filecmp.cmp(file, root / "ladder" / file.name, shallow=False) for file in files)
     return f"| {together:.0f} s | alone {alone:.0f} s | ratio {together / alone:.2f} | {equal} of {len(files)} equal |"

@@ -141,7 +141,7 @@ def _observe_model(
 ) -> tuple[dict[str, Histogram], dict[str, list[str]]]:
     """Each input's histogram, and the layers that read it."""
     load_outside_blocks(skeleton, device)
-    check_streamable(skeleton, device)
+    check_streamable(skeleton, load_block(skeleton, 0, device), device)
     if skeleton.is_decoder and can_intercept(skeleton.model):
         intercept_attention(skeleton.model)
     tokens = tokens_per_batch(device)

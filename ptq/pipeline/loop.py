@@ -17,7 +17,7 @@ from ptq.model.attention import use_quicker_attention
 from ptq.model.block_copies import clone_into_store, release
 from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import names_under
-from ptq.model.loader import load_outside_blocks, prefetch_blocks
+from ptq.model.loader import load_block, load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.pipeline.block import solve_block
@@ -59,6 +59,12 @@ def solved_model(plan: Plan, folder: Path) -> SolvedModel:
     return SolvedModel(folder, plan.skeleton, schemes, has_kv_scales=bool(plan.recipe.kv_cache))
 
 
+def _enter_model(plan: Plan) -> None:
+    load_outside_blocks(plan.skeleton, plan.device)
+    if not plan.was_tried and (plan.text.samples or plan.recipe.validate):
+        check_streamable(plan.skeleton, load_block(plan.skeleton, 0, plan.device), plan.device)
+
+
 def run_plan(plan: Plan, drawn: Samples, work: Work) -> Plan:
     """Returns the plan as it was carried out: with any bit widths that measurement chose."""
     samples = drawn.for_solver(plan.text.samples)
@@ -72,9 +78,7 @@ def run_plan(plan: Plan, drawn: Samples, work: Work) -> Plan:
         plan = with_learned_rotation(plan, store, work)
         # It copies tensors from the source as it now is.
         work = Work(work.folder, plan.skeleton, plan.device, not plan.exporter.reads_kept_matrices_itself)
-        load_outside_blocks(plan.skeleton, plan.device)
-        if samples.size or plan.recipe.validate:
-            check_streamable(plan.skeleton, plan.device)
+        _enter_model(plan)
         if plan.method.chooses_schemes:
             plan = replace(plan, layers=choose_bit_widths(plan, samples.sequences, store))
         if not work.is_tuned():
@@ -95,8 +99,7 @@ def measure_ahead(plan: Plan, drawn: Samples, work: Work) -> Choices:
     with work.spill_folder() as spill_folder, float32_matmul_precision("tf32"):
         store = ActivationStore(*plan.memory.store_capacity(plan.device), spill_folder)
         plan = with_learned_rotation(plan, store, work)
-        load_outside_blocks(plan.skeleton, plan.device)
-        check_streamable(plan.skeleton, plan.device)
+        _enter_model(plan)
         choices = measure_choices(plan, drawn.sequences[: plan.text.samples], store)
     plan.skeleton.model.to("meta")
     return choices

@@ -119,6 +119,7 @@ class Plan:
     calibration: Calibration | None
     datasets: Mapping[str, Dataset]  # by label
     notes: Notes
+    was_tried: bool  # whether its code has run on stand-ins for its weights
     memo: Memo = field(default_factory=Memo)
 
     @property
@@ -298,5 +299,18 @@ def make_plan(ref: ModelRef, recipe: Recipe, given: Mapping[str, Dataset]) -> Pl
         notes.add(*SamplerModel(original, device, memory.tensor_limit(device)).notes())
     notes.add(*slow_gpu_notes(device))
     return Plan(
-        recipe, skeleton, original, task, device, exporter, layers, method, text, memory, calibration, datasets, notes
+        recipe,
+        skeleton,
+        original,
+        task,
+        device,
+        exporter,
+        layers,
+        method,
+        text,
+        memory,
+        calibration,
+        datasets,
+        notes,
+        trial.has_run,
     )

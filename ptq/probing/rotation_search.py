@@ -17,8 +17,7 @@ from ptq.model.skeleton import Skeleton
 from ptq.probing.folds import TOLERANCE, Fold
 from ptq.probing.tracer import trace_block
 from ptq.probing.trial import LowRankLinear, ProbeError, ProbeModel, probing
-from ptq.sources.rotated import COLUMNS, ROWS, STREAM, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps
-from ptq.util.devices import CPU
+from ptq.sources.rotated import COLUMNS, ROWS, STREAM, AbsorbGain, ResetGain, Rotate, Rotation, Step, apply_steps_
 
 Steps = list[tuple[str, Step]]  # each with its parameter
 
@@ -123,7 +122,7 @@ def _keeps_logits(probe: ProbeModel, steps: Steps) -> bool:
     grouped = _by_parameter(steps)
     originals = {name: probe.model.get_parameter(name).clone() for name in grouped}
     for name, own_steps in grouped.items():
-        rotated = apply_steps(originals[name], own_steps, originals.__getitem__, CPU, learned)
+        (rotated,) = apply_steps_(originals[name][None].clone(), own_steps, originals.__getitem__, learned)
         probe.model.get_parameter(name).copy_(rotated)
     error = probe.run() - expected
     for name, original in originals.items():

@@ -21,7 +21,7 @@ from ptq.data.examples import as_example
 from ptq.model.block_copies import clone_block
 from ptq.model.call import BlockCall, hidden_states_of, on_inputs, replaced_forward, returning
 from ptq.model.linears import expert_owners, is_plain_linear, names_under
-from ptq.model.loader import assign, load_block
+from ptq.model.loader import assign
 from ptq.model.modality import modality_of, probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream, without_cache
@@ -101,11 +101,9 @@ def streaming_obstacle(skeleton: Skeleton, first_block: nn.Module, device: torch
     return _cannot_stream(skeleton, cause)
 
 
-def check_streamable(skeleton: Skeleton, device: torch.device, backend: str = "reference") -> None:
+def check_streamable(skeleton: Skeleton, first_block: nn.Module, device: torch.device) -> None:
     """For a decoder, whose trial may have been left out. Any other model has passed its own."""
-    if not skeleton.is_decoder:
-        return
-    if obstacle := streaming_obstacle(skeleton, load_block(skeleton, 0, device, backend), device):
+    if skeleton.is_decoder and (obstacle := streaming_obstacle(skeleton, first_block, device)):
         raise PtqError(obstacle)
 
 
@@ -238,6 +236,7 @@ class Trial(NamedTuple):
     kept: dict[str, str]  # the Linears that cannot be replaced, and why
     streaming_obstacle: str | None = None
     example_tokens: int = 0  # that the first block gets of the probe, in a model that is no decoder
+    has_run: bool = True
 
 
 def _irreplaceable(skeleton: Skeleton, probe: ProbeModel) -> dict[str, str]:
@@ -297,5 +296,5 @@ def try_model(skeleton: Skeleton, notes: Notes) -> Trial:
             what = f"{type(skeleton.model).__name__} on {modality_of(skeleton)} input alone"
             raise PtqError(f"ptq cannot run a {what}: {error}.") from error
         notes.add(f"The model was not tried ahead, since {error}. Any fault will show as it runs.")
-        return Trial(kept)
+        return Trial(kept, has_run=False)
     return trial._replace(kept=kept | trial.kept)

@@ -11,7 +11,7 @@ from ptq.data.encoding import Window, check_token_ids
 from ptq.data.examples import Example
 from ptq.model.activation_store import ActivationStore
 from ptq.model.loader import load_block, load_outside_blocks
-from ptq.model.skeleton import Skeleton, build_skeleton
+from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Snapshot, Stream, make_batches
 from ptq.probing.trial import check_streamable
 from ptq.runtime.runnable import Runnable, make_runnable
@@ -35,24 +35,33 @@ def make_reference(source: Source, model: Runnable) -> Runnable:
     return make_runnable(source, model.device, model.skeleton.dtype)
 
 
-def _open_stream(model: Runnable, batches: Sequence[Tensor | Example]) -> tuple[Skeleton, Stream]:
+def _open_stream(model: Runnable, batches: Sequence[Tensor | Example]) -> Stream:
     """On a skeleton of its own, so that dropping the stream frees the model's head and embeddings."""
     skeleton = build_skeleton(model.skeleton.source, model.skeleton.dtype)
     load_outside_blocks(skeleton, model.device, model.backend)
-    check_streamable(skeleton, model.device, model.backend)
-    return skeleton, Stream(skeleton, batches, model.device)
+    return Stream(skeleton, batches, model.device)
+
+
+def _check_finite(stream: Stream) -> None:
+    if not stream.is_finite():
+        raise PtqError(
+            f"Block {stream.position - 1} of {stream.skeleton.source.name} gives values that are not finite in "
+            f"{dtype_name(stream.dtype)}. Check its weights, or try --dtype bfloat16."
+        )
 
 
 def run_blocks(model: Runnable, batches: Sequence[Tensor | Example], bar: Any) -> Stream:
-    skeleton, stream = _open_stream(model, batches)
-    for index in range(skeleton.depth):
-        stream.advance(load_block(skeleton, index, model.device, model.backend))
-        if not stream.is_finite():
-            raise PtqError(
-                f"Block {index} of {skeleton.source.name} gives values that are not finite in "
-                f"{dtype_name(skeleton.dtype)}. Check its weights, or try --dtype bfloat16."
-            )
+    stream = _open_stream(model, batches)
+    for index in range(model.skeleton.depth):
+        block = load_block(stream.skeleton, index, model.device, model.backend)
+        if index == 0:
+            check_streamable(stream.skeleton, block, model.device)
+        else:
+            _check_finite(stream)  # only now, as a GPU ran the last block while this one was read
+        stream.advance(block)
+        del block  # makes room for the next
         bar.update(sum(batch.inputs.size for batch in stream.batches))
+    _check_finite(stream)
     return stream
 
 
@@ -68,7 +77,7 @@ def _run_blocks_once(model: Runnable, batches: Sequence[Tensor], bar: Any, memo:
 
     tokens = json_digest([batch.tolist() for batch in batches])
     snapshot = memo.get(("reference", model.skeleton.dtype, tokens), run)
-    _, stream = _open_stream(model, batches)
+    stream = _open_stream(model, batches)
     stream.rewind(snapshot)
     return stream
 

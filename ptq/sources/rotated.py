@@ -1,6 +1,7 @@
 """A model with orthogonal matrices fused into its weights. It computes the same, with its outliers spread out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import check_finite_weights
-from ptq.util.devices import CPU, copy_to
+from ptq.util.devices import CPU, stack_on
 from ptq.util.torch_modes import PRECISION_LOCK
 
 ROWS, COLUMNS = 0, 1
 VALUES_AT_ONCE = 2**23
+VALUES_PER_STACK = 2**25
 STREAM = "stream"  # the name of the residual stream's learned matrix
 
 
@@ -32,11 +34,11 @@ class Rotate(NamedTuple):
 
     def lines_of(self, matrix: Tensor) -> Tensor:
         """A view, with what is mixed along its rows."""
-        return (matrix.T if self.dim == ROWS else matrix)[:, self.start :]
+        return (matrix.mT if self.dim == ROWS else matrix)[..., self.start :]
 
     def in_runs(self, lines: Tensor) -> Tensor:
-        """[lines, learned matrices, runs, size]"""
-        return lines.unflatten(1, (self.matrix_count, -1, self.size))
+        """[..., lines, learned matrices, runs, size]"""
+        return lines.unflatten(-1, (self.matrix_count, -1, self.size))
 
 
 class AbsorbGain(NamedTuple):
@@ -73,34 +75,31 @@ def rotate(values: Tensor) -> Tensor:
     return spectrum.real - spectrum.imag
 
 
-def _rotate_part_(matrix: Tensor, step: Rotate, gain: Tensor | None, learned: Tensor | None) -> None:
-    lines = step.lines_of(matrix)
-    for part in lines.split(max(1, VALUES_AT_ONCE // lines.shape[1])):
+def _rotate_part_(matrices: Tensor, step: Rotate, gain: Tensor | None, learned: Tensor | None) -> None:
+    lines = step.lines_of(matrices)
+    for part in lines.split(max(1, VALUES_AT_ONCE // lines[:, 0].numel()), 1):
         values = part.float()
         if gain is not None:
             values = values * gain
         values = rotate(step.in_runs(values))
         if learned is not None:
             with PRECISION_LOCK:
-                values = torch.einsum("lmri,mij->lmrj", values, learned)
-        part.copy_(values.flatten(1))
+                values = torch.einsum("blmri,mij->blmrj", values, learned)
+        part.copy_(values.flatten(2))
 
 
-def apply_steps(
-    tensor: Tensor, steps: Sequence[Step], read: Callable[[str], Tensor], device: torch.device, learned: Learned
-) -> Tensor:
-    """Returns a new tensor like `tensor`, on `device`. `read` gives a norm's original weight."""
-    result = copy_to(tensor, device)
+def apply_steps_(stack: Tensor, steps: Sequence[Step], read: Callable[[str], Tensor], learned: Learned) -> Tensor:
+    """To each of a stack of tensors. `read` gives a norm's original weight."""
     gain = None
     for step in steps:
         if isinstance(step, ResetGain):
-            result.fill_(1 - step.offset)
+            stack.fill_(1 - step.offset)
         elif isinstance(step, AbsorbGain):  # it waits for the rotation, so that the weight is rounded only once
-            gain = read(step.norm_weight).to(device).float() + step.offset
+            gain = read(step.norm_weight).float() + step.offset
         else:
-            _rotate_part_(result.view(len(result), -1), step, gain, learned.get(step.name))
+            _rotate_part_(stack.view(*stack.shape[:2], -1), step, gain, learned.get(step.name))
             gain = None
-    return result
+    return stack
 
 
 class RotatedSource(WrappedSource):
@@ -126,19 +125,29 @@ class RotatedSource(WrappedSource):
             self.gains[key] = tensors[key].to(self.device, copy=True)
         return self.gains[key]
 
-    def _rotated(self, key: str, tensor: Tensor) -> Tensor:
-        return apply_steps(tensor, self.rotation[key], self._read_gain, self.device, self.learned)
+    def _rotated_stacks(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[list[str], Tensor]]:
+        """With their keys. One at a time, hundreds of small experts would leave a GPU waiting for Python."""
+        alike = defaultdict(list)
+        for key in filter(self.rotation.__contains__, tensors):
+            alike[tuple(self.rotation[key]), tensors[key].shape, tensors[key].dtype].append(key)
+        for (steps, shape, _), keys in alike.items():
+            at_once = max(1, VALUES_PER_STACK // shape.numel())
+            for start in range(0, len(keys), at_once):
+                some = keys[start : start + at_once]
+                stack = stack_on([tensors[key] for key in some], self.device)
+                yield some, apply_steps_(stack, steps, self._read_gain, self.learned)
 
     def read_on_device(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Of tensors that are rotated."""
-        return {key: self._rotated(key, tensor) for key, tensor in self.inner.read(keys).items()}
+        stacks = self._rotated_stacks(self.inner.read(keys))
+        return {key: tensor for some, stack in stacks for key, tensor in zip(some, stack, strict=True)}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = self.inner.read(keys)
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            for key in tensors.keys() & self.rotation.keys():
+            for some, stack in self._rotated_stacks(tensors):
                 # A non-blocking copy from a GPU goes to pinned memory, which is many times faster.
-                tensors[key] = self._rotated(key, tensors[key]).to(CPU, non_blocking=True)
+                tensors.update(zip(some, stack.to(CPU, non_blocking=True), strict=True))
         if self.stream:
             self.stream.synchronize()
         return tensors

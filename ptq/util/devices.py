@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import psutil
@@ -54,6 +54,16 @@ def copy_into(target: Tensor, values: Tensor) -> Tensor:
 
 def copy_to(values: Tensor, device: torch.device) -> Tensor:
     return copy_into(torch.empty(values.shape, dtype=values.dtype, device=device), values)
+
+
+def stack_on(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A copy of one large tensor, or of several small ones that are alike."""
+    first = tensors[0]
+    if len(tensors) == 1:
+        return copy_to(first, device)[None]
+    is_staged = first.is_cpu and device.type == "cuda"
+    stack = torch.empty(len(tensors), *first.shape, dtype=first.dtype, device=first.device, pin_memory=is_staged)
+    return torch.stack(list(tensors), out=stack).to(device, non_blocking=is_staged)
 
 
 def synchronize(device: torch.device) -> None:

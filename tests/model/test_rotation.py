@@ -18,7 +18,7 @@ from ptq.pipeline.work import Work
 from ptq.planning.plan import make_plan
 from ptq.probing.rotation_search import NotRotatableError, find_rotation
 from ptq.sources.model_ref import ModelRef
-from ptq.sources.rotated import COLUMNS, STREAM, Rotate, RotatedSource, apply_steps, rotate
+from ptq.sources.rotated import COLUMNS, STREAM, Rotate, RotatedSource, apply_steps_, rotate
 from ptq.util.torch_modes import exact_matmuls, float32_matmul_precision
 from tests.tiny import BASE, FAMILIES, gap, logits, save_tiny, stock, tensors_in, tiny_model
 
@@ -239,10 +239,21 @@ def test_a_block_that_is_read_ahead_is_rotated_at_the_runs_precision(monkeypatch
         return einsum(*arguments)
 
     monkeypatch.setattr(torch, "einsum", watched)
-    arguments = (torch.randn(8, 8), [Rotate(COLUMNS, 8)], None, torch.device("cpu"), {STREAM: torch.eye(8)[None]})
+    arguments = (torch.randn(1, 8, 8), [Rotate(COLUMNS, 8)], None, {STREAM: torch.eye(8)[None]})
     with float32_matmul_precision("tf32"), ThreadPoolExecutor(1) as reader:
         with exact_matmuls():
-            rotated = reader.submit(apply_steps, *arguments)
+            rotated = reader.submit(apply_steps_, *arguments)
             wait([rotated], timeout=0.2)
         rotated.result()
     assert seen == ["tf32"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_experts_are_rotated_together_as_each_would_be_alone(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("ptq.sources.rotated.VALUES_AT_ONCE", 3000)
+    skeleton = build_skeleton(open_source(ModelRef(save_tiny(tmp_path, "qwen3_moe", tie_word_embeddings=False))))
+    source = RotatedSource(skeleton.source, find_rotation(skeleton), torch.device(device))
+    together = source.read(source.headers)
+    assert sum(".experts." in key for key in source.rotation) > 8
+    for key in source.headers:
+        torch.testing.assert_close(together[key], source.read([key])[key])
