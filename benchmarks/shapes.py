@@ -25,6 +25,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
     },
     "deepseek-v3": {"model_type": "deepseek_v3", "first_k_dense_replace": 0},
 }
