@@ -20,6 +20,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from click import ClickException
+
 from ptq import cli
 
 REACH = 0.08  # of the bisection, to either side of the size that it checks
@@ -47,13 +49,21 @@ def quantize(*words: object) -> dict[str, Any]:
     return json.loads(output.getvalue())
 
 
+def passes(size: int, limit: float, words: list[str]) -> bool:
+    try:
+        return quantize(*words, "--target-size", size)["validation"]["kl"] <= limit
+    except ClickException as error:  # no result is that small
+        error.show()
+        return False
+
+
 def compare_limit(limit: float, words: list[str]) -> str:
     reached = quantize(*words, "--target-kl", limit)
     size = reached["bytes"]
     failing, passing = size * (1 - REACH), size * (1 + REACH)
     for _ in range(STEPS):
         middle = int(failing + passing) // 2
-        if quantize(*words, "--target-size", middle)["validation"]["kl"] <= limit:
+        if passes(middle, limit, words):
             passing = middle
         else:
             failing = middle

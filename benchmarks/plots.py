@@ -48,7 +48,7 @@ def plot_gguf() -> None:
             losses = [float(row[column].split("/")[text]) for row in rows]
             axes.plot(sizes, losses, marker=marker, color=colour, label=header[column])
         for row, size, loss in zip(rows, sizes, losses, strict=True):
-            axes.annotate(row[0].split()[0], (size, loss), (4, 3), textcoords="offset points", size=7)
+            axes.annotate(row[0], (size, loss), (4, 3), textcoords="offset points", size=7)
         axes.set(title=f"SmolLM2-1.7B on {('WikiText', 'code')[text]}", xlabel="File size, MB", yscale="log")
         axes.margins(x=0.1)
         axes.grid(alpha=0.25)
@@ -62,7 +62,7 @@ def _curves() -> dict[str, list[tuple[float, str]]]:
     curves = {}
     header, *rows = first_table("exl3.md", "Accuracy")
     for column, tool in enumerate(header[1:], 1):
-        curves[f"{tool}, trellis"] = [(float(row[0]), row[column]) for row in rows]
+        curves[f"{tool}, trellis"] = [(float(row[0]), row[column]) for row in rows if row[column]]
     header, *rows = first_table("gguf.md", "Accuracy")
     for column in (2, 3):
         curves[f"{header[column]}, GGUF"] = [(8e6 * float(row[1]) / PARAMETERS, row[column]) for row in rows]
