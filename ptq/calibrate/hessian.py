@@ -9,7 +9,7 @@ from ptq.kernels.gpu import FIRST_BFLOAT16_CAPABILITY, capability
 from ptq.kernels.weighing import weigh_tokens
 from ptq.util.devices import fastest_dtype
 from ptq.util.distributed import all_gather, all_reduce
-from ptq.util.numbers import ceil_div, odd_stride
+from ptq.util.numbers import ceil_div, odd_stride, usual_length
 
 # H is symmetric, so it is summed in panels of rows, each from the diagonal on.
 MAX_PANEL_ROWS = 2048
@@ -105,9 +105,18 @@ class HessianAccumulator:
         self.drift: Tensor | None = None
         self.drift_is_of_outputs = True
 
+    def _weighted(self, x: Tensor, token_weights: Tensor) -> Tensor:
+        """At a usual length. The zeros go at both ends, so that each half keeps its tokens."""
+        length = usual_length(len(x))
+        allocate = x.new_empty if length == len(x) else x.new_zeros
+        padded = allocate((length, x.shape[1]), dtype=self.dtype)
+        start = ceil_div(length, 2) - ceil_div(len(x), 2)
+        weigh_tokens(x, token_weights, out=padded[start : start + len(x)])
+        return padded
+
     def add(self, x: Tensor, token_weights: Tensor, with_peaks: bool = False) -> Tensor:
-        """Returns the weighted tokens."""
-        weighted = weigh_tokens(x, token_weights, self.dtype)
+        """Returns what `add_drift` takes."""
+        weighted = self._weighted(x, token_weights)
         for start, panel in self.panels.items():
             _add_gemm(panel, weighted[:, start : start + self.panel_rows], weighted[:, start:])
         for total, half in zip(self.halves, some_columns(weighted).contiguous().chunk(2), strict=False):
@@ -115,7 +124,7 @@ class HessianAccumulator:
         self.tokens += len(x)
         if with_peaks:
             stride = odd_stride(len(x), self.samples_per_batch)
-            self.samples.append(weighted[::stride].to(torch.float32, copy=True))
+            self.samples.append(x[::stride].float() * token_weights[::stride])
             self.peaks = torch.maximum(self.peaks, x.abs().amax(0))
         return weighted
 
@@ -131,7 +140,7 @@ class HessianAccumulator:
             gap = gap + residual_gap
         if self.drift is None:
             self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
-        gap = weigh_tokens(gap, token_weights, self.dtype)
+        gap = self._weighted(gap, token_weights)
         for total, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
             _add_gemm(total, x, y)
 

@@ -1,7 +1,7 @@
 """The work format: compressed-tensors shards, one for each block and one for all else, under the source's keys."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ptq.formats.compressed_config import EMBEDDING_CLASS, encode_config
 from ptq.formats.compressed_layer import QUANTIZED_SUFFIXES, decode_layer, encode_layer, gpt_oss_codes_key, layer_keys
 from ptq.formats.exl3_layer import RINGS, decode_exl3, encode_exl3, exl3_keys
-from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks
+from ptq.formats.gguf_blocks import dequantize_blocks, map_rows, pack_blocks
 from ptq.formats.gguf_types import gguf_type_of
 from ptq.formats.grid import QuantizedLayer, in_own_order
 from ptq.formats.scheme import Scheme, Schemes
@@ -89,12 +89,14 @@ def index_shards(folder: Path, skeleton: Skeleton) -> tuple[dict[str, Path], dic
     return index_files({path: read_headers(path) for path in shard_paths(folder, skeleton)})
 
 
-def _encode(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
-    if layer.scheme.weights.element.is_gguf:
-        return {BLOCKS_SUFFIX: pack_blocks(layer.weight)}
-    if isinstance(layer.weight, TrellisTensor):
-        return encode_exl3(layer.weight)
-    return encode_layer(layer, dtype)
+def _encode(layers: Sequence[QuantizedLayer], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    if layers[0].scheme.weights.element.is_gguf:
+        weights = [layer.weight for layer in layers]
+        return ({BLOCKS_SUFFIX: blocks} for blocks in map_rows(pack_blocks, weights))
+    return (
+        encode_exl3(layer.weight) if isinstance(layer.weight, TrellisTensor) else encode_layer(layer, dtype)
+        for layer in layers
+    )
 
 
 def _to_host(tensor: Tensor) -> Tensor:
@@ -102,9 +104,9 @@ def _to_host(tensor: Tensor) -> Tensor:
     return tensor.contiguous().to(CPU, non_blocking=True, copy=True)
 
 
-def encode_to_host(layer: QuantizedLayer, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Its stored tensors, by suffix. They may be read only once the device has caught up."""
-    return {suffix: _to_host(tensor) for suffix, tensor in _encode(layer, dtype).items()}
+def encode_to_host(layers: Sequence[QuantizedLayer], dtype: torch.dtype) -> list[dict[str, Tensor]]:
+    """For each of one scheme's layers, its stored tensors by suffix. Read them only once the device has caught up."""
+    return [{suffix: _to_host(tensor) for suffix, tensor in each.items()} for each in _encode(layers, dtype)]
 
 
 def _by_key(skeleton: Skeleton, prefix: str, layers: EncodedLayers) -> dict[str, Tensor]:

@@ -4,13 +4,15 @@ A block holds codes, scales and offsets, and a weight is level(code) * scale - o
 into runs of bits, and each run has its own stretch of the block. The codebook types are in iq_blocks.py.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ptq.formats.gguf_types import GGUF_TYPES, GgufType
-from ptq.formats.grid import QuantizedTensor, code_dtype, offsets_of
+from ptq.formats.grid import QParams, QuantizedTensor, code_dtype, concatenate_qparams, offsets_of
 from ptq.formats.iq_blocks import dequantize_iq_blocks, iq_block_units, pack_iq_blocks, scale_iq_blocks
 
 
@@ -43,6 +45,7 @@ LAYOUTS = {
     "q6_k": (Field("q", 4, 64), Field("q", 2, 32, shift=4), Field("s"), D),
 }
 SIX_BIT_SCALE_BIAS = 32
+WEIGHTS_AT_ONCE = 2**24
 
 Numbers = dict[str, Tensor]  # uint8 [blocks, count]
 
@@ -199,6 +202,25 @@ def scale_blocks(rows: Tensor, kind: GgufType, factors: Tensor) -> Tensor:
 
 def stored_values(weight: QuantizedTensor) -> Tensor:
     """What a reader will get. Offsets make that differ from `weight.dequantize()` in the last bits."""
-    if not weight.grid.element.is_gguf or weight.zeros is None:
+    if weight.zeros is None:
         return weight.dequantize()
     return dequantize_blocks(pack_blocks(weight), GGUF_TYPES[weight.grid.element.name])
+
+
+def _joined(weights: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    tables = [QParams(each.scales, each.zeros, each.scale_units, each.offset_units) for each in weights]
+    scales, zeros, *units = concatenate_qparams(tables, 0)
+    return QuantizedTensor(weights[0].grid, torch.cat([each.codes for each in weights]), scales, zeros, None, *units)
+
+
+def map_rows(function: Callable[[QuantizedTensor], Tensor], weights: Sequence[QuantizedTensor]) -> Iterator[Tensor]:
+    """As `map`, for a function that takes each row by itself, and weights of one GGUF type.
+
+    Packing takes a hundred steps, whatever the size. So small weights, such as experts', go through it together.
+    """
+    for (rows, columns), alike in groupby(weights, key=lambda weight: weight.shape):
+        group = list(alike)
+        at_once = max(1, WEIGHTS_AT_ONCE // (rows * columns))
+        for start in range(0, len(group), at_once):
+            some = group[start : start + at_once]
+            yield from function(_joined(some) if len(some) > 1 else some[0]).split(rows)

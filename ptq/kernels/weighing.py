@@ -16,21 +16,22 @@ def _suits_kernel(x: Tensor, dtype: torch.dtype) -> bool:
     return x.dtype == dtype == torch.bfloat16 and has_whole_chunks and has_kernels(x.device)
 
 
-def _launch(x: Tensor, divisors: Tensor | None, other: Tensor | None, token_weights: Tensor | None) -> Tensor:
+def _launch(
+    x: Tensor, divisors: Tensor | None, other: Tensor | None, token_weights: Tensor | None, out: Tensor
+) -> Tensor:
     tokens, columns = x.shape
-    out = x.new_empty(tokens, columns)
     blocks = (tokens, ceil_div(columns, THREADS * VALUES_PER_THREAD))
     arguments = (aligned(x, 1), divisors, other, token_weights, out, columns)
     launch("weigh", {"BF16": 1, "THREADS": THREADS}, x.device, blocks, THREADS, arguments)
     return out
 
 
-def weigh_tokens(x: Tensor, token_weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """x [tokens, channels] times its weights [tokens, 1]."""
-    if _suits_kernel(x, dtype):
-        return _launch(x, None, None, token_weights.float().contiguous())
+def weigh_tokens(x: Tensor, token_weights: Tensor, out: Tensor) -> Tensor:
+    """x [tokens, channels] times its weights [tokens, 1]. `out` is contiguous."""
+    if _suits_kernel(x, out.dtype):
+        return _launch(x, None, None, token_weights.float().contiguous(), out)
     # Token weights need no precision, and multiplying within one dtype is twice as fast.
-    return torch.mul(x, token_weights.to(dtype), out=torch.empty_like(x, dtype=dtype))
+    return torch.mul(x, token_weights.to(out.dtype), out=out)
 
 
 def input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Tensor:
@@ -38,7 +39,7 @@ def input_gap(x: Tensor, original_x: Tensor, input_scales: Tensor | None) -> Ten
     if input_scales is None:
         return original_x - x
     if _suits_kernel(original_x, x.dtype):
-        return _launch(original_x, input_scales.float().clone(), aligned(x, 1), None)
+        return _launch(original_x, input_scales.float().clone(), aligned(x, 1), None, x.new_empty(x.shape))
     # Arithmetic within one dtype is many times faster. The gap is small, so the factor needs two terms in it.
     factors = 1 / input_scales.float()
     leading = factors.to(x.dtype)

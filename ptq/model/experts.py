@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ptq.util.numbers import usual_length
+
 POST_NORM = "post_expert_norm"
 PROBE_SIZE = 8
 Activate = Callable[[Tensor], Tensor]
@@ -82,15 +84,6 @@ def fused_form(module: Any) -> FusedForm | None:
     return form if found == expected else None
 
 
-def sort_by_expert(hidden_states: Tensor, top_k_index: Tensor, input_weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A token's row for each of its choices, and the order that sorted the flattened choices."""
-    order = top_k_index.flatten().argsort(stable=True)
-    inputs = hidden_states[order // top_k_index.shape[1]]
-    if input_weights is not None:
-        inputs = inputs * input_weights.flatten()[order, None]
-    return inputs, order
-
-
 class Route(NamedTuple):
     """The tokens that chose one expert."""
 
@@ -146,13 +139,28 @@ class Experts(nn.ModuleList):
         *ups, down = self.get_submodule(str(index)).children()
         return down(self.activate(torch.cat([up(inputs) for up in ups], -1)) if ups else inputs)
 
+    def _lengths(self, counts: list[int]) -> list[int]:
+        """How many rows each expert is run on. Whatever watches its layers must see no padding."""
+        lengths = list(map(usual_length, counts))
+        layers = (layer for expert in self for layer in expert.children())
+        if lengths != counts and any(layer._forward_pre_hooks or layer._forward_hooks for layer in layers):
+            return counts
+        return lengths
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        sorted_inputs, order = sort_by_expert(hidden_states, top_k_index, top_k_weights if self.weighs_inputs else None)
-        by_expert = sorted_inputs.split(self._counts(top_k_index))
+        counts = self._counts(top_k_index)
+        lengths = self._lengths(counts)
+        padding = top_k_index.new_tensor(lengths) - top_k_index.new_tensor(counts)
+        ranks = top_k_index.flatten().argsort(stable=True).argsort().view_as(top_k_index)
+        places = ranks + (padding.cumsum(0) - padding)[top_k_index]  # of each choice, among all experts' rows
+        tokens = hidden_states[:, None] * top_k_weights[..., None] if self.weighs_inputs else hidden_states[:, None]
+        sorted_inputs = tokens.new_zeros(sum(lengths), tokens.shape[-1])
+        sorted_inputs[places] = tokens.expand(*places.shape, -1)
+        by_expert = sorted_inputs.split(lengths)
         outputs = [self.run_expert(index, inputs) for index, inputs in enumerate(by_expert) if len(inputs)]
-        del sorted_inputs, by_expert  # as large as the copies below
+        del tokens, sorted_inputs, by_expert  # as large as the copies below
         # Gathering and summing, unlike index_add_, gives the same bits every time.
-        routed = torch.cat(outputs)[order.argsort()]
+        routed = torch.cat(outputs)[places.flatten()]
         if self.post_expert_norm:
             routed = self.post_expert_norm(routed, top_k_index.flatten())
         routed = routed.unflatten(0, top_k_index.shape)

@@ -20,8 +20,8 @@ from ptq.calibrate.observe import (
     round_inputs_from_now_on,
 )
 from ptq.calibrate.sensitivity import Sensitivity, measure_sensitivity
-from ptq.formats.gguf_blocks import stored_values
-from ptq.formats.grid import QParams, in_own_order
+from ptq.formats.gguf_blocks import map_rows, stored_values
+from ptq.formats.grid import QParams, QuantizedTensor, in_own_order
 from ptq.formats.histogram import Histogram, choose_threshold, qparams_for_threshold
 from ptq.formats.scales import LARGEST_NVFP4, scale_codec
 from ptq.formats.scheme import FP8, KV_CACHE_GRID, Grid, Scheme
@@ -201,6 +201,14 @@ def _take_output_hessians(layers: Sequence[str], sensitivity: Sensitivity) -> li
     return found if len(found) == len(layers) else []
 
 
+def _served_values(weights: Sequence[QuantizedTensor], scheme: Scheme, dtype: torch.dtype) -> Iterator[Tensor]:
+    if scheme.weights.element.is_gguf:
+        return map_rows(stored_values, weights)
+    if rounds_products(scheme, dtype):
+        return map(rounded_products, weights)
+    return (weight.dequantize() for weight in weights)
+
+
 def _solve_part(
     job: BlockJob, stage: Stage, part: range, measured: Measurements, config: SolverConfig, solution: Solution
 ) -> None:
@@ -219,10 +227,10 @@ def _solve_part(
             names += [shared.layers[index] for index in members]
         rounded_layers = round_stage(problems, spec, config.method.rounding, config.weights_at_once)
         static_qparams = input_qparams(scheme, stage, measured.histograms, config)
-        as_served = rounded_products if rounds_products(scheme, config.stored_dtype) else stored_values
-        for name, rounded in zip(names, rounded_layers, strict=True):
-            weight_of(job.block, name).copy_(in_own_order(as_served(rounded.weight), scheme))
-            solution.add_layer(name, scheme, rounded, config.stored_dtype, static_qparams)
+        solution.add_layers(dict(zip(names, rounded_layers, strict=True)), scheme, config.stored_dtype, static_qparams)
+        served = _served_values([rounded.weight for rounded in rounded_layers], scheme, config.stored_dtype)
+        for name, values in zip(names, served, strict=True):
+            weight_of(job.block, name).copy_(in_own_order(values, scheme))
             if config.method.track:
                 round_inputs_from_now_on(job.block.get_submodule(name), _input_rounding(scheme, static_qparams))
 

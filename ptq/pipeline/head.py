@@ -69,5 +69,5 @@ def solve_outside_blocks(plan: Plan, stream: Stream | None, config: SolverConfig
         spec = config.spec_for(scheme)
         problem = build_problem([weight], stats, output_hessians=[], members=[0], spec=spec)
         (rounded,) = round_stage([problem], spec, rounding, plan.memory.outer_weights_at_once)
-        solution.add_layer(name, scheme, rounded, config.stored_dtype)
+        solution.add_layers({name: rounded}, scheme, config.stored_dtype)
     return solution

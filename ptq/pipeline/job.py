@@ -1,6 +1,6 @@
 """What solving a block takes, what is measured of it on the way, and what it gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -111,13 +111,19 @@ class Solution:
     kv_scales: dict[str, Tensor] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
-    def add_layer(
-        self, name: str, scheme: Scheme, rounded: RoundedLayer, dtype: torch.dtype, input_qparams: QParams | None = None
+    def add_layers(
+        self,
+        rounded: Mapping[str, RoundedLayer],
+        scheme: Scheme,
+        dtype: torch.dtype,
+        input_qparams: QParams | None = None,
     ) -> None:
         """`dtype` is the checkpoint's."""
         input_scale, input_zero = input_qparams[:2] if input_qparams else (None, None)
-        layer = QuantizedLayer(scheme, rounded.weight, input_scale, input_zero, self.input_gains.get(name))
-        self.layers[name] = encode_to_host(layer, dtype)
-        self.findings.errors[name] = rounded.error
-        for what in rounded.fallbacks:
-            self.findings.add_fallback(what, [name])
+        layers = []
+        for name, (weight, error, fallbacks) in rounded.items():
+            layers.append(QuantizedLayer(scheme, weight, input_scale, input_zero, self.input_gains.get(name)))
+            self.findings.errors[name] = error
+            for what in fallbacks:
+                self.findings.add_fallback(what, [name])
+        self.layers.update(zip(rounded, encode_to_host(layers, dtype), strict=True))

@@ -15,7 +15,7 @@ from ptq.kernels.layout import stack_rows
 from ptq.kernels.linear import DenseLinear, KernelLinear, QuantizedLinear, ReferenceLinear, needs_gradient
 from ptq.kernels.trellis_linear import KernelTrellis
 from ptq.model.call import on_inputs
-from ptq.model.experts import Experts, sort_by_expert
+from ptq.model.experts import Experts
 from ptq.model.model_class import is_decoder
 from ptq.util.devices import CPU, free_memory
 from ptq.util.messages import note
@@ -123,7 +123,10 @@ class PackedExperts(nn.Module):
             self.register_buffer(name, biases)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        inputs, order = sort_by_expert(hidden_states, top_k_index, top_k_weights if self.weighs_inputs else None)
+        order = top_k_index.flatten().argsort(stable=True)
+        inputs = hidden_states[order // top_k_index.shape[1]]
+        if self.weighs_inputs:
+            inputs = inputs * top_k_weights.flatten()[order, None]
         choices = top_k_index.flatten()[order]
         experts = torch.arange(self.count, device=order.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)

@@ -9,6 +9,7 @@ from ptq.util.messages import PtqError
 MIB = 2**20
 GIB = 2**30
 SHOWN_EXAMPLES = 3
+LENGTH_BITS = 5
 UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
@@ -19,6 +20,14 @@ def ceil_div(numerator: int, denominator: int) -> int:
 def padding_to(size: int, multiple: int) -> int:
     """What must be added to `size` to reach a multiple of `multiple`."""
     return -size % multiple
+
+
+def usual_length(tokens: int) -> int:
+    """Rounded up by at most a sixteenth. Each expert gets its own number of tokens, and shapes should repeat.
+
+    cuBLAS takes longer to choose a kernel for a new shape than to run it.
+    """
+    return tokens + padding_to(tokens, 2 ** max(0, tokens.bit_length() - LENGTH_BITS))
 
 
 def odd_stride(size: int, wanted: int) -> int:

@@ -4,7 +4,7 @@ import gguf
 import pytest
 import torch
 
-from ptq.formats.gguf_blocks import dequantize_blocks, pack_blocks, scale_blocks, stored_values
+from ptq.formats.gguf_blocks import dequantize_blocks, map_rows, pack_blocks, scale_blocks, stored_values
 from ptq.formats.gguf_types import GGUF_TYPES
 from ptq.formats.grid import QuantSpec
 from ptq.formats.scales import scale_codec
@@ -110,3 +110,11 @@ def test_sixteen_bits_are_a_plain_cast(name, dtype, config):
 def test_a_weight_that_float16_cannot_hold_is_refused():
     with pytest.raises(PtqError, match="Use bf16"):
         solve(torch.full((2, 32), 1e5), torch.ones(32), GGUF_TYPES["f16"], RTN)
+
+
+@each_type
+def test_weights_that_are_packed_together_get_their_own_blocks(kind, monkeypatch):
+    monkeypatch.setattr("ptq.formats.gguf_blocks.WEIGHTS_AT_ONCE", 4 * 256)
+    weights = [solve(torch.randn(rows, 256), torch.ones(256), kind, RTN).weight for rows in (2, 2, 2, 5, 1, 1)]
+    for blocks, weight in zip(map_rows(pack_blocks, weights), weights, strict=True):
+        torch.testing.assert_close(by_gguf(blocks, kind), weight.dequantize())

@@ -10,7 +10,7 @@ from tests.tiny import gap
 def test_against_float64(columns, device):
     x, original = torch.randn(5, 2, columns, device=device).bfloat16().unbind(1)
     weights, scales = torch.rand(5, 1, device=device), torch.rand(columns, device=device) + 0.5
-    assert gap(weigh_tokens(x, weights, torch.bfloat16), x.double() * weights) < 5e-3
+    assert gap(weigh_tokens(x, weights, x.new_empty(x.shape, dtype=torch.bfloat16)), x.double() * weights) < 5e-3
     assert gap(input_gap(x, original, scales), original.double() / scales - x) < 5e-3
 
 
