@@ -26,5 +26,5 @@ def validate(plan: Plan, written: Source, variants: Mapping[str, Source], held_o
     figures, *variant_figures = map(task.summarize, models, scores)
     whole = (plan.original.source, written) if plan.holds_whole_model else ()
     quick = [make_runnable(each, plan.device, plan.recipe.dtype, for_speed=True) for each in whole]
-    evidence = task.evidence(held_out, scores[0], quick)
+    evidence = task.evidence(held_out, scores[0], quick, plan.memo)
     return Validation(figures, *evidence, dict(zip(variants, variant_figures, strict=True)))

@@ -234,7 +234,9 @@ class ExampleTask(Task):
         few = {name: counted(count, "example") for name, count in counts.items() if count < FEWEST_EXAMPLES}
         return [f"Only {count} of {name} were scored: too few to rely on." for name, count in few.items()]
 
-    def evidence(self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable]) -> tuple[Evidence, Evidence]:
+    def evidence(
+        self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable], memo: Memo
+    ) -> tuple[Evidence, Evidence]:
         worst = sorted(all_windows(scores), key=lambda each: -each.loss)[:PASSAGES]
         passages = [Passage("", [(each.example.title, each.loss)], each.loss) for each in worst]
         return Evidence([], passages, []), Evidence([], [], [])

@@ -138,13 +138,17 @@ class NextToken(Task):
     def own_prompts(self, held_out: HeldOut) -> list[list[int]]:
         return own_prompts(_by_sight(held_out)[0])
 
-    def evidence(self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable]) -> tuple[Evidence, Evidence]:
+    def evidence(
+        self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable], memo: Memo
+    ) -> tuple[Evidence, Evidence]:
         tokenizer = self.encoder.tokenizer
         own = self.own_prompts(held_out)[:1]
         answers = []
         if models:
             prompts = own + built_in_prompts(self.encoder)[len(own) :]
-            triples = zip(prompts, *(answer(each, prompts) for each in models), strict=True)
+            original, quantized = models
+            expected = memo.get(("answers", original.skeleton.dtype, prompts), lambda: answer(original, prompts))
+            triples = zip(prompts, expected, answer(quantized, prompts), strict=True)
             answers = [side_by_side(tokenizer, *triple) for triple in triples]
         windows = all_windows(scores)
         evidence = Evidence(kl_by_position(windows), worst_passages(windows, tokenizer), answers)

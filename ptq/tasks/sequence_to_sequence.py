@@ -19,6 +19,7 @@ from ptq.scoring.figures import all_windows
 from ptq.tasks.by_example import ExampleTask, ScoredExample, divergences
 from ptq.tasks.generation import write_greedily
 from ptq.tasks.task import KL_BOUNDS, Draw, Figures, HeldOut, Scores
+from ptq.util.memo import Memo
 from ptq.util.numbers import shared_length
 
 MOST_TOKENS = 128  # that the decoder writes for an example
@@ -103,8 +104,10 @@ class SequenceToSequence(ExampleTask):
             "identical_share": distances.count(0) / len(scored),
         }
 
-    def evidence(self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable]) -> tuple[Evidence, Evidence]:
-        own, public = super().evidence(held_out, scores, models)
+    def evidence(
+        self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable], memo: Memo
+    ) -> tuple[Evidence, Evidence]:
+        own, public = super().evidence(held_out, scores, models, memo)
         worst = max(all_windows(scores), key=lambda each: each.total_loss)
         original, answer = ([f"{word} " for word in text.split()] for text in worst.transcripts)
         first_difference = None if original == answer else shared_length(original, answer)

@@ -142,5 +142,7 @@ class Task(ABC):
         """Those that hold for any model scored on this data."""
 
     @abstractmethod
-    def evidence(self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable]) -> tuple[Evidence, Evidence]:
+    def evidence(
+        self, held_out: HeldOut, scores: Scores, models: Sequence[Runnable], memo: Memo
+    ) -> tuple[Evidence, Evidence]:
         """For the author, and for the public. `models` are the original and the result, if they fit in memory whole."""
