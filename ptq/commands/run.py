@@ -13,6 +13,7 @@ from ptq.formats.file_names import unsplit_name
 from ptq.formats.registry import DEFAULT_FORMAT
 from ptq.model.skeleton import stored_twice
 from ptq.pipeline.loop import run_plan, solved_model
+from ptq.pipeline.precompiling import precompiling
 from ptq.pipeline.rehearsal import rehearse
 from ptq.pipeline.sequences import Sequences
 from ptq.pipeline.validation import validate
@@ -114,7 +115,7 @@ class Run:
         plan.skeleton.source.fetch()
         if plan.recipe.calibration and plan.calibration:
             check_calibration(plan.recipe.calibration, plan.calibration, plan.skeleton.source)
-        with memory_cap(plan.device, plan.memory.tensor_limit(plan.device)):
+        with memory_cap(plan.device, plan.memory.tensor_limit(plan.device)), precompiling(plan):
             if is_main_process():
                 return {"output": str(self.folder), **self._solve_and_publish(review, held_out_part)}
             with process_group(plan.device):

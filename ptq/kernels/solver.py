@@ -58,6 +58,10 @@ def _spec_constants(spec: QuantSpec) -> dict[str, int]:
     }
 
 
+def sweep_constants(spec: QuantSpec, candidates: int) -> dict[str, int]:
+    return _spec_constants(spec) | {"CANDIDATES": candidates, "HOPPER": False}  # plain copies suffice
+
+
 def range_errors(weight: Tensor, importance: Tensor, candidates: QParams, group_size: int, element: Element) -> Tensor:
     """As solver_reference.range_errors."""
     errors = torch.empty(candidates.scales.shape, device=weight.device)
@@ -89,7 +93,7 @@ def sweep(
     element = spec.grid.element
     pivots, ratios = search or (None, None)
     candidates = 0 if ratios is None else ratios.shape[1]
-    constants = _spec_constants(spec) | {"CANDIDATES": candidates, "HOPPER": False}  # plain copies suffice
+    constants = sweep_constants(spec, candidates)
     rows_per_block = SWEEP_THREADS // max(4, candidates)
     blocks = (ceil_div(rows, rows_per_block), batch)
     inputs = _contiguous(weight, feedback, upper, pivots, ratios, groups, *qparams)
