@@ -98,7 +98,7 @@ def factorize(hessian: Tensor, order: Tensor, damp: float | Sequence[float]) -> 
     return Factors(order, upper, roots.flip(1).square(), mean_diagonal, damping)
 
 
-def column_pivots(hessian: Tensor, damp: float = USUAL_DAMP) -> Tensor:
+def column_pivots(hessian: Tensor, damp: float | Sequence[float] = USUAL_DAMP) -> Tensor:
     """diag D of a matrix, or of each of a batch, in the columns' own order."""
     batch = hessian.reshape(-1, *hessian.shape[-2:])
     factors = factorize(batch, activation_order(batch), damp)

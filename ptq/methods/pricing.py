@@ -25,9 +25,10 @@ class MatrixSensitivity(NamedTuple):
 
 
 def importance_after_feedback(hessian: Tensor, halves: Tensor) -> Tensor:
-    """GPTQ's pivots. Damping stands for what other text would add, so it takes its share of H's size."""
-    (damping,) = choose_damping(hessian[None], halves[None])
-    return column_pivots(hessian, damping) * hessian.diagonal().mean() / (1 + damping)
+    """GPTQ's pivots, for a batch. Damping stands for what other text would add, so it takes its share of H's size."""
+    damping = choose_damping(hessian, halves)
+    sizes = hessian.diagonal(dim1=1, dim2=2).mean(1) / (1 + hessian.new_tensor(damping))
+    return column_pivots(hessian, damping) * sizes[:, None]
 
 
 def _sample(matrix: MatrixSensitivity, count: int) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.hessian import HessianAccumulator, InputStats, token_norms
+from ptq.calibrate.hessian import HessianAccumulator, token_norms
 from ptq.calibrate.observe import BlockRun
 from ptq.calibrate.sensitivity import backpropagate, output_hessian_accumulators
 from ptq.formats.grid import QuantSpec
@@ -28,7 +29,8 @@ from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import load_block
 from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
-from ptq.pipeline.job import solver_config
+from ptq.pipeline.job import SolverConfig, solver_config
+from ptq.pipeline.problems import stacked
 from ptq.planning.forecast import without_numbers
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
@@ -44,6 +46,7 @@ MIN_TOKENS = 16384
 TOKENS_PER_COLUMN = 2
 # A few huge tokens would decide all, though GPTQ easily keeps so few directions exact. So effects are capped here.
 GPTQ_EFFECT_QUANTILE = 0.99
+HESSIAN_VALUES_AT_ONCE = 2**26
 BACKWARD_STEPS = 3  # for the progress bar: a block's backward pass costs about as much as this many forward
 
 Costs = dict[str, list[float]]  # layer -> the KL that it would add under each option, times the tokens
@@ -55,8 +58,14 @@ def _shares(sums: Tensor) -> Tensor:
     return total / total.sum().clamp(min=1e-30)
 
 
-def _importance(stats: InputStats, uses_gptq: bool) -> Tensor:
-    return importance_after_feedback(stats.hessian, stats.halves) if uses_gptq else stats.hessian.diagonal().clone()
+def _importances(accumulators: Sequence[HessianAccumulator], uses_gptq: bool) -> Tensor:
+    """[accumulators, in], for inputs of one size."""
+    stats = [accumulator.finish() for accumulator in accumulators]
+    if uses_gptq:
+        return importance_after_feedback(
+            stacked([each.hessian for each in stats]), stacked([each.halves for each in stats])
+        )
+    return torch.stack([each.hessian.diagonal() for each in stats])
 
 
 class HeadCosts:
@@ -72,7 +81,7 @@ class HeadCosts:
         self.row_sums += token_norms(x).square()[:, 0] @ logit_gradient.square()
 
     def finish(self) -> MatrixSensitivity:
-        importance = _importance(self.hessian.finish(), self.uses_gptq)
+        (importance,) = _importances([self.hessian], self.uses_gptq)
         return MatrixSensitivity(self.weight, importance, _shares(self.row_sums))
 
 
@@ -153,7 +162,7 @@ class _BlockCosts:
             if name in self.output_hessians:
                 self.output_hessians[name].add(gradients[name], damped_norms)
 
-    def finish(self, shared: SharedInput) -> dict[str, MatrixSensitivity]:
+    def _finish_input(self, shared: SharedInput, importance: Tensor) -> dict[str, MatrixSensitivity]:
         shares = {name: all_reduce(self.row_shares[name]) for name in shared.layers}
         total = sum(share.sum() for share in shares.values()) + 1e-30
         for name in shared.layers:
@@ -161,22 +170,45 @@ class _BlockCosts:
             if name in self.output_hessians:
                 remaining = uncompensated_share(self.output_hessians.pop(name).finish().hessian)
             shares[name] *= remaining / total
-        importance = _importance(self.hessians.pop(shared).finish(), self.method.gptq)
         return {name: MatrixSensitivity(self.weights[name], importance, shares[name]) for name in shared.layers}
+
+    def finish(self) -> dict[str, MatrixSensitivity]:
+        """Experts' Hessians are factorized together."""
+        matrices: dict[str, MatrixSensitivity] = {}
+        for columns, alike in groupby(list(self.hessians), key=lambda shared: self.weights[shared.name].shape[1]):
+            inputs = list(alike)
+            at_once = max(1, HESSIAN_VALUES_AT_ONCE // columns**2) if inputs[-1].experts else 1
+            for some in (inputs[start : start + at_once] for start in range(0, len(inputs), at_once)):
+                importances = _importances([self.hessians.pop(shared) for shared in some], self.method.gptq)
+                for shared, importance in zip(some, importances, strict=True):
+                    matrices |= self._finish_input(shared, importance)
+        return matrices
+
+
+def _in_passes(block: nn.Module, inputs: Sequence[SharedInput], expert_bytes: int) -> list[Sequence[SharedInput]]:
+    """The Hessians of many large experts do not fit at once."""
+    sizes = [weight_of(block, shared.name).shape[1] for shared in inputs if shared.experts]
+    count = ceil_div(sum(torch.float32.itemsize * size**2 for size in sizes), max(1, expert_bytes))
+    count = max(1, min(count, len(sizes)))
+    return [inputs[index::count] for index in range(count)]
 
 
 def _backward_through_block(
-    run: BlockRun, inputs: Sequence[SharedInput], gradients: list[Tensor], method: Method, options: Options
+    run: BlockRun, inputs: Sequence[SharedInput], gradients: list[Tensor], config: SolverConfig, options: Options
 ) -> Costs:
     """Replaces `gradients`, one for each batch at the block's output, by those at its input."""
-    sums = _BlockCosts(run, inputs, method)
-    for index, call in enumerate(run.stream.calls()):
-        at_layers, received = backpropagate(run.block, call, inputs, returning(gradients[index]), to_block_input=True)
-        gradients[index] = at_layers.pop(BLOCK_INPUT).view_as(call.hidden_states)
-        for shared in inputs:
-            if shared.name in received:  # an expert may get no tokens
-                sums.add(shared, received[shared.name], at_layers)
-    return _price_all({name: matrix for shared in inputs for name, matrix in sums.finish(shared).items()}, options)
+    at_output = list(gradients)
+    matrices: dict[str, MatrixSensitivity] = {}
+    for some in _in_passes(run.block, inputs, config.expert_bytes_at_once):
+        sums = _BlockCosts(run, some, config.method)
+        for index, call in enumerate(run.stream.calls()):
+            at_layers, received = backpropagate(run.block, call, some, returning(at_output[index]), to_block_input=True)
+            gradients[index] = at_layers.pop(BLOCK_INPUT).view_as(call.hidden_states)
+            for shared in some:
+                if shared.name in received:  # an expert may get no tokens
+                    sums.add(shared, received[shared.name], at_layers)
+        matrices |= sums.finish()
+    return _price_all(matrices, options)
 
 
 def _open_stream(plan: Plan, sequences: Sequence[Tensor], store: ActivationStore) -> Stream:
@@ -218,7 +250,7 @@ def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, l
             stream.rewind(snapshot)
             block = load_block(skeleton, index, plan.device)
             block_costs = _backward_through_block(
-                BlockRun(block, stream), inputs, gradients, plan.method, partial(options, skeleton.prefix(index))
+                BlockRun(block, stream), inputs, gradients, config, partial(options, skeleton.prefix(index))
             )
             costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
             bar.update(BACKWARD_STEPS)

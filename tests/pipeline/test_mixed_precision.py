@@ -3,12 +3,14 @@
 import itertools
 import json
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import ptq
 from ptq.methods.bit_allocation import allocate
+from ptq.pipeline import mixed_precision
 from tests.tiny import gap, logits, save_tiny, stock, tensors_in, tiny_model
 
 
@@ -99,3 +101,25 @@ def test_allotment_is_within_budget_and_near_the_best(seed):
     chosen = allocate(costs, prices, 52)
     assert total(prices, chosen) <= 52
     assert total(costs, chosen) <= 1.2 * best
+
+
+def test_experts_cost_the_same_when_few_are_measured_at_a_time(tmp_path, quick, monkeypatch):
+    source = save_tiny(tmp_path / "source", "qwen3_moe")
+    costs, passes = [], []
+
+    def measure(name):
+        with (
+            mock.patch.object(mixed_precision, "allocate", side_effect=KeyboardInterrupt) as allocating,
+            mock.patch.object(mixed_precision, "backpropagate", wraps=mixed_precision.backpropagate) as backward,
+            pytest.raises(KeyboardInterrupt),
+        ):
+            ptq.quantize(source, tmp_path / name, target_bits=5, rotate=False, **quick)
+        costs.append(torch.tensor(allocating.call_args.args[0]))
+        passes.append(backward.call_count)
+
+    measure("together")
+    monkeypatch.setattr("ptq.planning.memory.EXPERT_STATISTICS_SHARE", 0)
+    monkeypatch.setattr(mixed_precision, "HESSIAN_VALUES_AT_ONCE", 1)
+    measure("apart")
+    assert passes[1] > passes[0]
+    torch.testing.assert_close(*costs, rtol=1e-3, atol=0)
