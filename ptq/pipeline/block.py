@@ -42,7 +42,7 @@ from ptq.util.torch_modes import NotDifferentiableError
 
 ROOM_FOR_LAYER_OUTPUTS = 3  # times their size, since the children's outputs are cached too
 NO_RESIDUAL = "tracked without the residual stream, as their outputs are not simply added to it"
-FEW_TOKENS = "given their block's statistics, as they saw few tokens"
+FEW_TOKENS = "given other experts' statistics, as they saw few tokens"
 NEVER_CALLED = "not quantized, as the model never calls them"
 
 

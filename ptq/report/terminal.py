@@ -83,9 +83,10 @@ def _sample_lines(result: Result) -> list[str]:
     if not result["answers"]:
         return []
     sample = result["answers"][0]
+    ellipsis = "..." if len(sample["prompt"]) > SHOWN_PROMPT_CHARACTERS else ""
     return [
         "",
-        f"Prompt     {sample['prompt'][-SHOWN_PROMPT_CHARACTERS:]!r}",
+        f"Prompt     {ellipsis}{sample['prompt'][-SHOWN_PROMPT_CHARACTERS:]!r}",
         f"Original   {''.join(sample['original'])!r}",
         f"Quantized  {''.join(sample['answer'])!r}",
     ]
