@@ -244,10 +244,11 @@ def load_block(skeleton: Skeleton, index: int, device: torch.device, backend: st
     return _fill_block(skeleton, index, clone_block(skeleton.blocks[index]), device, backend, pinned=False)
 
 
-def prefetch_blocks(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Module]:
+def prefetch_blocks(skeleton: Skeleton, device: torch.device, last_first: bool = False) -> Iterator[nn.Module]:
     """Each block of an unquantized model. While a GPU works on one, the next is read from disk."""
+    indices = sorted(range(skeleton.depth), reverse=last_first)
     if device == CPU:
-        for index in range(skeleton.depth):
+        for index in indices:
             yield load_block(skeleton, index, CPU)
         return
 
@@ -259,11 +260,11 @@ def prefetch_blocks(skeleton: Skeleton, device: torch.device) -> Iterator[nn.Mod
 
     with ThreadPoolExecutor(1) as reader:
         # Empty blocks are cloned on this thread, since a running Stream patches their `forward`.
-        upcoming = reader.submit(read, 0, clone_block(skeleton.blocks[0]))
-        for index in range(1, skeleton.depth + 1):
+        reads = (reader.submit(read, index, clone_block(skeleton.blocks[index])) for index in indices)
+        upcoming = next(reads, None)
+        while upcoming:
             block = upcoming.result()
-            if index < skeleton.depth:
-                upcoming = reader.submit(read, index, clone_block(skeleton.blocks[index]))
+            upcoming = next(reads, None)
             yield fuse_norms(block.to(device, non_blocking=True))
 
 

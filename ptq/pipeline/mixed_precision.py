@@ -25,9 +25,10 @@ from ptq.methods.bit_allocation import allocate
 from ptq.methods.pricing import MatrixSensitivity, importance_after_feedback, price
 from ptq.methods.two_sided import uncompensated_share
 from ptq.model.activation_store import ActivationStore
+from ptq.model.block_copies import release
 from ptq.model.call import hidden_states_of, returning
 from ptq.model.linears import names_under, weight_of
-from ptq.model.loader import load_block
+from ptq.model.loader import prefetch_blocks
 from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.pipeline.job import SolverConfig, solver_config
 from ptq.pipeline.problems import stacked
@@ -231,12 +232,12 @@ def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, l
     readers = []
     costs: Costs = {}
     with progress(None, "Measuring sensitivity", (1 + BACKWARD_STEPS) * skeleton.depth) as bar:
-        for index in range(skeleton.depth):
-            block = load_block(skeleton, index, plan.device)
+        for index, block in enumerate(prefetch_blocks(skeleton, plan.device)):
             structure = tracer.trace_next(block, names_under(skeleton.prefix(index), plan.layers.shapes))
             entrances.append((structure.inputs, stream.snapshot()))
             readers += [[skeleton.prefix(index) + name for name in shared.layers] for shared in structure.inputs]
             stream.advance(block)
+            release(block)
             bar.update()
         if not stream.is_finite():
             raise PtqError("The model's activations are not finite. Check its weights, or try --dtype bfloat16.")
@@ -245,14 +246,14 @@ def _measure_costs(plan: Plan, target: Target, stream: Stream) -> tuple[Costs, l
         gradients = [_loss_gradient(stream, batch, generator, head) for batch in stream.batches]
         if head:
             (costs[head.name],) = price([head.finish()], options("", head.name))
-        for index in reversed(range(skeleton.depth)):
+        for block in prefetch_blocks(skeleton, plan.device, last_first=True):
             inputs, snapshot = entrances.pop()
             stream.rewind(snapshot)
-            block = load_block(skeleton, index, plan.device)
-            block_costs = _backward_through_block(
-                BlockRun(block, stream), inputs, gradients, config, partial(options, skeleton.prefix(index))
-            )
-            costs |= {skeleton.prefix(index) + name: cost for name, cost in block_costs.items()}
+            prefix = skeleton.prefix(stream.position)
+            run = BlockRun(block, stream)
+            block_costs = _backward_through_block(run, inputs, gradients, config, partial(options, prefix))
+            costs |= {prefix + name: cost for name, cost in block_costs.items()}
+            release(block)
             bar.update(BACKWARD_STEPS)
     if (name := skeleton.embedding_matrix) and name in plan.layers.unclaimed:
         (as_embeddings,) = price([embedding_sensitivity(stream, gradients)], options("", name))

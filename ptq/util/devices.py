@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import psutil
 import torch
@@ -79,6 +80,7 @@ def measure_seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - started
 
 
+@cache
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
