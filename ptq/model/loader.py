@@ -70,9 +70,10 @@ def _load_direct(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.dev
                 f"{expected.dtype} {list(expected.shape)}. The checkpoint does not match its config."
             )
         dtype = next((dtype for pattern, dtype in kept_in_float32.items() if re.search(pattern, name)), expected.dtype)
-        # Always a copy: the file's pages are released, and the weights may be changed in place.
-        value = copy_into(torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned), tensor)
-        assign(skeleton.model, name, value)
+        is_staged = pinned and tensor.is_pinned() and tensor.is_contiguous() and tensor.dtype == dtype
+        if not is_staged:  # a copy, as the file's pages are released, and the weights may be changed in place
+            tensor = copy_into(torch.empty(tensor.shape, dtype=dtype, device=device, pin_memory=pinned), tensor)
+        assign(skeleton.model, name, tensor)
 
 
 def _load_converted(skeleton: Skeleton, empty: dict[str, Tensor], device: torch.device) -> None:
