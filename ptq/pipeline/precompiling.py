@@ -8,10 +8,11 @@ from ptq.kernels.compiler import cached_kernel
 from ptq.kernels.gpu import architecture, has_kernels
 from ptq.kernels.solver import sweep_constants
 from ptq.methods.gptq import can_search_while_sweeping
-from ptq.methods.ranges import CANDIDATES
+from ptq.methods.ranges import CANDIDATES, candidate_ratios
 from ptq.pipeline.job import solver_config
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import Target
+from ptq.util.devices import CPU
 
 THREADS = 4
 
@@ -29,7 +30,8 @@ def sweep_variants(plan: Plan) -> list[dict[str, int]]:
         if element.is_half or element.has_codebook or element.is_trellis:
             continue
         if can_search_while_sweeping(spec):
-            variants.append(sweep_constants(spec, CANDIDATES))
+            ratios, _ = candidate_ratios(spec, CANDIDATES, CPU)
+            variants.append(sweep_constants(spec, len(ratios)))
         if plan.method.rounding.refine or not can_search_while_sweeping(spec):
             variants.append(sweep_constants(spec, 0))
     return [variant for index, variant in enumerate(variants) if variant not in variants[:index]]
