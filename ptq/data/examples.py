@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ptq.util.numbers import batched
+
 Shapes = tuple[tuple[str, torch.Size], ...]
 
 
@@ -72,7 +74,7 @@ def batch_indices(examples: Sequence[Example], tokens_per_batch: int) -> Iterato
         alike[index if example.load_images else example.shapes].append(index)
     for indices in alike.values():
         size = max(1, tokens_per_batch // examples[indices[0]].length)
-        yield from (indices[start : start + size] for start in range(0, len(indices), size))
+        yield from batched(indices, size)
 
 
 def join_examples(examples: Sequence[Example]) -> Example:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ptq.formats.gguf_types import GGUF_TYPES, GgufType
 from ptq.formats.grid import QParams, QuantizedTensor, code_dtype, concatenate_qparams, offsets_of
 from ptq.formats.iq_blocks import dequantize_iq_blocks, iq_block_units, pack_iq_blocks, scale_iq_blocks
+from ptq.util.numbers import batched
 
 
 class Field(NamedTuple):
@@ -219,8 +220,6 @@ def map_rows(function: Callable[[QuantizedTensor], Tensor], weights: Sequence[Qu
     Packing takes a hundred steps, whatever the size. So small weights, such as experts', go through it together.
     """
     for (rows, columns), alike in groupby(weights, key=lambda weight: weight.shape):
-        group = list(alike)
         at_once = max(1, WEIGHTS_AT_ONCE // (rows * columns))
-        for start in range(0, len(group), at_once):
-            some = group[start : start + at_once]
+        for some in batched(list(alike), at_once):
             yield from function(_joined(some) if len(some) > 1 else some[0]).split(rows)

@@ -40,7 +40,7 @@ from ptq.probing.structure import BLOCK_INPUT, SharedInput
 from ptq.probing.tracer import BlockTracer
 from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
 from ptq.util.messages import PtqError, first_line, note, progress
-from ptq.util.numbers import ceil_div
+from ptq.util.numbers import batched, ceil_div
 from ptq.util.torch_modes import NotDifferentiableError, deterministic_gradients
 
 MIN_TOKENS = 16384
@@ -179,7 +179,7 @@ class _BlockCosts:
         for columns, alike in groupby(list(self.hessians), key=lambda shared: self.weights[shared.name].shape[1]):
             inputs = list(alike)
             at_once = max(1, HESSIAN_VALUES_AT_ONCE // columns**2) if inputs[-1].experts else 1
-            for some in (inputs[start : start + at_once] for start in range(0, len(inputs), at_once)):
+            for some in batched(inputs, at_once):
                 importances = _importances([self.hessians.pop(shared) for shared in some], self.method.gptq)
                 for shared, importance in zip(some, importances, strict=True):
                     matrices |= self._finish_input(shared, importance)

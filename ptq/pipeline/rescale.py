@@ -19,7 +19,7 @@ from ptq.pipeline.problems import stacked
 from ptq.probing.folds import Fold, apply_fold
 from ptq.probing.structure import SharedInput
 from ptq.util.distributed import broadcast
-from ptq.util.numbers import odd_stride
+from ptq.util.numbers import batched, odd_stride
 
 SEARCH_ROWS = {"cpu": 512, "cuda": 2048}  # rows err independently, so a sample of them ranks the candidates
 
@@ -93,7 +93,7 @@ def _in_batches(job: BlockJob, sites: Sequence[_Site], config: SolverConfig) -> 
         group = list(alike)
         trial_weights = len(INPUT_POWERS) * weight_of(job.block, group[0].layers[0]).numel()
         size = max(1, config.weights_at_once // trial_weights)
-        yield from (group[start : start + size] for start in range(0, len(group), size))
+        yield from batched(group, size)
 
 
 def _would_outdate_kv_histogram(job: BlockJob, fold: Fold, config: SolverConfig) -> bool:

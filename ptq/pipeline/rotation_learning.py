@@ -21,7 +21,7 @@ from ptq.sources.weight_files import check_finite_weights
 from ptq.util.devices import fastest_dtype
 from ptq.util.distributed import broadcast
 from ptq.util.messages import progress
-from ptq.util.numbers import ceil_div
+from ptq.util.numbers import batched, ceil_div
 
 VALUES_PER_PART = 4 * VALUES_AT_ONCE
 ENOUGH_PARTS = 256  # with more weights than this, as experts have, several make one part
@@ -46,8 +46,7 @@ def _uses_by_name(plan: Plan, source: RotatedSource, stride: int = 1) -> dict[st
 def _vectors(source: RotatedSource, uses: Uses) -> Iterator[Tensor]:
     """In parts of [rotations, vectors, size]."""
     at_once = max(1, len(uses) // ENOUGH_PARTS)
-    for start in range(0, len(uses), at_once):
-        some = uses[start : start + at_once]
+    for some in batched(uses, at_once):
         weights = source.read_on_device(key for key, _ in some)
         check_finite_weights(weights)  # or what is learned would damage every weight
         runs = [step.in_runs(step.lines_of(weights[key])).transpose(0, 1).flatten(1, 2) for key, step in some]

@@ -12,7 +12,7 @@ from ptq.methods.rounding import RoundingConfig, RoundingResult, round_weights
 from ptq.pipeline.problems import Problem, RoundedLayer, as_batch, from_all_ranks
 from ptq.pipeline.trellis_stage import round_trellis_stage
 from ptq.util.distributed import get_world_size, rank_slice
-from ptq.util.numbers import ceil_div
+from ptq.util.numbers import batched, ceil_div
 
 
 class LayerPart(NamedTuple):
@@ -74,8 +74,8 @@ def _round_whole(
     batch_size = max(1, weights_at_once // sum(weight.numel() for weight in first.weights))
     own_problems = problems[rank_slice(len(problems))]
     parts = []
-    for start in range(0, len(own_problems), batch_size):
-        parts += _round_batch(own_problems[start : start + batch_size], spec, config)
+    for some in batched(own_problems, batch_size):
+        parts += _round_batch(some, spec, config)
     parts = from_all_ranks(parts, first.hessian.device)
     layers = len(first.weights)
     return [_join([part], problems[index // layers].global_scale, spec) for index, part in enumerate(parts)]

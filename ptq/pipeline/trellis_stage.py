@@ -11,7 +11,7 @@ from ptq.methods.rounding import RoundingConfig, RoundingProblem
 from ptq.methods.trellis_rounding import TrellisResult, round_to_trellis, shared_input_scales
 from ptq.pipeline.problems import Problem, RoundedLayer, as_batch, from_all_ranks
 from ptq.util.distributed import broadcast, get_world_size, rank_slice
-from ptq.util.numbers import ceil_div
+from ptq.util.numbers import batched, ceil_div
 
 
 def _as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:
@@ -53,8 +53,8 @@ def _round_layer(
     batch_size = max(1, weights_at_once // max(weight.numel(), problems[0].hessian.numel()))
     own_problems = problems[rank_slice(len(problems))]
     results = []
-    for start in range(0, len(own_problems), batch_size):
-        results += round_to_trellis(_as_batch(own_problems[start : start + batch_size], spec), spec, config)
+    for some in batched(own_problems, batch_size):
+        results += round_to_trellis(_as_batch(some, spec), spec, config)
     return from_all_ranks(results, weight.device)
 
 

@@ -20,7 +20,7 @@ from ptq.util.devices import dtype_name
 from ptq.util.files import json_digest
 from ptq.util.memo import Memo
 from ptq.util.messages import PtqError, progress
-from ptq.util.numbers import GIB
+from ptq.util.numbers import GIB, batched
 
 HIDDEN_STATE_BYTES = GIB  # of a model at a time; more windows mean another pass over the weights
 HEAD_STEPS = 8  # for the progress bar: the head costs about as much as this many blocks
@@ -151,8 +151,7 @@ def score_windows(
     steps = sum(model.skeleton.depth + HEAD_STEPS for model in models) + (reference.skeleton.depth if reference else 0)
     found: list[list[Tensor]] = [[] for _ in models]
     with progress(None, "Scoring", steps * len(windows)) as bar:
-        for start in range(0, len(batches), batches_per_pass):
-            some = batches[start : start + batches_per_pass]
+        for some in batched(batches, batches_per_pass):
             reference_stream = _run_blocks_once(reference, some, bar, memo) if reference else None
             for model, scores in zip(models, found, strict=True):
                 scores += _score_model(model, reference_stream, some, bar)

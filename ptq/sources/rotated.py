@@ -12,6 +12,7 @@ from torch import Tensor
 from ptq.sources.source import Source, WrappedSource
 from ptq.sources.weight_files import check_finite_weights
 from ptq.util.devices import CPU, stack_on
+from ptq.util.numbers import batched
 from ptq.util.torch_modes import PRECISION_LOCK
 
 ROWS, COLUMNS = 0, 1
@@ -132,8 +133,7 @@ class RotatedSource(WrappedSource):
             alike[tuple(self.rotation[key]), tensors[key].shape, tensors[key].dtype].append(key)
         for (steps, shape, _), keys in alike.items():
             at_once = max(1, VALUES_PER_STACK // shape.numel())
-            for start in range(0, len(keys), at_once):
-                some = keys[start : start + at_once]
+            for some in batched(keys, at_once):
                 stack = stack_on([tensors[key] for key in some], self.device)
                 yield some, apply_steps_(stack, steps, self._read_gain, self.learned)
 

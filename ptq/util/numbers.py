@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from ptq.util.messages import PtqError
 
@@ -11,6 +12,13 @@ GIB = 2**30
 SHOWN_EXAMPLES = 3
 LENGTH_BITS = 5
 UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+
+Item = TypeVar("Item")
+
+
+def batched(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
+    """So many at a time, as in Python 3.12's itertools."""
+    return (list(items[start : start + size]) for start in range(0, len(items), size))
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
