@@ -52,8 +52,9 @@ def quantize(*words: object) -> dict[str, Any]:
 def passes(size: int, limit: float, words: list[str]) -> bool:
     try:
         return quantize(*words, "--target-size", size)["validation"]["kl"] <= limit
-    except ClickException as error:  # no result is that small
-        error.show()
+    except ClickException as error:
+        if "At the fewest bits" not in error.message:
+            raise
         return False
 
 
