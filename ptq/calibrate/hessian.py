@@ -19,13 +19,13 @@ HALVES_COLUMNS = 256
 
 
 def inverse_rms(x: Tensor) -> Tensor:
-    """[tokens, 1]: 1 / root mean square of each token, or 0 for a token of zeros."""
-    rms = token_norms(x) / x.shape[1] ** 0.5
+    """[..., tokens, 1]: 1 / root mean square of each token, or 0 for a token of zeros."""
+    rms = token_norms(x) / x.shape[-1] ** 0.5
     return torch.where(rms == 0, 0, 1 / rms.clamp(min=1e-12))
 
 
 def token_norms(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
 
 
 def some_columns(x: Tensor) -> Tensor:
@@ -52,6 +52,11 @@ class InputStats:
         self.sample = self.sample / scales
         self.peaks = self.peaks / scales
 
+    def member(self, index: int, tokens: int) -> "InputStats":
+        """Of a stack of inputs. Only the caller knows how many of its tokens were no padding."""
+        drift = None if self.drift is None else self.drift[:, index]
+        return InputStats(self.hessian[index], tokens, self.sample, self.peaks, drift, self.halves[:, index])
+
 
 def tracked_bytes(rows: int, columns: int) -> int:
     """Of one expert's input under tracking: its drift, and its Hessian before and after any shortfall is made up."""
@@ -67,11 +72,14 @@ def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def _add_gemm(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += aᵀb, summed in float32."""
+    """total += aᵀb, summed in float32. They are matrices, or stacks of them."""
+    is_stack = a.dim() == 3
     if a.dtype == torch.float32:
-        total.addmm_(a.T, b)
+        (total.baddbmm_ if is_stack else total.addmm_)(a.mT, b)
     elif a.is_cpu:  # each batch's sum is then rounded once, which moves H far less than its damping does
-        total.add_(a.T @ b)
+        total.add_(a.mT @ b)
+    elif is_stack:
+        total.add_(torch.bmm(a.mT, b, out_dtype=torch.float32))
     else:
         torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
 
@@ -85,19 +93,22 @@ def _panel_rows(columns: int, on_gpu: bool) -> int:
 
 class HessianAccumulator:
     def __init__(self, weight: Tensor, batches: int, with_drift: bool = False) -> None:
-        """`weight` is all the layers that read the input, stacked."""
-        columns = weight.shape[1]
+        """`weight` is the rows of all the layers that read the input.
+
+        A leading dimension on it, and on all that is added, makes a stack of inputs. Those have no peaks or sample.
+        """
+        *stack, _, columns = weight.shape
         device = weight.device
         self.weight = weight
         self.tokens = 0
         self.dtype = gemm_dtype(weight.dtype, device)
         self.panel_rows = _panel_rows(columns, weight.is_cuda)
         self.panels = {
-            start: torch.zeros(min(self.panel_rows, columns - start), columns - start, device=device)
+            start: torch.zeros(*stack, min(self.panel_rows, columns - start), columns - start, device=device)
             for start in range(0, columns, self.panel_rows)
         }
         side = min(columns, HALVES_COLUMNS)
-        self.halves = torch.zeros(2, side, side, device=device)
+        self.halves = torch.zeros(2, *stack, side, side, device=device)
         self.samples_per_batch = ceil_div(SAMPLE_TOKENS, batches)
         self.samples = [torch.zeros(0, columns, device=device)]
         self.peaks = torch.zeros(columns, device=device)
@@ -107,21 +118,22 @@ class HessianAccumulator:
 
     def _weighted(self, x: Tensor, token_weights: Tensor) -> Tensor:
         """At a usual length. The zeros go at both ends, so that each half keeps its tokens."""
-        length = usual_length(len(x))
-        allocate = x.new_empty if length == len(x) else x.new_zeros
-        padded = allocate((length, x.shape[1]), dtype=self.dtype)
-        start = ceil_div(length, 2) - ceil_div(len(x), 2)
-        weigh_tokens(x, token_weights, out=padded[start : start + len(x)])
+        *stack, tokens, columns = x.shape
+        length = usual_length(tokens)
+        allocate = x.new_empty if length == tokens else x.new_zeros
+        padded = allocate((*stack, length, columns), dtype=self.dtype)
+        start = ceil_div(length, 2) - ceil_div(tokens, 2)
+        weigh_tokens(x, token_weights, out=padded.narrow(-2, start, tokens))
         return padded
 
     def add(self, x: Tensor, token_weights: Tensor, with_peaks: bool = False) -> Tensor:
         """Returns what `add_drift` takes."""
         weighted = self._weighted(x, token_weights)
         for start, panel in self.panels.items():
-            _add_gemm(panel, weighted[:, start : start + self.panel_rows], weighted[:, start:])
-        for total, half in zip(self.halves, some_columns(weighted).contiguous().chunk(2), strict=False):
+            _add_gemm(panel, weighted[..., start : start + self.panel_rows], weighted[..., start:])
+        for total, half in zip(self.halves, some_columns(weighted).contiguous().chunk(2, -2), strict=False):
             _add_gemm(total, half, half)
-        self.tokens += len(x)
+        self.tokens += x.shape[-2]
         if with_peaks:
             stride = odd_stride(len(x), self.samples_per_batch)
             self.samples.append(x[::stride].float() * token_weights[::stride])
@@ -132,35 +144,35 @@ class HessianAccumulator:
         self, weighted: Tensor, token_weights: Tensor, input_gap: Tensor, residual_gap: Tensor | None
     ) -> None:
         """The gaps are the original model's values minus the quantized model's."""
-        rows, columns = self.weight.shape
+        *stack, rows, columns = self.weight.shape
         # XᵀΔX Wᵀ is cheaper with W applied to each batch if the layer has few outputs, and else once at the end.
         self.drift_is_of_outputs = residual_gap is not None or 2 * rows < columns
-        gap = input_gap @ self.weight.T if self.drift_is_of_outputs else input_gap
+        gap = input_gap @ self.weight.mT if self.drift_is_of_outputs else input_gap
         if residual_gap is not None:
             gap = gap + residual_gap
         if self.drift is None:
-            self.drift = torch.zeros(2, columns, gap.shape[1], device=gap.device)
+            self.drift = torch.zeros(2, *stack, columns, gap.shape[-1], device=gap.device)
         gap = self._weighted(gap, token_weights)
-        for total, x, y in zip(self.drift, weighted.chunk(2), gap.chunk(2), strict=False):
+        for total, x, y in zip(self.drift, weighted.chunk(2, -2), gap.chunk(2, -2), strict=False):
             _add_gemm(total, x, y)
 
     def _finish_hessian(self) -> Tensor:
-        columns = self.weight.shape[1]
-        hessian = torch.zeros(columns, columns, device=self.weight.device)
+        *stack, _, columns = self.weight.shape
+        hessian = torch.zeros(*stack, columns, columns, device=self.weight.device)
         for start, own_panel in self.panels.items():
             panel = all_reduce(own_panel)
-            hessian[start:, start : start + self.panel_rows] = panel.T
-            hessian[start : start + self.panel_rows, start:] = panel
+            hessian[..., start:, start : start + self.panel_rows] = panel.mT
+            hessian[..., start : start + self.panel_rows, start:] = panel
         self.panels.clear()
         return hessian
 
     def _finish_drift(self) -> Tensor:
         if self.drift is None:  # an expert that got no tokens on this rank
-            rows, columns = self.weight.shape
-            return all_reduce(torch.zeros(2, columns, rows, device=self.weight.device))
+            *stack, rows, columns = self.weight.shape
+            return all_reduce(torch.zeros(2, *stack, columns, rows, device=self.weight.device))
         if self.drift_is_of_outputs:
             return all_reduce(self.drift)
-        return all_reduce(self.drift @ self.weight.float().T)
+        return all_reduce(self.drift @ self.weight.float().mT)
 
     def finish(self) -> InputStats:
         """The statistics of all ranks' tokens."""

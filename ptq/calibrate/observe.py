@@ -56,7 +56,7 @@ class BlockRun:
 
 
 class Activations(NamedTuple):
-    """One batch at one input, as [tokens, channels]."""
+    """One batch at one input, as [tokens, channels]; or at a stack of inputs."""
 
     x: Tensor
     residual: Tensor | None
@@ -94,7 +94,7 @@ def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]
     }
 
 
-def accumulators_for(
+def _accumulators_for(
     block: nn.Module, inputs: Sequence[SharedInput], batches: int, with_drift: bool
 ) -> dict[SharedInput, HessianAccumulator]:
     accumulators = {}
@@ -109,7 +109,7 @@ def observe_hessians(
     run: BlockRun, inputs: Sequence[SharedInput], with_peaks: bool = False, stride: int = 1
 ) -> dict[SharedInput, InputStats]:
     """Over every `stride`th batch."""
-    accumulators = accumulators_for(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
+    accumulators = _accumulators_for(run.block, inputs, len(run.stream.batches[::stride]), with_drift=False)
 
     def add_batch(batch: Batch) -> None:
         for shared, activations in _read_activations(run, batch, inputs).items():
@@ -155,7 +155,7 @@ def observe_with_drift(
     `sensitivities` say, for each batch, how much each token matters.
     `round_input` is what a runtime will do to these layers' inputs.
     """
-    accumulators = accumulators_for(run.block, inputs, len(run.stream.batches), with_drift=True)
+    accumulators = _accumulators_for(run.block, inputs, len(run.stream.batches), with_drift=True)
 
     def add_batch(index: int, batch: Batch) -> None:
         current = _read_activations(run, batch, inputs)
@@ -205,10 +205,10 @@ def observe_histograms(run: BlockRun, inputs: Sequence[SharedInput], advance: bo
 
 
 def _check_finite(prefix: str, sums: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-    """`sums` are in running order, so the first that fails is where the trouble starts."""
+    """`sums` are single numbers in running order, so the first that fails is where the trouble starts."""
     if not sums:
         return
-    verdicts = torch.stack([value.isfinite().all() for value in sums.values()]).tolist()
+    verdicts = torch.stack(list(sums.values())).isfinite().tolist()
     for name, is_finite in zip(sums, verdicts, strict=True):
         if not is_finite:
             overflows = dtype == torch.float16
@@ -226,7 +226,7 @@ def check_finite_stats(prefix: str, stats: Mapping[SharedInput, InputStats], dty
 
 
 def check_finite_histograms(prefix: str, histograms: Mapping[str, Histogram], dtype: torch.dtype) -> None:
-    _check_finite(prefix, {name: histogram.squares for name, histogram in histograms.items()}, dtype)
+    _check_finite(prefix, {name: histogram.squares.amax() for name, histogram in histograms.items()}, dtype)
 
 
 def backfill_expert_hessians(experts: Sequence[InputStats]) -> list[InputStats]:

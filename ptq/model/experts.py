@@ -1,7 +1,7 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,17 +84,6 @@ def fused_form(module: Any) -> FusedForm | None:
     return form if found == expected else None
 
 
-class Route(NamedTuple):
-    """The tokens that chose one expert."""
-
-    rows: Tensor
-    input_weights: Tensor | None
-
-    def take(self, hidden_states: Tensor) -> Tensor:
-        inputs = hidden_states.index_select(0, self.rows)
-        return inputs if self.input_weights is None else inputs * self.input_weights[:, None]
-
-
 class Experts(nn.ModuleList):
     """One module per expert. Its projections keep the checkpoint's names, in the order gate, up, down."""
 
@@ -124,16 +113,8 @@ class Experts(nn.ModuleList):
     def __len__(self) -> int:
         return len(self._modules) - (POST_NORM in self._modules)
 
-    def _counts(self, top_k_index: Tensor) -> list[int]:
-        return torch.bincount(top_k_index.flatten(), minlength=len(self)).tolist()
-
-    def routes(self, top_k_index: Tensor, top_k_weights: Tensor, wanted: Iterable[int]) -> dict[int, Route]:
-        """Of those `wanted` experts that any token chose."""
-        counts = self._counts(top_k_index)
-        order = top_k_index.flatten().argsort(stable=True)
-        rows = (order // top_k_index.shape[1]).split(counts)
-        weights = top_k_weights.flatten()[order].split(counts) if self.weighs_inputs else [None] * len(counts)
-        return {index: Route(rows[index], weights[index]) for index in wanted if counts[index]}
+    def count_tokens(self, top_k_index: Tensor) -> Tensor:
+        return torch.bincount(top_k_index.flatten(), minlength=len(self))
 
     def run_expert(self, index: int, inputs: Tensor) -> Tensor:
         *ups, down = self.get_submodule(str(index)).children()
@@ -148,7 +129,7 @@ class Experts(nn.ModuleList):
         return lengths
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        counts = self._counts(top_k_index)
+        counts = self.count_tokens(top_k_index).tolist()
         lengths = self._lengths(counts)
         padding = top_k_index.new_tensor(lengths) - top_k_index.new_tensor(counts)
         ranks = top_k_index.flatten().argsort(stable=True).argsort().view_as(top_k_index)

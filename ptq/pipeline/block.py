@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ptq.calibrate.expert_inputs import observe_experts
+from ptq.calibrate.expert_inputs import observe_expert_hessians, observe_experts
 from ptq.calibrate.hessian import InputStats, tracked_bytes
 from ptq.calibrate.observe import (
     BlockRun,
@@ -101,7 +101,12 @@ def _observe_all_inputs(job: BlockJob, stream: Stream, config: SolverConfig) -> 
     if config.method.track:  # each stage is then measured again, and these serve only to choose scales
         stride = max(1, stream.token_count * get_world_size() // config.scaling_tokens)
     with_peaks = config.method.scaling == "smooth"
-    stats = observe_hessians(BlockRun(job.block, stream), _inputs_to_scale_by(job, config), with_peaks, stride)
+    run = BlockRun(job.block, stream)
+    inputs = _inputs_to_scale_by(job, config)
+    in_bulk = {} if with_peaks else observe_expert_hessians(run, job.structure.stages, inputs, stride)
+    others = [shared for shared in inputs if shared not in in_bulk]
+    found = in_bulk | (observe_hessians(run, others, with_peaks, stride) if others else {})
+    stats = {shared: found[shared] for shared in inputs}  # in running order
     check_finite_stats(job.prefix, stats, config.compute_dtype)
     return stats
 

@@ -31,13 +31,13 @@ from ptq.model.linears import names_under, weight_of
 from ptq.model.loader import prefetch_blocks
 from ptq.model.stream import Batch, Stream, batch_axis, by_sequence, make_batches
 from ptq.pipeline.job import SolverConfig, solver_config
-from ptq.pipeline.problems import stacked
 from ptq.planning.forecast import without_numbers
 from ptq.planning.method import Method
 from ptq.planning.plan import Plan
 from ptq.planning.sizes import Target
 from ptq.probing.structure import BLOCK_INPUT, SharedInput
 from ptq.probing.tracer import BlockTracer
+from ptq.util.devices import stacked
 from ptq.util.distributed import all_reduce, broadcast, get_rank, get_world_size, rank_slice
 from ptq.util.messages import PtqError, first_line, note, progress
 from ptq.util.numbers import batched, ceil_div

@@ -10,6 +10,7 @@ from torch import Tensor
 from ptq.calibrate.hessian import InputStats
 from ptq.formats.grid import QuantizedTensor, QuantSpec
 from ptq.methods.rounding import RoundingProblem
+from ptq.util.devices import stacked
 from ptq.util.distributed import all_gather
 
 
@@ -86,10 +87,6 @@ def build_problem(
         global_scale=spec.codec.fit_global_scale(of_members(weights)),
         halves=stats.halves if isinstance(stats, InputStats) else None,
     )
-
-
-def stacked(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # the latter spares a copy
 
 
 def as_batch(problems: Sequence[Problem], spec: QuantSpec) -> RoundingProblem:

@@ -15,9 +15,9 @@ from ptq.model.attention import KV_SCALES
 from ptq.model.call import multiply_inputs_from_now_on
 from ptq.model.linears import is_norm, weight_of
 from ptq.pipeline.job import BlockJob, Measurements, Solution, SolverConfig
-from ptq.pipeline.problems import stacked
 from ptq.probing.folds import Fold, apply_fold
 from ptq.probing.structure import SharedInput
+from ptq.util.devices import stacked
 from ptq.util.distributed import broadcast
 from ptq.util.numbers import batched, odd_stride
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -46,14 +47,15 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
 
 
-def _can_map(path: Path) -> bool:
+def _open(path: Path) -> Any:
     """Linux refuses to map a file that is larger than its memory, and transformers saves files of up to 50 GB."""
-    return path.stat().st_size < MAPPED_SHARE * total_memory(CPU)
+    can_map = path.stat().st_size < MAPPED_SHARE * total_memory(CPU)
+    return safe_open(path, "pt", backend="mmap" if can_map else "pread")
 
 
-def _unmapped_headers(path: Path) -> Headers:
+def _safetensors_headers(path: Path) -> Headers:
     """Only a tensor that is read tells its dtype in torch, so the smallest of each kind is."""
-    with safe_open(path, "pt", backend="pread") as file:
+    with _open(path) as file:
         entries = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         largest_first = sorted(entries, key=lambda key: -math.prod(entries[key].get_shape()))
         smallest = {entries[key].get_dtype(): key for key in largest_first}
@@ -73,10 +75,7 @@ def read_headers(path: Path) -> Headers:
         except Exception as error:  # unpickling raises nearly anything
             raise PtqError(f"{path} is damaged, or holds more than weights ({first_line(error)}).") from error
     try:
-        if not _can_map(path):
-            return _unmapped_headers(path)
-        with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key).to("meta") for key in file.keys()}  # noqa: SIM118
+        return _safetensors_headers(path)
     except SafetensorError as error:
         raise PtqError(f"{path} is truncated or damaged ({error}). Download it again.") from error
 
@@ -95,7 +94,7 @@ def read_tensors(files: Mapping[str, Path], keys: Iterable[str]) -> dict[str, Te
     tensors: dict[str, Tensor] = {}
     for path, wanted in keys_by_file.items():
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt", backend="mmap" if _can_map(path) else "pread") as file:
+            with _open(path) as file:
                 tensors |= {key: file.get_tensor(key) for key in wanted}
         else:
             pickled = _unpickle(path)

@@ -57,6 +57,10 @@ def copy_to(values: Tensor, device: torch.device) -> Tensor:
     return copy_into(torch.empty(values.shape, dtype=values.dtype, device=device), values)
 
 
+def stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # the latter spares a copy
+
+
 def stack_on(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """A copy of one large tensor, or of several small ones that are alike."""
     first = tensors[0]

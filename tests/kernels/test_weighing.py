@@ -7,11 +7,12 @@ from tests.tiny import gap
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("columns", [8, 100, 2056])
-def test_against_float64(columns, device):
-    x, original = torch.randn(5, 2, columns, device=device).bfloat16().unbind(1)
-    weights, scales = torch.rand(5, 1, device=device), torch.rand(columns, device=device) + 0.5
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_against_float64(stack, columns, device):
+    x, original = torch.randn(*stack, 5, 2, columns, device=device).bfloat16().unbind(-2)
+    weights, scales = torch.rand(*stack, 5, 1, device=device), torch.rand(*stack, columns, device=device) + 0.5
     assert gap(weigh_tokens(x, weights, x.new_empty(x.shape, dtype=torch.bfloat16)), x.double() * weights) < 5e-3
-    assert gap(input_gap(x, original, scales), original.double() / scales - x) < 5e-3
+    assert gap(input_gap(x, original, scales), original.double() / scales[..., None, :] - x) < 5e-3
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
