@@ -8,30 +8,35 @@
 // Without U no column passes anything on, and one launch takes all panels, along the grid's second dimension.
 // With `keeps`, the weights are on the codebook already, and nothing is written unless a trial beats them.
 
-constexpr int THREADS = 32 * ROWS, SPAN = 8, PARTS = 32 / (BOOKS * TRIALS);
+constexpr int THREADS = 32 * ROWS, SPAN = 8, VECTORS = SPAN / DIMENSIONS, PARTS = 32 / (BOOKS * TRIALS);
 static_assert(PARTS * BOOKS * TRIALS == 32, "a row's trials fill a warp");
 
-// The vector with the least sum of metric * (vector - aim)^2.
-INLINE const float* nearest_vector(const float* __restrict__ book, const float* aim, const float* metric) {
-  float slopes[DIMENSIONS], least = __uint_as_float(0x7f800000);
-  UNROLL for (int i = 0; i < DIMENSIONS; ++i) slopes[i] = -2.f * metric[i] * aim[i];
+INLINE void load_four(float* values, const float* from) {
+  const float4 four = *reinterpret_cast<const float4*>(from);
+  values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+}
+
+// For each of a span's vectors, the code with the least sum of metric * (vector - aim)^2.
+// Loading the codebook sets the pace, so one pass over it serves them all.
+INLINE void nearest_codes(const float* __restrict__ book, const float* aim, const float* metric, int (&best)[VECTORS]) {
   const int part = threadIdx.x % PARTS;
-  int best = part;
+  float slopes[SPAN], least[VECTORS];
+  UNROLL for (int i = 0; i < SPAN; ++i) slopes[i] = -2.f * metric[i] * aim[i];
+  UNROLL for (int v = 0; v < VECTORS; ++v) least[v] = __uint_as_float(0x7f800000), best[v] = part;
   _Pragma("unroll 8") for (int first = 0; first < CODES; first += PARTS) {
-    float cost = 0.f;
-    UNROLL for (int i = 0; i < DIMENSIONS; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(book + (first + part) * DIMENSIONS + i);
-      const float values[4] = {four.x, four.y, four.z, four.w};
-      UNROLL for (int j = 0; j < 4; ++j) cost = fmaf(fmaf(metric[i + j], values[j], slopes[i + j]), values[j], cost);
+    float values[DIMENSIONS];
+    UNROLL for (int i = 0; i < DIMENSIONS; i += 4) load_four(values + i, book + (first + part) * DIMENSIONS + i);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      float cost = 0.f;
+      UNROLL for (int i = 0, j = DIMENSIONS * v; i < DIMENSIONS; ++i, ++j) cost = fmaf(fmaf(metric[j], values[i], slopes[j]), values[i], cost);
+      if (cost < least[v]) least[v] = cost, best[v] = first + part;
     }
-    if (cost < least) least = cost, best = first + part;
   }
-  UNROLL for (int gap = PARTS / 2; gap; gap /= 2) {
-    const float cost = __shfl_xor_sync(WHOLE_WARP, least, gap);
-    const int code = __shfl_xor_sync(WHOLE_WARP, best, gap);
-    if (cost < least || (cost == least && code < best)) least = cost, best = code;
+  UNROLL for (int v = 0; v < VECTORS; ++v) UNROLL for (int gap = PARTS / 2; gap; gap /= 2) {
+    const float cost = __shfl_xor_sync(WHOLE_WARP, least[v], gap);
+    const int code = __shfl_xor_sync(WHOLE_WARP, best[v], gap);
+    if (cost < least[v] || (cost == least[v] && code < best[v])) least[v] = cost, best[v] = code;
   }
-  return book + best * DIMENSIONS;
 }
 
 // Replaces `aim` by its nearest codes.
@@ -47,9 +52,11 @@ INLINE void round_span(const float* __restrict__ book, float (&aim)[SPAN], const
     if (EVEN_SIGNS) negative ^= (__popc(negative) & 1) << cheapest;
   }
   UNROLL for (int i = 0; i < SPAN; ++i) aim[i] = negative >> i & 1 ? -aim[i] : aim[i];
-  UNROLL for (int first = 0; first < SPAN; first += DIMENSIONS) {
-    const float* vector = nearest_vector(book, aim + first, metric + first);
-    UNROLL for (int i = 0; i < DIMENSIONS; ++i) aim[first + i] = negative >> (first + i) & 1 ? -vector[i] : vector[i];
+  int codes[VECTORS];
+  nearest_codes(book, aim, metric, codes);
+  UNROLL for (int i = 0; i < SPAN; ++i) {
+    const float value = book[codes[i / DIMENSIONS] * DIMENSIONS + i % DIMENSIONS];
+    aim[i] = negative >> i & 1 ? -value : value;
   }
 }
 
@@ -66,7 +73,7 @@ INLINE int first_trial(float value, const float* __restrict__ multiples, float b
   return max(0, min(above - TRIALS / 2, MULTIPLES - TRIALS));
 }
 
-struct Group {
+struct alignas(16) Group {
   float factors[GROUP][GROUP], costs[GROUP], metrics[GROUP];
   float residuals[GROUP][THREADS], chosen[GROUP][THREADS];
 };
@@ -109,11 +116,15 @@ INLINE float try_scale(Group& group, const float* __restrict__ weight, const flo
       group.chosen[first + j][thread] = span[j];
       span[j] = weight[first + j] - span[j] * scale;
     }
-    for (int j = first; j < GROUP; ++j) {
-      float residual = group.residuals[j][thread];
-      UNROLL for (int i = 0; i < SPAN; ++i) residual += span[i] * group.factors[first + i][j];
-      group.residuals[j][thread] = residual;
-      if (j < first + SPAN) loss += group.costs[j] * residual * residual;
+    _Pragma("unroll 1") for (int column = first; column < GROUP; column += 4) {
+      float factors[SPAN][4];
+      UNROLL for (int i = 0; i < SPAN; ++i) load_four(factors[i], &group.factors[first + i][column]);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        float residual = group.residuals[column + j][thread];
+        UNROLL for (int i = 0; i < SPAN; ++i) residual += span[i] * factors[i][j];
+        group.residuals[column + j][thread] = residual;
+        if (column < first + SPAN) loss += group.costs[column + j] * residual * residual;
+      }
     }
   }
   return loss;
