@@ -65,21 +65,26 @@ def tensor_content(solved: SolvedModel, layout: Layout, late_types: Types, devic
     def read(key: str) -> Tensor:
         return (read_tensors(in_shards, [key]) if key in in_shards else skeleton.source.read([key]))[key]
 
-    def blocks_of(layer: str, placement: Placement) -> Tensor:
-        if not solved.checkpoint:
-            return read(f"{skeleton.stored_name(layer)}.{BLOCKS_SUFFIX}")
+    def repacked_blocks(layer: str, placement: Placement) -> Tensor:
         blocks = _as_blocks(layer, solved.read_layer(layer))
         if placement.columns is None:
             return blocks
         order = placement.columns[::BLOCK_SIZE] // BLOCK_SIZE
         return blocks.unflatten(1, (len(order), -1))[:, order].flatten(1)
 
+    def blocks_of(placement: Placement) -> list[Tensor]:
+        if solved.checkpoint:
+            return [repacked_blocks(layer, placement) for layer in placement.layers]
+        keys = [f"{skeleton.stored_name(layer)}.{BLOCKS_SUFFIX}" for layer in placement.layers]
+        found = read_tensors(in_shards, keys)  # at once, as a shard of experts is slow to open
+        return [found[key] for key in keys]
+
     def content(name: str) -> Iterable[Tensor]:
         tensor = layout.tensors[name]
         if isinstance(tensor, Constant):
             values = tensor.read()
         elif tensor.layers[0] in solved.schemes:
-            return [tensor.take_rows([blocks_of(layer, tensor) for layer in tensor.layers])]
+            return [tensor.take_rows(blocks_of(tensor))]
         else:
             parts = [skeleton.oriented(each, read(skeleton.keys.get(each, each))) for each in tensor.parameters]
             values = tensor.arrange(parts)
