@@ -145,8 +145,9 @@ def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
     if len(inspect.signature(module.forward).parameters) != 1:
         return False
     generator = torch.Generator().manual_seed(0)
-    probe = copy.deepcopy(module).to("cpu", torch.float32)
-    probe.get_parameter("weight").data.uniform_(0.5, 1.5, generator=generator)
+    weight = nn.Parameter(torch.empty(len(parameters["weight"])).uniform_(0.5, 1.5, generator=generator))
+    # Its own weight is not copied, as that would wait for a GPU's work.
+    probe = copy.deepcopy(module, {id(parameters["weight"]): weight}).to("cpu", torch.float32)
     x = torch.randn(1, len(PROBE_SIZES), len(parameters["weight"]), generator=generator).add(0.5)
     x *= torch.tensor(PROBE_SIZES)[:, None]
     try:

@@ -26,6 +26,8 @@ COMMON_TOKENS = 8192  # vocabularies list their commonest tokens first
 TOKENS_PER_RUN = 128
 CPU_LOGITS_AT_ONCE = 2**21  # more would leave the cache
 NOT_GIVEN = -1  # pads the shorter prompts of a batch
+NOT_FINITE = -1  # what is drawn from such logits
+STEPS_PER_CHECK = 32  # a check waits for the GPU, which then waits for Python
 
 
 def with_plain_documents(prompts: Sequence[list[int]], encoder: Encoder, seed: int) -> list[list[int]]:
@@ -107,11 +109,10 @@ def draw_tokens(logits: Tensor, draws: Tensor) -> Tensor:
         probabilities = pad(probabilities, (0, padding))
     runs = probabilities.unflatten(1, (-1, TOKENS_PER_RUN))
     totals = runs.sum(-1)
-    if not totals.isfinite().all():
-        raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
     run, rest = _invert(totals, draws)
     place, _ = _invert(runs.take_along_dim(run[..., None], 1)[:, 0], rest)
-    return (TOKENS_PER_RUN * run + place).clamp(max=logits.shape[1] - 1)
+    tokens = (TOKENS_PER_RUN * run + place).clamp(max=logits.shape[1] - 1)
+    return torch.where(totals.sum(1, keepdim=True).isfinite(), tokens, NOT_FINITE)
 
 
 Choose = Callable[[int, Tensor], Tensor]  # of a step and its logits, the tokens [sequences, 1]
@@ -143,16 +144,23 @@ def _generate(model: Any, start: Tensor, given: Tensor, draws: Tensor, bar: Any)
 
     There is no end token: a sequence runs on into another document, as in training.
     """
+    sequences, steps = draws.shape
+    unchecked = []
 
     def choose(step: int, logits: Tensor) -> Tensor:
         rows = max(1, CPU_LOGITS_AT_ONCE // logits.shape[1]) if logits.is_cpu else len(logits)
         tokens = torch.cat(list(map(draw_tokens, logits.split(rows), draws[:, step, None].split(rows))))
+        unchecked.append(tokens)
+        if step % STEPS_PER_CHECK == 0 or step + 1 == steps:
+            if (torch.cat(unchecked) == NOT_FINITE).any():
+                raise PtqError("The model's own logits are not finite. Check its weights, or try --dtype bfloat16.")
+            unchecked.clear()
+        tokens = tokens.clamp(min=0)
         bar.update(len(logits))
         if step < given.shape[1]:
             tokens = torch.where(given[:, step, None] == NOT_GIVEN, tokens, given[:, step, None])
         return tokens
 
-    sequences, steps = draws.shape
     if decoder := graph_decoder(model, sequences, start.shape[1] + steps):
         return _decode(decoder, start, steps, choose).cpu()
     return _decode_in_transformers(model, start, steps, choose).cpu()

@@ -160,3 +160,19 @@ def test_draws_invert_the_distribution(vocabulary):
     chosen, end = probabilities.gather(1, tokens), probabilities.cumsum(-1).gather(1, tokens)
     assert (chosen > 0).all()
     assert ((end - chosen - 1e-6 <= draws) & (draws <= end + 1e-6)).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("bad_step", [0, 3, 22])
+def test_logits_that_are_not_finite_at_any_step_are_an_error(bad_step, device, llama, monkeypatch):
+    steps = iter(range(24))
+
+    def spoiled(logits, draws):
+        if next(steps) == bad_step:
+            logits[1, 7] = torch.nan
+        return draw_tokens(logits, draws)
+
+    monkeypatch.setattr(sampling, "draw_tokens", spoiled)
+    monkeypatch.setattr(sampling, "_prompt", lambda *_: [1])
+    with pytest.raises(ptq.PtqError, match="own logits are not finite"):
+        sample(llama, device=device)
