@@ -142,23 +142,31 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
   if (OWN_INBOX) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");  // tells the others that this block has started
 #endif
 
+  auto fetch_weights = [&](int stage, const Tile& tile, int step, int thread) {
+    const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
+#if HOPPER
+    if (thread) return;
+    arrive_expecting(full[stage], sizeof(WeightTile) + sizeof(Inputs));
+    copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
+#else
+    for (int i = 16 * thread; i < sizeof(WeightTile); i += 16 * PRODUCERS)
+      copy_async<16>(reinterpret_cast<u8*>(&weights[stage]) + i, reinterpret_cast<const u8*>(weight_tile) + i);
+#endif
+  };
+  // A consumer fetches the first lap's weights. If the producer did, and the kernel ahead were done already, the first
+  // inputs would queue behind that whole lap. A barrier may count their bytes before it expects them.
+  auto stages_ahead = [&] {
+    if (!HOPPER || ROUTED) return 0;
+    const Tile tile = job(0);
+    return min(stages, tile.end_step - tile.first_step);
+  };
+
   Turn turn;
   if (warp >= WARPS) {
 #if HOPPER && PRODUCERS == 128
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 #endif
     const int thread = threadIdx.x - CONSUMERS;
-    auto fetch_weights = [&](int stage, const Tile& tile, int step) {
-      const WeightTile* weight_tile = weight_tiles + u64(tile.stored_panel) * steps + step;
-#if HOPPER
-      if (thread) return;
-      arrive_expecting(full[stage], sizeof(WeightTile) + sizeof(Inputs));
-      copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
-#else
-      for (int i = 16 * thread; i < sizeof(WeightTile); i += 16 * PRODUCERS)
-        copy_async<16>(reinterpret_cast<u8*>(&weights[stage]) + i, reinterpret_cast<const u8*>(weight_tile) + i);
-#endif
-    };
     auto fetch_inputs = [&](int stage, int first_token, int step) {
       UNROLL for (int part = 0; part < X_TILES; ++part) {
         const int column = 128 * (X_TILES * step + part);
@@ -182,11 +190,7 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
     };
 
     if (!HOPPER || warp == WARPS) {
-      int ahead = 0;
-      if (!ROUTED) {
-        const Tile tile = job(0);
-        for (; ahead < min(stages, tile.end_step - tile.first_step); ++ahead) fetch_weights(ahead, tile, tile.first_step + ahead);
-      }
+      int ahead = stages_ahead();
 #if HOPPER
       asm volatile("prefetch.tensormap [%0];" ::"l"(&x_map) : "memory");
 #endif
@@ -196,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
         if (ROUTED && tile.first_token >= tile.end_token) continue;
         for (int step = tile.first_step; step < tile.end_step; ++step, turn.next(stages)) {
           if (ahead) --ahead;
-          else wait(empty[turn.stage], turn.lap ^ 1), fetch_weights(turn.stage, tile, step);
+          else wait(empty[turn.stage], turn.lap ^ 1), fetch_weights(turn.stage, tile, step, thread);
           fetch_inputs(turn.stage, tile.first_token, step);
           __syncwarp();  // a lane that fell a lap behind would misread the parity
         }
@@ -208,6 +212,11 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
     wait_for_cluster();
 #endif
   } else {
+    if (const int ahead = warp ? 0 : stages_ahead()) {
+      const Tile tile = job(0);
+      for (int stage = 0; stage < ahead; ++stage) fetch_weights(stage, tile, tile.first_step + stage, lane);
+      __syncwarp();
+    }
 #if HOPPER && PRODUCERS == 128
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 #endif
