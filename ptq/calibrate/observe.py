@@ -14,6 +14,7 @@ from ptq.kernels.reference import cast
 from ptq.kernels.weighing import input_gap
 from ptq.model.attention import on_kv_cache
 from ptq.model.call import capture, on_inputs, recording
+from ptq.model.experts import without_experts
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
 from ptq.probing.structure import BLOCK_INPUT, Residual, SharedInput
@@ -76,6 +77,12 @@ def _sum_residual(terms: Residual, outputs: Mapping[str, Tensor]) -> Tensor | No
     return total
 
 
+def _needless_experts(run: BlockRun, inputs: Sequence[SharedInput]) -> list[str]:
+    """Not those within a finished module, as its output is cached."""
+    bypassed = set.intersection(*(set(shared.bypasses) for shared in inputs))
+    return [name for name in bypassed if name.partition(".")[0] not in run.finished]
+
+
 def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]) -> dict[SharedInput, Activations]:
     """An expert that gets no tokens has no entry."""
     terms = {name for shared in inputs for name, _ in shared.residual} - {BLOCK_INPUT}
@@ -85,7 +92,8 @@ def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]
         with recording(run.block, names, terms) as (received, outputs):
             run.stream.advance_batch(batch, call, run.block)
     else:
-        received, outputs = capture(run.block, call, names, terms, run.finished)
+        with without_experts(run.block, _needless_experts(run, inputs)):
+            received, outputs = capture(run.block, call, names, terms, run.finished)
     outputs[BLOCK_INPUT] = call.hidden_states
     return {
         shared: Activations(received[shared.name].flatten(0, -2), _sum_residual(shared.residual, outputs))

@@ -1,13 +1,15 @@
 """Experts as ordinary Linears, in place of the 3-D parameters that transformers fuses them into."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ptq.model.call import replaced_forward
 from ptq.util.numbers import usual_length
 
 POST_NORM = "post_expert_norm"
@@ -148,6 +150,20 @@ class Experts(nn.ModuleList):
         if not self.weighs_inputs:
             routed = routed * top_k_weights[..., None]
         return routed.sum(1).to(hidden_states.dtype)
+
+
+@contextmanager
+def without_experts(block: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """The named Experts give zeros, at no cost."""
+
+    def zeros(width: int, hidden_states: Tensor, *_routing: Tensor) -> Tensor:
+        return hidden_states.new_zeros(len(hidden_states), width)
+
+    with ExitStack() as stack:
+        for name in names:
+            *_, down = block.get_submodule(f"{name}.0").children()
+            stack.enter_context(replaced_forward([block.get_submodule(name)], partial(zeros, down.out_features)))
+        yield
 
 
 def gated(activation: Activate, gate_and_up: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class SharedInput:
     layers: tuple[str, ...]
     residual: Residual = ()  # the residual stream that the layer's output is added to, in that output's units
     experts: str | None = None  # the Experts module that routes tokens here
+    bypasses: tuple[str, ...] = ()  # Experts that need not run for it, as for a shared expert's input
 
     @property
     def name(self) -> str:

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from ptq.model.architecture import choose_seq_len
 from ptq.model.block_copies import clone_block
-from ptq.model.call import BlockCall, on_inputs
-from ptq.model.experts import Experts
+from ptq.model.call import BlockCall, capture, on_inputs
+from ptq.model.experts import Experts, without_experts
 from ptq.model.modality import probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream
@@ -105,6 +105,19 @@ def _for_expert(names: Iterable[str], experts: str, index: int) -> tuple[str, ..
     return tuple(f"{experts}.{index}.{name.removeprefix(first)}" if name.startswith(first) else name for name in names)
 
 
+def _bypassed_experts(probe: nn.Module, call: BlockCall, layer: str, counts: ExpertCounts) -> tuple[str, ...]:
+    """Only within the layer's own child of the block. Another child's output may be cached, and so must be true."""
+    bypassed = []
+    for experts in counts:
+        if experts.partition(".")[0] == layer.partition(".")[0]:
+            usual, _ = capture(probe, call, [layer])
+            with without_experts(probe, [experts]):
+                without, _ = capture(probe, call, [layer])
+            if torch.equal(usual[layer], without[layer]):
+                bypassed.append(experts)
+    return tuple(bypassed)
+
+
 def _find_stages(
     probe: nn.Module, call: BlockCall, layers: Collection[str], counts: ExpertCounts, repeated: Collection[str]
 ) -> list[Stage]:
@@ -117,7 +130,9 @@ def _find_stages(
             stages.append(tuple(SharedInput(_for_expert(names, experts, index), (), experts) for index in indices))
         else:
             residual = residuals.get(names[0], ()) if len(names) == 1 else ()
-            stages.append((SharedInput(names, residual),))
+            is_plain = not residual and names[0].partition(".")[0] not in repeated
+            bypasses = _bypassed_experts(probe, call, names[0], counts) if is_plain else ()
+            stages.append((SharedInput(names, residual, bypasses=bypasses),))
     return stages
 
 

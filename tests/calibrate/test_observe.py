@@ -12,6 +12,7 @@ from ptq.calibrate.observe import BlockRun, observe_hessians, observe_with_drift
 from ptq.model.activation_store import ActivationStore
 from ptq.model.block_copies import clone_block, clone_into_store
 from ptq.model.call import BlockCall
+from ptq.model.experts import Experts
 from ptq.model.linears import block_linears, names_under
 from ptq.model.loader import load_block, load_outside_blocks
 from ptq.model.opening import open_source
@@ -19,7 +20,7 @@ from ptq.model.skeleton import build_skeleton
 from ptq.model.stream import Stream, make_batches
 from ptq.probing.tracer import BlockTracer
 from ptq.sources.model_ref import ModelRef
-from tests.tiny import gap, some_tokens, stock, tensors_in
+from tests.tiny import gap, save_tiny, some_tokens, stock, tensors_in
 
 CPU = torch.device("cpu")
 
@@ -182,3 +183,20 @@ def test_experts_lose_no_more_one_at_a_time(method, moe, tmp_path, quick, monkey
     assert apart["validation"]["kl"] < 1.15 * together["validation"]["kl"]
     if method == "gptq":
         assert apart["validation"]["kl"] == pytest.approx(together["validation"]["kl"], rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen2_moe"])
+def test_a_shared_expert_is_observed_without_running_the_others(family, tmp_path, quick, monkeypatch):
+    model = save_tiny(tmp_path / "model", family, num_hidden_layers=3)  # so that one with experts feeds another
+    calls = []
+    forward = Experts.forward
+    monkeypatch.setattr(Experts, "forward", lambda self, x, *rest: calls.append(len(x)) or forward(self, x, *rest))
+    ptq.quantize(model, tmp_path / "bypassed", **quick)
+    tokens_if_bypassed = sum(calls)
+    calls.clear()
+    monkeypatch.setattr("ptq.probing.tracer._bypassed_experts", lambda *_: ())
+    ptq.quantize(model, tmp_path / "run", **quick)
+    bypassed, run = (tensors_in(tmp_path / name) for name in ("bypassed", "run"))
+    assert all(tensor.equal(run[key]) for key, tensor in bypassed.items())
+    if family == "deepseek_v3":  # the other runs its shared expert first
+        assert tokens_if_bypassed < sum(calls)
