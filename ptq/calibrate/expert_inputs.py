@@ -138,7 +138,7 @@ def _observe(
         for position, route in enumerate(find_routes(calls.experts, choices, weights, stacks)):
             if route:
                 add(accumulators[position], stacks[position], route, tokens)
-    stats = {}
+    stats: dict[int, InputStats] = {}
     for stack in stacks:
         together = accumulators.pop(0).finish()
         stats |= {index: together.member(place, calls.counts[index]) for place, index in enumerate(stack)}
@@ -150,7 +150,7 @@ def observe_expert_hessians(
 ) -> dict[SharedInput, InputStats]:
     """As `observe_hessians`, for those of the `inputs` that are of experts."""
     chosen = set(inputs)
-    stats = {}
+    stats: dict[SharedInput, InputStats] = {}
     for owner, own_stages in groupby(stages, key=lambda stage: stage[0].experts):
         if owner:
             calls = _keep_calls(run, None, owner, stride)

@@ -161,8 +161,9 @@ def without_experts(block: nn.Module, names: Iterable[str]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for name in names:
-            *_, down = block.get_submodule(f"{name}.0").children()
-            stack.enter_context(replaced_forward([block.get_submodule(name)], partial(zeros, down.out_features)))
+            experts: Any = block.get_submodule(name)
+            *_, down = experts[0].children()
+            stack.enter_context(replaced_forward([experts], partial(zeros, down.out_features)))
         yield
 
 
