@@ -53,6 +53,12 @@ def _open(path: Path) -> Any:
     return safe_open(path, "pt", backend="mmap" if can_map else "pread")
 
 
+def _header(shape: list[int], dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float4_e2m1fn_x2:  # the file counts values, and torch counts pairs
+        shape = [*shape[:-1], shape[-1] // 2]
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def _safetensors_headers(path: Path) -> Headers:
     """Only a tensor that is read tells its dtype in torch, so the smallest of each kind is."""
     with _open(path) as file:
@@ -60,10 +66,7 @@ def _safetensors_headers(path: Path) -> Headers:
         largest_first = sorted(entries, key=lambda key: -math.prod(entries[key].get_shape()))
         smallest = {entries[key].get_dtype(): key for key in largest_first}
         dtypes = {kind: file.get_tensor(key).dtype for kind, key in smallest.items()}
-        return {
-            key: torch.empty(entry.get_shape(), dtype=dtypes[entry.get_dtype()], device="meta")
-            for key, entry in entries.items()
-        }
+        return {key: _header(entry.get_shape(), dtypes[entry.get_dtype()]) for key, entry in entries.items()}
 
 
 def read_headers(path: Path) -> Headers:

@@ -166,3 +166,13 @@ def test_files_that_are_not_mapped_give_the_same_result(moe, tmp_path, quick, mo
     mapped, read = (tensors_in(tmp_path / name) for name in ("mapped", "read"))
     assert mapped.keys() == read.keys()
     assert all(tensor.equal(read[key]) for key, tensor in mapped.items())
+
+
+def test_headers_are_as_the_tensors_that_are_read(tmp_path):
+    dtypes = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.bool, torch.bfloat16, torch.int32)
+    tensors = {str(dtype): torch.zeros(4, 8, dtype=torch.uint8).view(dtype) for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(1.0), "empty": torch.zeros(0, 3)}
+    save_file(tensors, tmp_path / "kinds.safetensors")
+    headers = read_headers(tmp_path / "kinds.safetensors")
+    for key, tensor in tensors.items():
+        assert (headers[key].shape, headers[key].dtype) == (tensor.shape, tensor.dtype)
