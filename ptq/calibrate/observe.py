@@ -17,7 +17,7 @@ from ptq.model.call import capture, on_inputs, recording
 from ptq.model.experts import without_experts
 from ptq.model.linears import weight_of
 from ptq.model.stream import Batch, Stream
-from ptq.probing.structure import BLOCK_INPUT, Residual, SharedInput
+from ptq.probing.structure import BLOCK_INPUT, Residual, SharedInput, child_of
 from ptq.util.devices import dtype_name
 from ptq.util.messages import PtqError
 
@@ -80,7 +80,7 @@ def _sum_residual(terms: Residual, outputs: Mapping[str, Tensor]) -> Tensor | No
 def _needless_experts(run: BlockRun, inputs: Sequence[SharedInput]) -> list[str]:
     """Not those within a finished module, as its output is cached."""
     bypassed = set.intersection(*(set(shared.bypasses) for shared in inputs))
-    return [name for name in bypassed if name.partition(".")[0] not in run.finished]
+    return [name for name in bypassed if child_of(name) not in run.finished]
 
 
 def _read_activations(run: BlockRun, batch: Batch, inputs: Sequence[SharedInput]) -> dict[SharedInput, Activations]:

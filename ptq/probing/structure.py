@@ -21,6 +21,11 @@ EXACT_FIT = 1e-5  # relative error
 SMALLEST_FACTOR = 1e-3
 
 
+def child_of(name: str) -> str:
+    """The block's own child that holds this module, or is it."""
+    return name.partition(".")[0]
+
+
 @dataclass(frozen=True)
 class SharedInput:
     """Layers that read the same tensor, such as q, k and v, and so have one Hessian."""
@@ -69,7 +74,7 @@ class BlockStructure:
         if stage_index == 0 or stage_index + 1 < len(self.stages):
             return []
         shared = self.stages[stage_index - 1][0]
-        child = shared.name.partition(".")[0]
+        child = child_of(shared.name)
         if shared.experts or child in self.finished_children(stage_index):
             return []
         return [name for name in shared.layers if name not in self.repeated]
@@ -93,7 +98,7 @@ def find_residuals(probe: nn.Module, call: BlockCall) -> dict[str, Residual]:
     experts = tuple(f"{name}." for name, module in probe.named_modules() if isinstance(module, Experts))
     linears = [name for name, module in probe.named_modules() if isinstance(module, nn.Linear)]
     linears = [name for name in linears if not name.startswith(experts)]
-    children = {name.partition(".")[0] for name in linears if "." in name}
+    children = {child_of(name) for name in linears if "." in name}
     size = call.hidden_states.numel()
     terms = {BLOCK_INPUT: call.hidden_states.flatten().double()}
     sums: list[tuple[Tensor, dict[str, Tensor]]] = []  # each with the terms that existed by then

@@ -21,7 +21,7 @@ from ptq.model.modality import probe_example
 from ptq.model.skeleton import Skeleton
 from ptq.model.stream import Stream
 from ptq.probing.folds import Fold, find_folds
-from ptq.probing.structure import BlockStructure, SharedInput, Stage, find_residuals
+from ptq.probing.structure import BlockStructure, SharedInput, Stage, child_of, find_residuals
 from ptq.util.torch_modes import exact_matmuls
 
 PROBE_SEQUENCES = 2
@@ -109,7 +109,7 @@ def _bypassed_experts(probe: nn.Module, call: BlockCall, layer: str, counts: Exp
     """Only within the layer's own child of the block. Another child's output may be cached, and so must be true."""
     bypassed = []
     for experts in counts:
-        if experts.partition(".")[0] == layer.partition(".")[0]:
+        if child_of(experts) == child_of(layer):
             usual, _ = capture(probe, call, [layer])
             with without_experts(probe, [experts]):
                 without, _ = capture(probe, call, [layer])
@@ -130,8 +130,8 @@ def _find_stages(
             stages.append(tuple(SharedInput(_for_expert(names, experts, index), (), experts) for index in indices))
         else:
             residual = residuals.get(names[0], ()) if len(names) == 1 else ()
-            is_plain = not residual and names[0].partition(".")[0] not in repeated
-            bypasses = _bypassed_experts(probe, call, names[0], counts) if is_plain else ()
+            may_bypass = not residual and child_of(names[0]) not in repeated
+            bypasses = _bypassed_experts(probe, call, names[0], counts) if may_bypass else ()
             stages.append((SharedInput(names, residual, bypasses=bypasses),))
     return stages
 

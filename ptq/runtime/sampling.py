@@ -26,7 +26,7 @@ COMMON_TOKENS = 8192  # vocabularies list their commonest tokens first
 TOKENS_PER_RUN = 128
 CPU_LOGITS_AT_ONCE = 2**21  # more would leave the cache
 NOT_GIVEN = -1  # pads the shorter prompts of a batch
-NOT_FINITE = -1  # what is drawn from such logits
+NOT_FINITE = -1  # drawn in place of a token, from logits that hold inf or NaN
 STEPS_PER_CHECK = 32  # a check waits for the GPU, which then waits for Python
 
 

@@ -17,7 +17,7 @@ INLINE void load_four(float* values, const float* from) {
 }
 
 // For each of a span's vectors, the code with the least sum of metric * (vector - aim)^2.
-// Loading the codebook sets the pace, so one pass over it serves them all.
+// One pass over the codebook serves them all.
 INLINE void nearest_codes(const float* __restrict__ book, const float* aim, const float* metric, int (&best)[VECTORS]) {
   const int part = threadIdx.x % PARTS;
   float slopes[SPAN], least[VECTORS];
