@@ -111,7 +111,7 @@ class _Tracking(NamedTuple):
     round_input: RoundInput | None
 
 
-def _accumulator_for(block: nn.Module, stage: Stage, stack: Stack, with_drift: bool) -> HessianAccumulator:
+def _stacked_accumulator(block: nn.Module, stage: Stage, stack: Stack, with_drift: bool) -> HessianAccumulator:
     rows = torch.cat([weight_of(block, name).detach() for index in stack for name in stage[index].layers])
     return HessianAccumulator(rows.unflatten(0, (len(stack), -1)), 1, with_drift)
 
@@ -120,7 +120,7 @@ def _observe(
     block: nn.Module, calls: _Calls, stage: Stage, indices: Sequence[int], tracking: _Tracking | None
 ) -> dict[SharedInput, InputStats]:
     stacks = make_stacks(indices, calls.counts, calls.tokens_per_stack)
-    accumulators = [_accumulator_for(block, stage, stack, tracking is not None) for stack in stacks]
+    accumulators = [_stacked_accumulator(block, stage, stack, tracking is not None) for stack in stacks]
 
     def add(accumulator: HessianAccumulator, stack: Stack, route: Route, tokens: Sequence[Tensor]) -> None:
         x = _inputs_of(block, stage, stack, route.take(tokens[0]))

@@ -12,6 +12,7 @@ from ptq.util.numbers import ceil_div
 HEAD_SIZES = (16, 32, 64, 128, 256)
 VALUES_PER_CHUNK = 8  # what a thread loads at once
 NORM_THREADS = 256
+GATE_THREADS = 256
 ROPE_WARPS = 4
 MAX_GROUP = 4  # query heads in a thread block; registers set the limit
 MAX_SPLITS = 8  # the largest cluster that every Hopper GPU runs
@@ -46,8 +47,20 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: Norm) -> tuple[Tenso
     constants = {"BF16": residual.dtype == torch.bfloat16, "THREADS": NORM_THREADS, "CHUNKS": chunks}
     arguments = (residual, update, norm.gain, total, normed, size, norm.epsilon)
     blocks = (residual.numel() // size, 1)
-    launch("add_norm", constants, residual.device, blocks, NORM_THREADS, arguments, early_start=True)
+    if residual.numel():
+        launch("add_norm", constants, residual.device, blocks, NORM_THREADS, arguments, early_start=True)
     return total, normed
+
+
+def gate(x: Tensor) -> Tensor:
+    """silu(gates) * values, of a contiguous x [tokens, gates and then values]."""
+    tokens, size = len(x), x.shape[1] // 2
+    out = x.new_empty(tokens, size)
+    constants = {"BF16": x.dtype == torch.bfloat16, "THREADS": GATE_THREADS}
+    blocks = (tokens, ceil_div(size, VALUES_PER_CHUNK * GATE_THREADS))
+    if tokens:
+        launch("gate", constants, x.device, blocks, GATE_THREADS, (x, out, size), early_start=True)
+    return out
 
 
 def rope(q: Tensor, k: Tensor, v: Tensor, head_norms: tuple[Norm, ...], rotary: Rotary, cache: Cache) -> Tensor:

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from ptq.runtime.fusion import SideBySide, on_kernels
 from ptq.util.devices import CPU
 from ptq.util.messages import PtqError
+from ptq.vllm_plugin.between_gemms import replace_norms_and_gates
 from ptq.vllm_plugin.shares import Share, Storage, checked_device
 
 
@@ -64,6 +65,7 @@ class LinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         self.device = checked_device(params_dtype)
+        replace_norms_and_gates()  # no call comes sooner in the process that builds the model
         start = 0 if input_size_per_partition == input_size else layer.tp_rank * input_size_per_partition
         columns = range(start, start + input_size_per_partition)
 

@@ -7,9 +7,8 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, regist
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from ptq.util.messages import PtqError
+from ptq.vllm_plugin import EXL3, FLAG
 
-FLAG = "ptq"  # as in --quantization ptq
-EXL3 = "exl3"
 INTEGERS = "compressed-tensors"
 OLDEST_VLLM = (0, 35)
 

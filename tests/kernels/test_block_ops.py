@@ -32,6 +32,15 @@ def test_add_norm(size, dtype):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("size", [8, 2048, 4872])
+def test_gate(size, dtype):
+    x = 30 * random(dtype, 3, 2 * size)  # some gates are past the range of exp
+    gates, values = x.double().chunk(2, 1)
+    assert gap(block_ops.gate(x), gates * gates.sigmoid() * values) < TOLERANCE[dtype]
+    assert block_ops.gate(x[:0]).shape == (0, size)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("head_size", block_ops.HEAD_SIZES)
 def test_rope_fills_only_its_positions(head_size, dtype):
     q, k = random(dtype, 2, 5, 12 * head_size).split(9 * head_size, 2)

@@ -46,6 +46,7 @@ VARIANTS = {
         W4A16 | FEW | {"BITS": 2, "X_BITS": 8},
     ],
     "add_norm": [{"BF16": 1, "THREADS": 256, "CHUNKS": 2}],
+    "gate": [{"BF16": 1, "THREADS": 256}],
     "rope": [{"BF16": 0, "HEAD": size} for size in (16, 256)],
     "attention": [ATTENTION, ATTENTION | {"HEAD": 16, "GROUP": 1}],
     "weigh": [{"BF16": 1, "THREADS": 256}],

@@ -120,6 +120,15 @@ def test_unasked_it_is_not_even_imported(served):
     assert "Run `ptq quantize` first" in served["plain, by flag"]["error"]
 
 
+def test_norms_and_gates_run_on_ptqs_kernels_only_where_asked_and_able(tmp_path):
+    ptq.quantize(save_tiny(tmp_path / "original"), tmp_path / "out", method="rtn", validate=False, device="cpu")
+    command = [sys.executable, Path(__file__).with_name("norms_and_gates.py"), tmp_path / "out"]
+    printed = subprocess.run(command, env=environment(), check=True, stdout=subprocess.PIPE).stdout
+    ops = json.loads(printed.splitlines()[-1])
+    assert ops.pop("asked") == ["ptq.normed_and_sum.default", "ptq.gated.default"]
+    assert not any(ops.values())
+
+
 def test_it_yields_to_another_plugin_and_leaves_the_environment_alone():
     program = """
 import os
