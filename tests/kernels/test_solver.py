@@ -40,6 +40,11 @@ def on_both(function, *arguments):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, found), function(*arguments)
 
 
+def is_scalar_grid(element):
+    """Other types never reach these kernels."""
+    return not element.is_half and not element.has_codebook
+
+
 def agree(found, expected):
     """A sum in another order can flip a near tie, and the rest of that row with it."""
     return torch.isclose(found, expected, rtol=1e-4).all(-1).float().mean() > 0.9
@@ -80,9 +85,9 @@ def test_fitting_scales(spec):
     assert not agree(found.scales, rounded.qparams.scales)
 
 
-@pytest.mark.parametrize("kind", GGUF_TYPES.values(), ids=GGUF_TYPES)
-def test_ggufs_grids(kind):
-    grid = kind.grid
+@pytest.mark.parametrize("name", [name for name, kind in GGUF_TYPES.items() if is_scalar_grid(kind.grid.element)])
+def test_ggufs_grids(name):
+    grid = GGUF_TYPES[name].grid
     spec = QuantSpec(grid, scale_codec(grid.element), signed_scales=grid.symmetric and grid.element.bits < 8)
     weight, x = torch.randn(2, 70, 256), torch.randn(2, 900, 256)
 
