@@ -17,8 +17,8 @@ from ptq.kernels.gpu import has_kernels
 from ptq.kernels.linear import ReferenceLinear
 from ptq.model.architecture import parameter_count
 from ptq.model.attention import use_quicker_attention
-from ptq.model.linears import block_linears, expert_owners, fuse_norms, names_under
-from ptq.model.loader import load_block, load_outside_blocks
+from ptq.model.linears import block_linears, expert_owners, names_under
+from ptq.model.loader import load_outside_blocks, prefetch_blocks
 from ptq.model.skeleton import Skeleton, build_skeleton
 from ptq.runtime.decoding import cache_bytes_per_sequence
 from ptq.runtime.fusion import move_to_cpu_kernels, move_to_kernels
@@ -104,10 +104,7 @@ class SamplerModel:
         layers = block_linears(skeleton)  # a classifier's own skeleton may name them otherwise
         layers = {name: shape for name, shape in layers.items() if shape[1] % GROUP_SIZE == 0}
         load_outside_blocks(skeleton, self.device)
-        for index in range(skeleton.depth):
-            block = load_block(skeleton, index, self.device)
-            if self.device != CPU:
-                fuse_norms(block)
+        for index, block in enumerate(prefetch_blocks(skeleton, self.device)):
             if self.bits:
                 self._round_(block, names_under(skeleton.prefix(index), layers))
             skeleton.set_block(index, block)
