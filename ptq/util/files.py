@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # the command line checks folders before it imports torch
     from torch import Tensor
 
 WORK_FOLDER = ".partial"  # inside an output folder, until its run is finished
+CHUNK_BYTES = 2**23
+POLL_SECONDS = 0.01
 
 WriteTensors = Callable[[Path, Mapping[str, "Tensor"]], None]
 MERGE_TAG = "tag:yaml.org,2002:merge"
@@ -119,15 +121,44 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@lru_cache(1024)
-def _checksum_once(path: Path, *_stamp: int) -> str:
-    return checksum(path)
+_known_checksums: dict[tuple[Path, int, int, int], str] = {}
+
+
+def _stamp(path: Path) -> tuple[Path, int, int, int]:
+    status = path.stat()
+    return path, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def cached_checksum(path: Path) -> str:
     """For a run's own files: one is read again only if it was replaced."""
-    status = path.stat()
-    return _checksum_once(path, status.st_ino, status.st_size, status.st_mtime_ns)
+    stamp = _stamp(path)
+    if stamp not in _known_checksums:
+        _known_checksums[stamp] = checksum(path)
+    return _known_checksums[stamp]
+
+
+def _checksum_while_growing(path: Path, is_complete: Event) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while True:
+            was_complete = is_complete.wait(POLL_SECONDS)
+            while chunk := file.read(CHUNK_BYTES):
+                digest.update(chunk)
+            if was_complete:
+                return digest.hexdigest()
+
+
+@contextmanager
+def checksummed_write(path: Path) -> Iterator[Path]:
+    """As `atomic_write`, for a file that is written from start to end. Its checksum is taken meanwhile, and cached."""
+    is_complete = Event()
+    with atomic_write(path) as temporary, ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(_checksum_while_growing, temporary, is_complete)
+        try:
+            yield temporary
+        finally:
+            is_complete.set()
+    _known_checksums[_stamp(path)] = digest.result()
 
 
 def checksums(folder: Path, names: Sequence[str], compute: Callable[[Path], str] = checksum) -> dict[str, str]:

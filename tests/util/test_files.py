@@ -1,9 +1,11 @@
 import hashlib
+import time
 
 import pytest
 import torch
 
-from ptq.util.files import background_writer, cached_checksum, write_tensors
+from ptq.util import files
+from ptq.util.files import background_writer, cached_checksum, checksummed_write, write_tensors
 
 
 def test_a_checksum_follows_a_shard_that_is_written_again(tmp_path):
@@ -14,6 +16,22 @@ def test_a_checksum_follows_a_shard_that_is_written_again(tmp_path):
     write_tensors(paths[0], {"x": torch.randn(64)})
     for path in paths:
         assert cached_checksum(path) == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_a_growing_file_is_not_read_again_for_its_checksum(tmp_path, monkeypatch):
+    monkeypatch.delattr(files, "checksum")
+    pieces = [b"head", bytes(files.CHUNK_BYTES + 1), b"tail"]
+    with checksummed_write(tmp_path / "file") as temporary, temporary.open("wb", buffering=0) as file:
+        for piece in pieces:
+            time.sleep(3 * files.POLL_SECONDS)  # so that the reader finds an end which is not the last
+            file.write(piece)
+    assert cached_checksum(tmp_path / "file") == hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+def test_a_growing_file_that_fails_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), checksummed_write(tmp_path / "file"):
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_failed_write_is_raised_and_spares_the_others(tmp_path):

@@ -15,7 +15,7 @@ from ptq.export.gguf.placement import Layout, Metadata
 from ptq.export.gguf.reader import FLOAT_TYPES
 from ptq.export.regrouping import partition
 from ptq.formats.file_names import split_names
-from ptq.util.files import atomic_write
+from ptq.util.files import checksummed_write
 from ptq.util.messages import progress
 from ptq.util.numbers import padding_to
 
@@ -46,7 +46,7 @@ def parts_of(layout: Layout, types: Types, limit: int | None) -> list[list[str]]
 def _write_part(
     path: Path, layout: Layout, metadata: Metadata, names: Sequence[str], types: Types, content: Content
 ) -> None:
-    with atomic_write(path) as temporary:
+    with checksummed_write(path) as temporary:
         writer = gguf.GGUFWriter(temporary, layout.architecture)
         for key, entry in metadata.items():
             writer.add_key_value(key, entry.value, entry.type, entry.sub_type)
