@@ -147,7 +147,8 @@ extern "C" __global__ void __launch_bounds__(FINISH ? CONSUMERS : CONSUMERS + PR
 #if HOPPER
     if (thread) return;
     arrive_expecting(full[stage], sizeof(WeightTile) + sizeof(Inputs));
-    copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
+    if (token_tiles == 1) copy_bytes_once(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
+    else copy_bytes(&weights[stage].weight_tile, weight_tile, sizeof(WeightTile), full[stage]);
 #else
     for (int i = 16 * thread; i < sizeof(WeightTile); i += 16 * PRODUCERS)
       copy_async<16>(reinterpret_cast<u8*>(&weights[stage]) + i, reinterpret_cast<const u8*>(weight_tile) + i);

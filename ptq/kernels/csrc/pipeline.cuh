@@ -66,6 +66,13 @@ INLINE void copy_bytes(void* to, const void* from, int bytes, u64& barrier) {
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
+// For bytes that nobody reads again. They leave L2 first, and so do not push the activations out.
+INLINE void copy_bytes_once(void* to, const void* from, int bytes, u64& barrier) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
 // Arrives swizzled, with zeros for whatever lies outside the matrix.
 INLINE void copy_tile(void* to, const TensorMap& map, int column, int row, u64& barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
