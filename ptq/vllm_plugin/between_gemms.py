@@ -28,7 +28,7 @@ def _pays() -> bool:
 
 
 def _suits_kernels(x: Tensor, size: int) -> bool:
-    return x.ndim == 2 and x.dtype in (torch.float16, torch.bfloat16) and size % VALUES_PER_CHUNK == 0
+    return x.dtype in (torch.float16, torch.bfloat16) and size % VALUES_PER_CHUNK == 0
 
 
 def _normed_and_sum(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -51,7 +51,7 @@ class KernelRMSNorm(RMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         is_uniform = residual is not None and x.dtype == residual.dtype == self.weight.dtype
-        if self.uses_kernel and is_uniform and _suits_kernels(x, x.shape[-1]):
+        if self.uses_kernel and is_uniform and x.ndim == 2 and _suits_kernels(x, x.shape[-1]):
             return normed_and_sum(x, residual, self.weight, self.variance_epsilon)
         return super().forward(x, residual)
 
@@ -63,7 +63,7 @@ class KernelSiluAndMul(SiluAndMul):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.uses_kernel and _suits_kernels(x, x.shape[-1] // 2):
-            return gated(x)
+            return gated(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], x.shape[-1] // 2)
         return super().forward(x)
 
 

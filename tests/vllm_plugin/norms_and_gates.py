@@ -37,7 +37,7 @@ def ops_under(config, size=64, dtype=torch.bfloat16):
         norm, gate = RMSNorm(size, 0.1, dtype=dtype), SiluAndMul()
         norm.weight.normal_()
         x = torch.randn(5, 2 * size, dtype=dtype)
-        return ptqs_ops(norm, x[:, :size], 2 * x[:, size:]) + ptqs_ops(norm, x[:, :size]) + ptqs_ops(gate, x)
+        return ptqs_ops(norm, x[:, :size], 2 * x[:, size:]) + ptqs_ops(norm, x[:, :size]) + ptqs_ops(gate, x[None])
 
 
 if __name__ == "__main__":
