@@ -47,6 +47,8 @@ INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
   return result;
 }
 
+INLINE float silu(float x) { return __fdividef(x, 1.f + __expf(-x)); }
+
 // Lets the next kernel start fetching its weights, then waits until the previous kernel is done.
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900

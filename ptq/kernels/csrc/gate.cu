@@ -9,6 +9,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const uint4* x, uint4
   float gates[8], values[8];
   unpack(x[2 * first + index], gates);
   unpack(x[2 * first + count + index], values);
-  UNROLL for (int i = 0; i < 8; ++i) values[i] *= __fdividef(gates[i], 1.f + __expf(-gates[i]));
+  UNROLL for (int i = 0; i < 8; ++i) values[i] *= silu(gates[i]);
   out[first + index] = pack(values);
 }

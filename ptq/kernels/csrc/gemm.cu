@@ -60,7 +60,7 @@ struct Cursor {
     tokens_left = n < N ? tile.end_token - token : 0;
   }
   INLINE void put(u16* to, float first, float second) {
-    if (GATED) *to = to_half(__fdividef(first, 1.f + __expf(-first)) * second);
+    if (GATED) *to = to_half(silu(first) * second);
     else *reinterpret_cast<u32*>(to) = to_halves(first, second);
   }
   INLINE void store(float4 values) {
