@@ -17,14 +17,17 @@ from ptq.vllm_plugin import EXL3, FLAG
 EARLY_START_CAPABILITY = 90
 
 
-def _pays() -> bool:
-    """Without CUDA graphs Python sets the pace. On several GPUs, vLLM fuses its own norms with its all-reduces."""
+def _kernels_are_wanted() -> bool:
+    """Only for a model that ptq serves, and only where they gain.
+
+    Without CUDA graphs Python sets the pace. Under tensor parallelism, vLLM fuses its own norms with its all-reduces.
+    """
     config = get_current_vllm_config()
     model = config.model_config
     if model is None or model.quantization not in (FLAG, EXL3) or model.enforce_eager:
         return False
-    is_one_gpu = config.parallel_config.tensor_parallel_size == 1
-    return is_one_gpu and current_platform.has_device_capability(EARLY_START_CAPABILITY)
+    is_sharded = config.parallel_config.tensor_parallel_size > 1
+    return not is_sharded and current_platform.has_device_capability(EARLY_START_CAPABILITY)
 
 
 def _suits_kernels(x: Tensor, size: int) -> bool:
@@ -47,11 +50,11 @@ gated = as_op(_gated, lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
 class KernelRMSNorm(RMSNorm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.uses_kernel = _pays() and self.has_weight and self.variance_size_override is None
+        self.uses_kernel = _kernels_are_wanted() and self.has_weight and self.variance_size_override is None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        is_uniform = residual is not None and x.dtype == residual.dtype == self.weight.dtype
-        if self.uses_kernel and is_uniform and x.ndim == 2 and _suits_kernels(x, x.shape[-1]):
+        has_one_dtype = residual is not None and x.dtype == residual.dtype == self.weight.dtype
+        if self.uses_kernel and has_one_dtype and x.ndim == 2 and _suits_kernels(x, x.shape[-1]):
             return normed_and_sum(x, residual, self.weight, self.variance_epsilon)
         return super().forward(x, residual)
 
@@ -59,7 +62,7 @@ class KernelRMSNorm(RMSNorm):
 class KernelSiluAndMul(SiluAndMul):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.uses_kernel = _pays()
+        self.uses_kernel = _kernels_are_wanted()
 
     def forward(self, x: Tensor) -> Tensor:
         if self.uses_kernel and _suits_kernels(x, x.shape[-1] // 2):
@@ -69,7 +72,9 @@ class KernelSiluAndMul(SiluAndMul):
 
 def replace_norms_and_gates() -> None:
     """In the layers that are built from now on. A class that another plugin has replaced stays so."""
+    if not _kernels_are_wanted():
+        return
     for ours, theirs in ((KernelRMSNorm, RMSNorm), (KernelSiluAndMul, SiluAndMul)):
-        if _pays() and theirs.__name__ not in op_registry_oot:
+        if theirs.__name__ not in op_registry_oot:
             CustomOp.register_oot(ours, theirs.__name__)
             ours.name = theirs.name  # which the user's `custom_ops` knows it by
