@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ptq.formats.file_names import CHECKPOINT_FILE, RECORD, REPORT_FILES, is_read_by_runtimes, unsplit_name
 from ptq.formats.registry import is_entry_file, is_whole_model
-from ptq.util.files import checksum, escapes_folder, object_at, read_json, visible_files
+from ptq.util.checksums import checksum
+from ptq.util.files import escapes_folder, object_at, read_json, visible_files
 from ptq.util.messages import PtqError
 from ptq.util.numbers import examples
 from ptq.util.privacy import public_path

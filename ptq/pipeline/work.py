@@ -27,18 +27,10 @@ from ptq.planning.plan import Plan
 from ptq.recipe import as_requested, settings_of
 from ptq.sources.weight_files import read_headers
 from ptq.tasks.task import Samples
+from ptq.util.checksums import WriteTensors, background_writer, checksum
 from ptq.util.devices import CPU, synchronize
 from ptq.util.distributed import broadcast, get_world_size
-from ptq.util.files import (
-    WriteTensors,
-    background_writer,
-    checksum,
-    json_digest,
-    read_json,
-    visible_files,
-    write_json,
-    write_tensors,
-)
+from ptq.util.files import json_digest, read_json, visible_files, write_json, write_tensors
 from ptq.util.messages import PtqError, note
 from ptq.util.numbers import examples
 from ptq.version import __version__

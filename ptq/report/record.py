@@ -28,8 +28,9 @@ from ptq.report.pages import render_export_card, render_ladder, render_model_car
 from ptq.report.phrases import runtime_warnings
 from ptq.report.variants import Variant, pick, recorded_variants, variant_of
 from ptq.sources.source import Source
+from ptq.util.checksums import cached_checksum, checksums
 from ptq.util.devices import dtype_name
-from ptq.util.files import cached_checksum, checksums, escapes_folder, object_at, read_json, write_json, write_text
+from ptq.util.files import escapes_folder, object_at, read_json, write_json, write_text
 from ptq.util.privacy import WITHHELD, map_texts, public_path, redact, remember
 from ptq.version import __version__
 

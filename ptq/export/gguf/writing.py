@@ -15,7 +15,7 @@ from ptq.export.gguf.placement import Layout, Metadata
 from ptq.export.gguf.reader import FLOAT_TYPES
 from ptq.export.regrouping import partition
 from ptq.formats.file_names import split_names
-from ptq.util.files import checksummed_write
+from ptq.util.checksums import checksummed_write
 from ptq.util.messages import progress
 from ptq.util.numbers import padding_to
 

@@ -4,8 +4,9 @@ import time
 import pytest
 import torch
 
-from ptq.util import files
-from ptq.util.files import background_writer, cached_checksum, checksummed_write, write_tensors
+from ptq.util import checksums
+from ptq.util.checksums import background_writer, cached_checksum, checksummed_write
+from ptq.util.files import write_tensors
 
 
 def test_a_checksum_follows_a_shard_that_is_written_again(tmp_path):
@@ -19,11 +20,11 @@ def test_a_checksum_follows_a_shard_that_is_written_again(tmp_path):
 
 
 def test_a_growing_file_is_not_read_again_for_its_checksum(tmp_path, monkeypatch):
-    monkeypatch.delattr(files, "checksum")
-    pieces = [b"head", bytes(files.CHUNK_BYTES + 1), b"tail"]
+    monkeypatch.delattr(checksums, "checksum")
+    pieces = [b"head", bytes(checksums.CHUNK_BYTES + 1), b"tail"]
     with checksummed_write(tmp_path / "file") as temporary, temporary.open("wb", buffering=0) as file:
         for piece in pieces:
-            time.sleep(3 * files.POLL_SECONDS)  # so that the reader finds an end which is not the last
+            time.sleep(3 * checksums.POLL_SECONDS)  # so that the reader finds an end which is not the last
             file.write(piece)
     assert cached_checksum(tmp_path / "file") == hashlib.sha256(b"".join(pieces)).hexdigest()
 
